@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is a ring buffer? Answer in two sentences.
+DEVICE ?= cpu
+export MODEL PROMPT
+
+.PHONY: venv run test test-device test-integration lint bench proto
+
+venv: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(wildcard shm/*.[ch] shm/build.py)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --constraint constraints.txt --editable . --group dev
+	touch $@
+
+run: venv
+	@PATH="$(abspath $(BIN)):$$PATH" examples/first_run.sh
+
+test: venv
+	$(BIN)/pytest
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: venv venv-vllm
+	$(BIN)/python -m benchmarks
+
+# protobuf and grpcio refuse stubs from a newer release than their own, so the stubs come from the
+# oldest release that pyproject.toml allows.
+PROTOC := PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -Iproto
+
+.venv-proto/.installed:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	touch $@
+
+proto: .venv-proto/.installed
+	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
+	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. proto/stepring/v1/executor.proto
+
+include tests/integration/venvs.mk

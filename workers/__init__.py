@@ -1,0 +1,1 @@
+"""The per-device process. Private: it may change in any release."""

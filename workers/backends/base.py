@@ -1,0 +1,79 @@
+"""The interface between a worker's runner and the code that runs a model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from stepring.v1.executor_pb2 import KvInfo
+from stepring.v1.worker_pb2 import Findings, Spec
+from workers.sequence import Row, Sampled
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where this worker stands among the others."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    device_id: int
+
+
+class Backend(ABC):
+    """Runs one rank of a model. Every method is called from the worker's main thread.
+
+    The runner has checked all that it passes in, and keeps the sequences. Every rank makes the
+    same calls in the same order, and must sample the same tokens.
+    """
+
+    def __init__(self, spec: Spec, placement: Placement) -> None:
+        """`spec` is the one from `check`."""
+        self.spec = spec
+        self.placement = placement
+
+    @classmethod
+    @abstractmethod
+    def check(cls, findings: Findings) -> None:
+        """Adds a problem for all that `findings.spec` asks and this backend cannot do.
+
+        Also sets the spec's dtype if it is empty. Reads no weights and takes no device memory.
+        """
+
+    @abstractmethod
+    def load(self) -> KvInfo:
+        """Loads the weights. Returns the block size, and the most device blocks that fit.
+
+        With `spec.kv_blocks` that is the count, or an OutOfMemoryError that says how many fit.
+        The layout needs only `block_bytes` as yet.
+        """
+
+    @abstractmethod
+    def allocate(self, device_blocks: int) -> KvInfo:
+        """Makes the KV cache, with all ids below `device_blocks` usable, and warms up."""
+
+    @abstractmethod
+    def forward(self, rows: list[Row]) -> Sampled:
+        """One batched pass over at least one row. Writes their KV, and changes no Sequence."""
+
+    @abstractmethod
+    def forward_dummy(self) -> None:
+        """A real pass, collectives included, that changes no block and no sequence."""
+
+    @abstractmethod
+    def release(self, sequence_ids: list[int]) -> None:
+        """Forgets sequences, of which some may never have had a row. Their ids may come again."""
+
+    @abstractmethod
+    def read_blocks(self, block_ids: list[int]) -> "torch.Tensor":
+        """A copy of the blocks on the device, as uint8 of shape (blocks, block_bytes).
+
+        Within a block come the layers in order, each laid out as `KvLayout.axes` says.
+        """
+
+    @abstractmethod
+    def write_blocks(self, block_ids: list[int], data: "torch.Tensor") -> None:
+        """The inverse of `read_blocks`. `data` may be on the host."""

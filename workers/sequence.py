@@ -1,0 +1,39 @@
+"""What a worker remembers of a sequence between steps, and what a forward pass takes and gives."""
+
+from dataclasses import dataclass, field
+
+from stepring.v1.executor_pb2 import Logprobs, Sampling
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Only the runner changes it. `token_ids` and `block_ids` only ever grow."""
+
+    id: int
+    token_ids: list[int]
+    prompt_length: int
+    computed: int  # leading tokens that have KV
+    block_ids: list[int]
+    sampling: Sampling
+    max_length: int  # it stops on reaching this many tokens
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(slots=True)
+class Row:
+    """Computes `token_ids[computed : computed + count]` of its sequence."""
+
+    sequence: Sequence
+    count: int
+
+    @property
+    def samples(self) -> bool:
+        return self.sequence.computed + self.count == len(self.sequence.token_ids)
+
+
+@dataclass(slots=True)
+class Sampled:
+    """One token for each row that samples, in the rows' order."""
+
+    token_ids: list[int]
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by sequence id, if it asked
