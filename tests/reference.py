@@ -1,0 +1,43 @@
+"""What transformers computes for a model, in float32 on the cpu."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+# Two logits this close may swap places when float32 sums are taken in another order.
+TOLERANCE = 1e-3
+
+# How far below the reference's best each token lay that was accepted without being the best.
+near_ties: list[float] = []
+
+
+class Reference:
+    def __init__(self, model_dir):
+        self.model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def logits(self, token_ids):
+        """Of shape (len(token_ids), vocab): row i scores the token that follows token i."""
+        return self.model(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def greedy(self, prompt, count):
+        """Exactly `count` tokens: no stop id, and none of the model's generation defaults."""
+        output, fresh, cache = [], list(prompt), None
+        for _ in range(count):
+            result = self.model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)
+            fresh, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
+            output += fresh
+        return output
+
+    def assert_greedy(self, prompt, output):
+        """Each token is the best one after those before it, or within TOLERANCE of the best."""
+        assert len(output) > 0, "there is no output to compare"
+        logits = self.logits([*prompt, *output][:-1])[len(prompt) - 1 :]
+        for index, (token, scores) in enumerate(zip(output, logits, strict=True)):
+            best = int(scores.argmax())
+            if token != best:
+                gap = float(scores[best] - scores[token])
+                assert gap <= TOLERANCE, (
+                    f"output token {index} is {token}; transformers prefers {best} by {gap:.3g}"
+                )
+                near_ties.append(gap)

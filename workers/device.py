@@ -1,0 +1,113 @@
+"""All that differs between cpu, cuda and npu."""
+
+import errno
+import math
+import mmap
+import os
+import re
+from collections.abc import Sequence
+
+import torch
+
+from stepring.v1.worker_pb2 import Failure, Findings
+from workers import ascend, memory
+from workers.errors import WorkerError
+
+COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+
+# torch raises most of these as a plain RuntimeError. The first match counts.
+_FAILURE_TEXTS = (
+    (Failure.KIND_OUT_OF_MEMORY, r"DefaultCPUAllocator|bad_alloc|out of memory|_ALLOC_FAILED"),
+    (Failure.KIND_DEVICE, r"CUDA (driver )?error|CUBLAS_STATUS|cuDNN error|ncclUnhandledCudaError"),
+    (Failure.KIND_NETWORK, r"NCCL (error|communicator)|nccl\w+Error|\bgloo/|Gloo connect"),
+)
+
+
+def check(findings: Findings) -> None:
+    """Chooses the spec's device if it is empty, and adds a problem if it is absent."""
+    spec = findings.spec
+    if not spec.device:
+        spec.device = "npu" if ascend.present() else "cuda" if torch.cuda.is_available() else "cpu"
+    if spec.device == "npu":
+        ascend.check(findings)
+    elif spec.device == "cuda":
+        findings.problems.extend(_cuda_problems(spec.device_ids))
+    elif spec.device != "cpu":
+        findings.problems.append(f"there is no device {spec.device!r}: use cpu, cuda or npu")
+
+
+def _cuda_problems(device_ids: Sequence[int]) -> list[str]:
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return [
+            f"device cuda is absent: torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build of torch, or use --device cpu"
+        ]
+    if not torch.cuda.is_available():
+        return [
+            "device cuda is absent: torch finds no GPU. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+        ]
+    count = torch.cuda.device_count()
+    return [
+        f"cuda device {device_id} is absent: the visible ones are 0 to {count - 1}. "
+        "Change --device-ids, --tp or CUDA_VISIBLE_DEVICES"
+        for device_id in device_ids
+        if device_id >= count
+    ]
+
+
+def select(device: str, device_id: int) -> torch.device:
+    """Makes the device this process's own."""
+    if device == "cpu":
+        if not os.environ.get("OMP_NUM_THREADS"):
+            torch.set_num_threads(memory.usable_cores())
+        return torch.device("cpu")
+    if device == "npu":
+        ascend.load()
+    torch.get_device_module(device).set_device(device_id)
+    return torch.device(device, device_id)
+
+
+def memory_info(device: torch.device) -> tuple[int, int]:
+    """The bytes that are free, and those that --memory-fraction is a share of."""
+    if device.type == "cpu":
+        available = memory.available_host_bytes()
+        return available, available
+    module = torch.get_device_module(device.type)
+    module.empty_cache()
+    free, total = module.mem_get_info(device.index)
+    return free, total
+
+
+def buffer(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Uninitialised. On the cpu, a page takes memory only once it has been written."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size == 0:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+
+
+def host_buffer(device: str, shape: Sequence[int]) -> torch.Tensor:
+    """Bytes on the host for swapping, pinned if an accelerator copies to and from them."""
+    if device == "cpu":
+        return buffer(torch.device("cpu"), shape, torch.uint8)
+    return torch.empty(tuple(shape), dtype=torch.uint8, pin_memory=True)
+
+
+def failure_kind(error: BaseException) -> Failure.Kind.ValueType:
+    if isinstance(error, WorkerError):
+        return error.kind
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, OSError) and error.errno == errno.ENOMEM
+    ):
+        return Failure.KIND_OUT_OF_MEMORY
+    if kind := ascend.failure_kind(error):
+        return kind
+    if isinstance(error, RuntimeError):
+        for kind, pattern in _FAILURE_TEXTS:
+            if re.search(pattern, str(error)):
+                return kind
+    if isinstance(error, torch.distributed.DistError):
+        return Failure.KIND_NETWORK
+    return Failure.KIND_UNSPECIFIED

@@ -1,0 +1,161 @@
+"""Turns logits into tokens, as the Sampling message in executor.proto describes.
+
+A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of (seed, position,
+token id). There is no generator state, so the batch, the device and a recompute change nothing.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepring.v1.executor_pb2 import Logprobs, Sampling
+from workers.sequence import Sampled, Sequence
+
+_SLICE_LOGITS = 1 << 22  # sampled at a time, which bounds the temporaries
+_BYTES_PER_LOGIT = 48  # of those temporaries at their peak
+_TINY = 1e-37  # the least divisor: a device may flush denormal numbers to zero
+_HUGE = torch.finfo(torch.float32).max
+
+
+def sample(logits: Tensor, sequences: list[Sequence]) -> Sampled:
+    """Picks each sequence's next token from its row of `logits`, which stay as they are."""
+    sampled = Sampled([])
+    rows = _slice_rows(logits.shape[1])
+    for start in range(0, len(sequences), rows):
+        part, owners = logits[start : start + rows].float(), sequences[start : start + rows]
+        tokens = _pick(part, owners)
+        sampled.logprobs |= _logprobs(part, tokens, owners)
+        sampled.token_ids += tokens.tolist()
+    return sampled
+
+
+def scratch_bytes(rows: int, vocab_size: int) -> int:
+    """The most memory that `sample` takes beside its logits."""
+    return min(rows, _slice_rows(vocab_size)) * vocab_size * _BYTES_PER_LOGIT
+
+
+def _slice_rows(vocab_size: int) -> int:
+    return max(1, _SLICE_LOGITS // vocab_size)
+
+
+def _pick(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    scores = penalized(logits, sequences)
+    tokens = scores.argmax(dim=1)
+    if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature]:
+        index = torch.tensor(rows, device=scores.device)
+        drawing = [sequences[row] for row in rows]
+        scores = tempered(scores.index_select(0, index), [s.sampling for s in drawing])
+        scores += gumbel_noise(drawing, scores.shape[1], scores.device)
+        tokens.index_copy_(0, index, scores.argmax(dim=1))
+    return tokens
+
+
+def penalized(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """A copy with the three penalties applied, in which a NaN has become the worst score."""
+    scores = _without_nan(logits).contiguous()
+    places, divisors, deductions = [], [], []
+    for row, sequence in enumerate(sequences):
+        options = sequence.sampling
+        repetition = max(options.repetition_penalty or 1.0, _TINY)
+        if repetition == 1 and not options.frequency_penalty and not options.presence_penalty:
+            continue
+        seen, inverse = np.unique(sequence.token_ids, return_inverse=True)
+        counts = np.bincount(inverse[sequence.prompt_length :], minlength=len(seen))
+        places.append(row * scores.shape[1] + seen)
+        divisors.append(np.full(len(seen), repetition))
+        deductions.append(
+            counts * options.frequency_penalty + (counts > 0) * options.presence_penalty
+        )
+    if places:
+        index = torch.from_numpy(np.concatenate(places)).to(scores.device)
+        factors = np.array([np.concatenate(divisors), np.concatenate(deductions)], np.float32)
+        divisor, deduction = torch.from_numpy(factors).to(scores.device)
+        old = scores.view(-1).index_select(0, index)
+        new = torch.where(old > 0, old / divisor, old * divisor) - deduction
+        scores.view(-1).index_copy_(0, index, _without_nan(new))
+    return scores
+
+
+def tempered(scores: Tensor, options: list[Sampling]) -> Tensor:
+    """Applies temperature, top_k, top_p and min_p. The best token gets 0, a dropped one -inf."""
+    best = scores.amax(dim=1, keepdim=True).clamp(min=-_HUGE)
+    temperature = _column((max(o.temperature, _TINY) for o in options), scores)
+    result = (scores - best) / temperature
+    if any(o.min_p for o in options):
+        floor = _column((math.log(o.min_p) if o.min_p else -math.inf for o in options), scores)
+        result.masked_fill_(result < floor, -math.inf)
+    vocab_size = scores.shape[1]
+    if rows := [r for r, o in enumerate(options) if 0 < o.top_k < vocab_size or 0 < o.top_p < 1]:
+        index = torch.tensor(rows, device=scores.device)
+        kept = _top(scores[index], best[index], temperature[index], [options[r] for r in rows])
+        result.index_copy_(0, index, result[index].masked_fill_(~kept, -math.inf))
+    return result
+
+
+def _top(scores: Tensor, best: Tensor, temperature: Tensor, options: list[Sampling]) -> Tensor:
+    """Which tokens top_k and top_p keep. Of tokens with equal scores, the lowest ids stay."""
+    vocab_size = scores.shape[1]
+    limits = [min(o.top_k or vocab_size, vocab_size) for o in options]
+    ranked = scores.topk(max(limits), dim=1).values
+    limit = torch.tensor(limits, device=scores.device)[:, None]
+    mass = ((ranked - best) / temperature).exp_().cumsum(dim=1)
+    share = _column((o.top_p if 0 < o.top_p < 1 else math.inf for o in options), scores)
+    short = mass < share * mass.gather(1, limit - 1)
+    count = torch.minimum(short.sum(dim=1, keepdim=True) + 1, limit)
+    least = ranked.gather(1, count - 1)
+    above, tied = scores > least, scores == least
+    return above | (tied & (tied.cumsum(dim=1) <= count - above.sum(dim=1, keepdim=True)))
+
+
+def gumbel_noise(sequences: list[Sequence], vocab_size: int, device: torch.device) -> Tensor:
+    """Finite noise for every token id, at each sequence's next position."""
+    counters = (struct.pack("<QQ", s.sampling.seed, len(s.token_ids)) for s in sequences)
+    keys = [struct.unpack("<3I", hashlib.blake2b(c, digest_size=12).digest()) for c in counters]
+    bits = torch.arange(vocab_size, device=device).repeat(len(sequences), 1)
+    # 32-bit values times 31-bit odd multipliers: int64 never overflows, on any device.
+    for key, multiplier in zip(
+        torch.tensor(keys, device=device).split(1, dim=1),  # type: ignore[no-untyped-call]
+        (0x6A09E667, 0x3C6EF373, 0x510E527F),
+        strict=True,
+    ):
+        bits.bitwise_xor_(key).mul_(multiplier).bitwise_and_(0xFFFFFFFF)
+        bits.bitwise_xor_(bits >> 16)
+    # The winning noise comes from values near 0, where float32 keeps all 32 bits.
+    uniform = bits.float().add_(0.5).mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, sequences: list[Sequence]) -> dict[int, Logprobs]:
+    asking = {row: s for row, s in enumerate(sequences) if s.sampling.HasField("logprobs")}
+    if not asking:
+        return {}
+    index = torch.tensor(list(asking), device=logits.device)
+    logprobs = _without_nan(_without_nan(logits[index]).log_softmax(dim=1))
+    chosen = logprobs.gather(1, tokens[index, None])
+    ranks = (logprobs > chosen).sum(dim=1) + 1
+    most = max(s.sampling.logprobs for s in asking.values())
+    top = logprobs.topk(min(most, logits.shape[1]), dim=1)
+    columns = (t.tolist() for t in (chosen[:, 0], ranks, top.indices, top.values))
+    return {
+        sequence.id: Logprobs(
+            sequence_id=sequence.id,
+            logprob=logprob,
+            rank=rank,
+            top_token_ids=ids[: sequence.sampling.logprobs],
+            top_logprobs=values[: sequence.sampling.logprobs],
+        )
+        for sequence, logprob, rank, ids, values in zip(asking.values(), *columns, strict=True)
+    }
+
+
+def _without_nan(scores: Tensor) -> Tensor:
+    return scores.nan_to_num(nan=-math.inf, posinf=_HUGE, neginf=-math.inf)
+
+
+def _column(values: Iterable[float], like: Tensor) -> Tensor:
+    return like.new_tensor(list(values))[:, None]
