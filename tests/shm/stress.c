@@ -42,7 +42,8 @@ static void *read_all(void *argument) {
     assert(ring_claim(&ring, end) == RING_OK);
     for (int number = 0; number < (end->slot == QUITTER ? MESSAGES / 2 : MESSAGES); number++) {
         assert(receive(end) == size_of(number));
-        for (int at = 0; at < size_of(number); at++) assert(end->message[at] == byte_of(number, at));
+        for (int at = 0; at < size_of(number); at++)
+            assert(end->message[at] == byte_of(number, at));
     }
     if (end->slot != QUITTER) assert(receive(end) == RING_PEER_CLOSED);
     ring_close_end(&ring, end);
