@@ -3,6 +3,8 @@
 VLLM_VENV := .venv-vllm
 VLLM_ENV := tests/integration/vllm-env
 VLLM_UV := $(VLLM_VENV)/bin/uv pip
+# Without bytecode, which Python may be told not to write, each import of vLLM takes twice as long.
+VLLM_INSTALL := $(VLLM_UV) install --quiet --python $(VLLM_VENV) --compile-bytecode
 VLLM_ALIAS := vllm-0.23.0+cpu.dist-info
 
 .PHONY: venv-vllm lock-vllm
@@ -15,14 +17,14 @@ $(VLLM_VENV)/bin/uv:
 
 # `vllm serve` looks up the version of a distribution named vllm, so an empty one is declared.
 $(VLLM_VENV)/.vllm: $(VLLM_ENV)/requirements.txt | $(VLLM_VENV)/bin/uv
-	$(VLLM_UV) install --quiet --python $(VLLM_VENV) --no-deps --requirements $<
+	$(VLLM_INSTALL) --no-deps --requirements $<
 	cd $(VLLM_VENV)/lib/python3*/site-packages && mkdir -p $(VLLM_ALIAS) && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.23.0+cpu\n' > $(VLLM_ALIAS)/METADATA
 	touch $@
 
 # With vLLM's pins as constraints, this fails if stepring would have to change one of them.
 $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard shm/*.[ch] shm/build.py)
-	$(VLLM_UV) install --quiet --python $(VLLM_VENV) --constraints $(VLLM_ENV)/requirements.txt --editable .
+	$(VLLM_INSTALL) --constraints $(VLLM_ENV)/requirements.txt --editable .
 	touch $@
 
 lock-vllm: | $(VLLM_VENV)/bin/uv

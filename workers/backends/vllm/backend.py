@@ -1,0 +1,70 @@
+"""The Backend's methods, each handed to the part that does the work."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from stepring.v1.executor_pb2 import KvInfo, Sampling
+from stepring.v1.worker_pb2 import Findings
+from workers import device
+from workers.backends.base import Backend
+from workers.backends.vllm import checks, environment, weights
+from workers.backends.vllm.blocks import Blocks
+from workers.backends.vllm.failures import explained
+from workers.sequence import Row, Sampled, Sequence
+
+if TYPE_CHECKING:
+    from workers.backends.vllm.host import Host
+    from workers.backends.vllm.steps import Steps
+
+
+class VllmBackend(Backend):
+    """vLLM keeps its process groups in globals, so a process can load only one of these."""
+
+    _host: "Host"  # from `load` on
+    _steps: "Steps"  # from `allocate` on
+    _blocks: Blocks
+
+    @classmethod
+    def check(cls, findings: Findings) -> None:
+        checks.check(findings)
+
+    def load(self) -> KvInfo:
+        weights.verify(self.spec, self.placement)
+        environment.prepare(self.spec.device)
+        environment.confine(self.placement)
+        self._device = device.select(self.spec.device, self.placement.device_id)
+        # vLLM picks its platform as it is imported, from the environment set up above.
+        from workers.backends.vllm.host import Host
+
+        with explained("load the model"):
+            self._host = Host(self.spec, self.placement)
+            return self._host.measure()
+
+    def allocate(self, device_blocks: int) -> KvInfo:
+        from workers.backends.vllm.steps import Steps
+
+        with explained(f"start with {device_blocks} KV blocks"):
+            self._blocks, kv = self._host.allocate(device_blocks)
+            self._steps = Steps(self._host.worker, kv.block_size)
+            # vLLM's own warm-up can leave out attention, whose kernels may refuse the model.
+            self.forward([Row(Sequence(0, [0], 1, 0, [0], Sampling(), 2), 1)])
+            self.release([0])
+        self._host.settle()
+        return kv
+
+    def forward(self, rows: list[Row]) -> Sampled:
+        return self._steps.run(rows)
+
+    def forward_dummy(self) -> None:
+        self._host.worker.execute_dummy_batch()
+        torch.get_device_module(self._device).synchronize()
+
+    def release(self, sequence_ids: list[int]) -> None:
+        self._steps.release(sequence_ids)
+
+    def read_blocks(self, block_ids: list[int]) -> torch.Tensor:
+        return self._blocks.read(block_ids)
+
+    def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
+        self._blocks.write(block_ids, data)

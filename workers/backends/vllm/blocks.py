@@ -1,0 +1,57 @@
+"""Reads and writes the KV blocks in vLLM's cache tensors, whatever the platform's layout."""
+
+import torch
+from torch import Tensor
+
+from workers.errors import ConfigError
+
+# vLLM pads block tables with its block 0, so stepring's block n is vLLM's block n + RESERVED.
+RESERVED = 1
+
+
+class Blocks:
+    def __init__(self, layers: list[list[Tensor]], device_blocks: int) -> None:
+        """`layers` has each layer's tensors, with the kernel's blocks on their first axis.
+
+        A kernel that works on smaller blocks cuts each of ours into consecutive pieces.
+        """
+        self._layers = layers
+        self._parts = [part for parts in layers for part in parts]
+        count = device_blocks + RESERVED
+        self._pieces, rest = divmod(len(self._parts[0]), count)
+        if rest or any(len(part) != len(self._parts[0]) for part in self._parts):
+            shapes = sorted({tuple(part.shape) for part in self._parts})
+            raise ConfigError(
+                f"vLLM keeps {count} KV blocks in tensors of shape {shapes}, which stepring "
+                "cannot divide into blocks: choose another attention backend or model"
+            )
+        self._widths = [part.numel() * part.itemsize // count for part in self._parts]
+        self.block_bytes = sum(self._widths)
+
+    def axes(self, kv_heads: int, head_dim: int) -> list[str]:
+        """As in KvLayout: empty unless every layer is plain keys and values."""
+        plain = [(kv_heads, head_dim)] * 2
+        if all([part.shape[2:] for part in parts] == plain for parts in self._layers):
+            return ["kv", "token", "head", "dim"]
+        return []
+
+    def read(self, block_ids: list[int]) -> Tensor:
+        index = self._index(block_ids)
+        return torch.cat(
+            [
+                part[index].contiguous().view(torch.uint8).view(len(block_ids), width)
+                for part, width in zip(self._parts, self._widths, strict=True)
+            ],
+            dim=1,
+        )
+
+    @torch.inference_mode()  # in which vLLM may have made the tensors
+    def write(self, block_ids: list[int], data: Tensor) -> None:
+        index = self._index(block_ids)
+        columns = data.to(index.device).split_with_sizes(self._widths, dim=1)
+        for part, column in zip(self._parts, columns, strict=True):
+            part[index] = column.contiguous().view(part.dtype).view(len(index), *part.shape[1:])
+
+    def _index(self, block_ids: list[int]) -> Tensor:
+        first = (torch.tensor(block_ids, dtype=torch.int64) + RESERVED) * self._pieces
+        return (first[:, None] + torch.arange(self._pieces)).flatten().to(self._parts[0].device)

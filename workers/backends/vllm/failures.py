@@ -1,0 +1,45 @@
+"""Turns what vLLM raises at the start into one sentence."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from stepring.v1.worker_pb2 import Failure
+from workers import device
+from workers.errors import ConfigError, OutOfMemoryError, WorkerError
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Faults of a device or the network pass unchanged, since another try may succeed."""
+    try:
+        yield
+    except WorkerError:
+        raise
+    except Exception as error:
+        kind, text = device.failure_kind(error), _summary(error)
+        if text.startswith("Free memory on device"):
+            raise OutOfMemoryError(
+                "the device has less memory free than vLLM is to take: lower --memory-fraction, "
+                f"or stop what else is using it. vLLM says: {text}"
+            ) from error
+        if kind == Failure.KIND_OUT_OF_MEMORY:
+            raise OutOfMemoryError(
+                f"too little memory to {action}: lower --kv-blocks, --memory-fraction or "
+                f"--max-step-tokens, or raise --tp. vLLM says: {text}"
+            ) from error
+        if kind != Failure.KIND_UNSPECIFIED:
+            raise
+        raise ConfigError(
+            f"vLLM cannot {action}; check --model and --backend-options. It says: {text}"
+        ) from error
+
+
+def _summary(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        text = f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
+    # Some go on to list hundreds of architectures or weights.
+    return " ".join(text.split())[:400] or repr(error)

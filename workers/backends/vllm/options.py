@@ -1,0 +1,117 @@
+"""Turns a spec into vLLM's EngineArgs, and says which of them a user may not set."""
+
+import difflib
+import json
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from stepring.v1.worker_pb2 import Spec
+
+# Why an option is refused, and the patterns of the names that the reason holds for.
+_REFUSED = {
+    "use --model": "model model_weights hf_config_path revision",
+    "use --dtype": "dtype",
+    "use --max-model-len": "max_model_len",
+    "use --block-size": "block_size",
+    "use --kv-blocks": "num_gpu_blocks_override kv_cache_memory_bytes",
+    "use --memory-fraction": "gpu_memory_utilization",
+    "use --max-step-tokens": "max_num_batched_tokens",
+    "use --max-step-sequences": "max_num_seqs",
+    "use --tp": "tensor_parallel_size",
+    "use --swap-gib": "kv_offloading_*",
+    "use --bind-cpus": "numa_bind*",
+    "stepring starts the workers and joins them itself": (
+        "distributed_executor_backend data_parallel_* nnodes node_rank master_* ray_* "
+        "enable_elastic_ep"
+    ),
+    "stepring cannot drive pipeline parallelism": "pipeline_parallel_size",
+    "stepring cannot drive vLLM's context parallelism": "*_context_parallel_size",
+    "stepring cannot drive speculative decoding": "speculative_config spec_*",
+    "stepring pipelines its steps itself": "async_scheduling",
+    "the scheduler decides this, and vLLM's does not run": (
+        "enable_prefix_caching prefix_caching_* enable_chunked_prefill schedul* "
+        "*_partial_prefills long_prefill_token_threshold kv_events_config"
+    ),
+    "stepring moves KV itself": "kv_transfer_config ec_transfer_config",
+    "a sequence has one block table for all layers": "disable_hybrid_kv_cache_manager",
+    "stepring's sampler takes the place of vLLM's": (
+        "logits_processors logprobs_mode max_logprobs use_fp64_gumbel *generation_config "
+        "structured_outputs_config reasoning_* additional_config.enable_reduce_sample "
+        "additional_config.enable_async_exponential"
+    ),
+    "steps cannot name a LoRA adapter": "*lora*",
+    "workers take token ids and give token ids": (
+        "runner convert pooler_config *tokenizer* enable_prompt_embeds enable_mm_embeds "
+        "language_model_only limit_mm_per_prompt mm_* enable_return_routed_experts"
+    ),
+}
+_COMPILE_OPTIONS = {"enforce_eager", "compilation_config", "optimization_level"}
+
+
+def chosen(spec: Spec) -> dict[str, Any]:
+    """The user's options."""
+    options: dict[str, Any] = json.loads(spec.backend_options or "{}")
+    return options
+
+
+def problems(options: dict[str, Any], known: Collection[str]) -> Iterator[str]:
+    """`known` has the fields of vLLM's EngineArgs."""
+    for name in options:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            yield f"--backend-options: vLLM has no option {name!r}; the nearest is {nearest!r}"
+    names = [name for name in options if name in known]
+    additional = options.get("additional_config", {})
+    if isinstance(additional, dict):
+        names += [f"additional_config.{name}" for name, value in additional.items() if value]
+    else:
+        yield "--backend-options: 'additional_config' must be a JSON object"
+    for name in names:
+        if reason := _refusal(name):
+            yield f"--backend-options cannot set {name!r}: {reason}"
+
+
+def _refusal(name: str) -> str:
+    for reason, patterns in _REFUSED.items():
+        for pattern in patterns.split():
+            if ("." in name) == ("." in pattern) and fnmatchcase(name, pattern):
+                return reason
+    return ""
+
+
+def block_size(spec: Spec) -> int:
+    """What the platform's attention kernels allow; 0 leaves the choice to vLLM."""
+    return 128 if spec.device == "npu" else -(-spec.block_size // 16) * 16
+
+
+def engine_args(spec: Spec) -> dict[str, Any]:
+    limits = spec.limits
+    args = chosen(spec) | {
+        "model": spec.model_dir,
+        "dtype": spec.dtype,
+        "max_model_len": spec.max_model_len,
+        "block_size": block_size(spec) or None,
+        "max_num_batched_tokens": limits.max_step_tokens,
+        # vLLM refuses more, and as each row has a token there never are more.
+        "max_num_seqs": min(limits.max_step_sequences, limits.max_step_tokens),
+        "tensor_parallel_size": spec.tp,
+        # No executor is made, but vLLM's workers look at its name.
+        "distributed_executor_backend": "mp" if spec.tp > 1 else "uni",
+        "async_scheduling": False,
+        "enable_chunked_prefill": True,
+        "disable_hybrid_kv_cache_manager": True,
+        "runner": "generate",
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+    }
+    args.setdefault("use_tqdm_on_load", False)
+    if spec.device == "cpu":
+        # Any value turns off vLLM's own sizing, which does not know of cgroups.
+        args["kv_cache_memory_bytes"] = 1
+        # Compiling for the cpu takes minutes and a C++ compiler, so it has to be asked for.
+        if not args.keys() & _COMPILE_OPTIONS:
+            args["enforce_eager"] = True
+    elif spec.memory_fraction:
+        args["gpu_memory_utilization"] = spec.memory_fraction
+    return args

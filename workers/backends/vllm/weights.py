@@ -1,0 +1,62 @@
+"""Looks over a model's weight files before vLLM reads them.
+
+vLLM names no file when one is damaged, and it leaves the layers of a missing shard uninitialised.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from stepring.v1.worker_pb2 import Spec
+from workers import memory
+from workers.backends.base import Placement
+from workers.backends.vllm import options
+from workers.errors import ConfigError, OutOfMemoryError
+
+_INDEX = "model.safetensors.index.json"
+
+
+def verify(spec: Spec, placement: Placement) -> None:
+    """Other formats than safetensors are left to vLLM."""
+    if options.chosen(spec).get("load_format", "auto") not in ("auto", "safetensors"):
+        return
+    itemsize = getattr(torch, spec.dtype).itemsize
+    size = sum(_loaded_bytes(file, itemsize) for file in _files(Path(spec.model_dir)))
+    size = size // spec.tp * placement.local_world_size
+    # On the cpu no allocation fails: the kernel kills the process once the pages are written.
+    if spec.device == "cpu" and size > (available := memory.available_host_bytes()):
+        raise OutOfMemoryError(
+            f"the weights need {memory.format_bytes(size)} as {spec.dtype}, and only "
+            f"{memory.format_bytes(available)} is free: free some memory, or use a smaller "
+            "model or --dtype"
+        )
+
+
+def _files(folder: Path) -> list[Path]:
+    index = folder / _INDEX
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    try:
+        return sorted({folder / n for n in json.loads(index.read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{index} is damaged ({error}): download the model again") from error
+
+
+def _loaded_bytes(file: Path, itemsize: int) -> int:
+    """Quantized tensors are counted at a byte for each element, which is the least they take."""
+    try:
+        with safe_open(file, "pt") as tensors:
+            return sum(
+                math.prod(tensor.get_shape())
+                * (itemsize if tensor.get_dtype() in ("F32", "F16", "BF16") else 1)
+                for tensor in map(tensors.get_slice, tensors.keys())
+            )
+    except FileNotFoundError as error:
+        raise ConfigError(f"weight file {file} is missing: download the model again") from error
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(
+            f"weight file {file} cannot be read ({error}): download the model again"
+        ) from error
