@@ -54,7 +54,7 @@ def format_bytes(count: float) -> str:
 
 def _cgroups(process: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's cgroup and of its visible ancestors."""
-    memberships = {}  # by controller; v2 has the empty name
+    memberships: dict[str, Path] = {}  # by controller; v2 has the empty name
     for line in _text(process / "cgroup").splitlines():
         _, names, path = line.split(":", 2)
         memberships |= dict.fromkeys(names.split(","), Path(path))

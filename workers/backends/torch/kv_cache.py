@@ -1,0 +1,63 @@
+"""The paged KV cache. Token i of block b lives in slot b * block_size + i of every layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stepring.v1.executor_pb2 import KvInfo, KvLayout
+from workers.device import buffer
+
+
+@dataclass(frozen=True, slots=True)
+class KvShape:
+    """Of the layers and heads that this rank holds."""
+
+    layers: int
+    block_size: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one token in one layer."""
+        return 2 * self.kv_heads * self.head_size * self.dtype.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * self.block_size * self.slot_bytes
+
+    def info(self, device_blocks: int) -> KvInfo:
+        layout = KvLayout(
+            layers=self.layers,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_size,
+            dtype=str(self.dtype).removeprefix("torch."),
+            block_bytes=self.block_bytes,
+            axes=["token", "kv", "head", "dim"],
+        )
+        return KvInfo(block_size=self.block_size, device_blocks=device_blocks, layout=layout)
+
+
+class KvCache:
+    def __init__(self, shape: KvShape, device_blocks: int, device: torch.device) -> None:
+        self.spare_block = device_blocks  # for dummy batches; no scheduler knows of it
+        size = (shape.layers, device_blocks + 1, shape.block_size * 2 * shape.kv_heads)
+        slots = buffer(device, (*size, shape.head_size), shape.dtype)
+        self._blocks = slots.flatten(2)
+        # Each is (slots, key heads then value heads, head size). With a token's keys and values
+        # side by side, one operation stores both and one fetches both.
+        self.layers = slots.view(shape.layers, -1, 2 * shape.kv_heads, shape.head_size).unbind()
+
+    def read(self, block_ids: list[int]) -> Tensor:
+        blocks = self._blocks.index_select(1, self._index(block_ids))
+        return blocks.transpose(0, 1).flatten(1).view(torch.uint8)
+
+    def write(self, block_ids: list[int], data: Tensor) -> None:
+        layers, _, width = self._blocks.shape
+        blocks = data.to(self._blocks.device).view(self._blocks.dtype).view(-1, layers, width)
+        self._blocks.index_copy_(1, self._index(block_ids), blocks.transpose(0, 1))
+
+    def _index(self, block_ids: list[int]) -> Tensor:
+        return torch.tensor(block_ids, dtype=torch.int64, device=self._blocks.device)

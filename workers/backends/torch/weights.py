@@ -1,0 +1,98 @@
+"""Finds a model's safetensors files and reads checked tensors from them."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from workers.backends.torch.config import read_json
+from workers.errors import ConfigError
+
+_STORED_TYPES = ("F32", "BF16", "F16")
+
+
+class Weights:
+    """Reads only the files' headers until a tensor is asked for."""
+
+    def __init__(self, model_dir: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self._model_dir = model_dir
+        self._tensors: dict[str, tuple[Path, Any]] = {}  # the file, and a lazy slice of it
+        for path in _files(model_dir):
+            try:
+                file: Any = safe_open(path, framework="pt")
+            except FileNotFoundError:
+                raise ConfigError(
+                    f"the weight file {path} is missing or may not be read. "
+                    "Download the model again, or check the file's permissions"
+                ) from None
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(
+                    f"the weight file {path} is damaged or cut short ({error}). "
+                    "Delete it and download it again"
+                ) from None
+            names = file.keys()
+            self._tensors |= {name: (path, file.get_slice(name)) for name in names}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def element_count(self) -> int:
+        return sum(math.prod(tensor.get_shape()) for _, tensor in self._tensors.values())
+
+    def read(self, name: str, *shape: int, widen: bool = True) -> Tensor:
+        """A copy on the device. Without `widen`, a tensor stored in fewer bits keeps them."""
+        if name not in self._tensors:
+            raise ConfigError(
+                f"the tensor {name} is in no weight file of {self._model_dir}. "
+                "Check that config.json belongs to these weights, or download the model again"
+            )
+        path, stored = self._tensors[name]
+        if stored.get_dtype() not in _STORED_TYPES:
+            raise ConfigError(
+                f"the tensor {name} in {path} has the type {stored.get_dtype()}, and the torch "
+                f"backend reads {', '.join(_STORED_TYPES)}. Use a model that is not quantized"
+            )
+        if tuple(stored.get_shape()) != shape:
+            raise ConfigError(
+                f"the tensor {name} in {path} has the shape {stored.get_shape()}, but config.json "
+                f"implies {list(shape)}. Use the config.json that belongs to these weights"
+            )
+        source: Tensor = stored[:]
+        dtype = self.dtype if widen or source.itemsize >= self.dtype.itemsize else source.dtype
+        # Always a copy: the source maps the file, which may be replaced while the model runs.
+        tensor = source.to(self.device, dtype, copy=True)
+        if not _finite(tensor):
+            raise ConfigError(
+                f"the tensor {name} in {path} has values too large for {dtype}. Use another --dtype"
+                if _finite(source)
+                else f"the tensor {name} in {path} holds NaN or infinity, so the file is damaged. "
+                "Delete it and download it again"
+            )
+        return tensor
+
+
+def _finite(tensor: Tensor) -> bool:
+    return math.isfinite(tensor.amin()) and math.isfinite(tensor.amax())
+
+
+def _files(model_dir: Path) -> list[Path]:
+    single, index = model_dir / "model.safetensors", model_dir / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ConfigError(f"{index} has no weight_map. Download the model again")
+        return sorted({model_dir / str(name) for name in weight_map.values()})
+    if pickled := sorted(model_dir.glob("pytorch_model*.bin")):
+        raise ConfigError(
+            f"{model_dir} has only pickled weights ({pickled[0].name}), which can run code when "
+            "read. Convert them to safetensors with transformers' save_pretrained"
+        )
+    raise ConfigError(
+        f"{model_dir} has neither {single.name} nor {index.name}. Download the model's weights"
+    )
