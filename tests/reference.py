@@ -1,7 +1,7 @@
 """What transformers computes for a model, in float32 on the cpu."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 # Two logits this close may swap places when float32 sums are taken in another order.
 TOLERANCE = 1e-3
@@ -13,6 +13,7 @@ near_ties: list[float] = []
 class Reference:
     def __init__(self, model_dir):
         self.model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32).eval()
+        self.model.generation_config = GenerationConfig()
 
     @torch.no_grad()
     def logits(self, token_ids):
@@ -22,12 +23,11 @@ class Reference:
     @torch.no_grad()
     def greedy(self, prompt, count):
         """Exactly `count` tokens: no stop id, and none of the model's generation defaults."""
-        output, fresh, cache = [], list(prompt), None
-        for _ in range(count):
-            result = self.model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)
-            fresh, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
-            output += fresh
-        return output
+        options = GenerationConfig(max_new_tokens=count, do_sample=False)
+        token_ids = torch.tensor([list(prompt)])
+        mask = torch.ones_like(token_ids)
+        output = self.model.generate(token_ids, generation_config=options, attention_mask=mask)
+        return output[0, len(prompt) :].tolist()
 
     def assert_greedy(self, prompt, output):
         """Each token is the best one after those before it, or within TOLERANCE of the best."""

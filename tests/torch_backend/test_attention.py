@@ -1,0 +1,84 @@
+"""Tiles and groups: little padding, bounded memory, and the same result however they fall."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.checkpoints import tiny_checkpoint
+from tests.torch_backend.driver import sequence, start
+from workers.backends.torch.attention import Attention, Bounds, Plan, cut_tiles, group_tiles
+from workers.backends.torch.kv_cache import KvShape
+from workers.sequence import Row
+
+
+def row(computed, count, block_ids=()):
+    owner = sequence([0] * (computed + count), block_ids)
+    owner.computed = computed
+    return Row(owner, count)
+
+
+def spans(most_computed, most_count, most_rows):
+    span = st.tuples(st.integers(0, most_computed), st.just(1) | st.integers(1, most_count))
+    return st.lists(span, min_size=1, max_size=most_rows)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(spans(5000, 1000, 40), st.none() | st.integers(1, 600))
+def test_groups_keep_their_bounds_and_pad_little(spans, window):
+    bounds = Bounds(keys=4000, pairs=100_000)
+    groups = group_tiles(cut_tiles([row(*span) for span in spans], window, bounds), bounds)
+    tokens = [t.offset + i for group in groups for t in group for i in range(t.queries)]
+    assert sorted(tokens) == list(range(sum(count for _, count in spans)))
+    for group in groups:
+        queries, keys = max(t.queries for t in group), max(t.keys for t in group)
+        assert all(queries <= 2 * t.queries and keys <= max(2 * t.keys, 64) for t in group)
+        assert len(group) == 1 or len(group) * keys <= bounds.keys
+        assert len(group) * queries * keys <= bounds.pairs
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    spans(100, 40, 6),
+    st.none() | st.integers(1, 50),
+    st.builds(Bounds, st.integers(1, 800), st.integers(1, 9000), st.sampled_from([0, 2000, 2**20])),
+)
+def test_any_grouping_gives_plain_attention_and_reads_no_other_slot(spans, window, bounds):
+    random = torch.Generator().manual_seed(0)
+    attention = Attention(6, KvShape(1, 4, 2, 8, torch.float32), torch.device("cpu"))
+    attention.bounds = bounds
+    cache = torch.full((6 * 35 * 4, 4, 8), torch.nan)
+    tables = torch.randperm(6 * 35, generator=random).view(6, 35)
+    rows, queries, expected = [], [], []
+    for (computed, count), table in zip(spans, tables, strict=False):
+        rows.append(row(computed, count, table.tolist()))
+        slots = (table[:, None] * 4 + torch.arange(4)).flatten()
+        seen = slots[max(0, computed + 1 - (window or 999)) : computed + count]
+        cache[seen] = torch.randn(len(seen), 4, 8, generator=random)
+        for end in range(computed + 1, computed + count + 1):
+            kv = cache[slots[max(0, end - (window or end)) : end]].repeat_interleave(3, dim=1)
+            queries.append(torch.randn(6, 8, generator=random))
+            weights = ((kv[:, :6] * queries[-1]).sum(2, keepdim=True) / 8**0.5).softmax(0)
+            expected.append((weights * kv[:, 6:]).sum(0).flatten())
+    output = Plan(attention, rows, window).attend(torch.stack(queries), cache)
+    torch.testing.assert_close(output, torch.stack(expected))
+
+
+@pytest.mark.parametrize("chunk", [[], [(0, 200)]])
+def test_operations_do_not_grow_with_the_batch(tmp_path, chunk):
+    backend = start(tiny_checkpoint(tmp_path, "llama"), kv_blocks=1024)
+
+    class Counter(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.calls += 1
+            return function(*args, **kwargs or {})
+
+    def operations(decodes):
+        spans = [(70 + i, 1) for i in range(decodes)] + chunk
+        with Counter() as counter:
+            backend.forward([row(*s, range(16 * i, 16 * i + 16)) for i, s in enumerate(spans)])
+        return counter.calls
+
+    assert operations(50) == operations(2) > 0
