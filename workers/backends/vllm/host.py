@@ -55,7 +55,7 @@ class Host:
         room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
         fit = max(0, room // kv.layout.block_bytes - RESERVED)
         if fit < (spec.kv_blocks or 1):
-            remedy = "lower --kv-blocks" if fit else "lower --max-step-tokens"
+            remedy = "lower --kv-blocks" if fit else "lower --max-step-tokens or --swap-gib"
             raise OutOfMemoryError(
                 f"{fit} KV blocks of {memory.format_bytes(kv.layout.block_bytes)} fit beside the "
                 f"weights and activations, and at least {spec.kv_blocks or 1} must: {remedy}, "
@@ -116,9 +116,11 @@ class Host:
             spec.limits.max_step_tokens * per_token
             + self._config.scheduler_config.max_num_seqs * spec.vocab_size
         ) * model.dtype.itemsize
-        share = (spec.memory_fraction or CPU_MEMORY_FRACTION) / self._placement.local_world_size
+        # One memory holds every worker and its swap space.
+        share = self._host_bytes_before // self._placement.local_world_size - spec.swap_bytes
+        allowed = int(share * (spec.memory_fraction or CPU_MEMORY_FRACTION))
         loaded = psutil.Process().memory_info().rss - self._resident_before
-        room = int(share * self._host_bytes_before - loaded - activations - self._sampler_bytes())
+        room = allowed - loaded - activations - self._sampler_bytes()
         return room if spec.memory_fraction or spec.kv_blocks else min(room, CPU_DEFAULT_KV_BYTES)
 
     def _sampler_bytes(self) -> int:
