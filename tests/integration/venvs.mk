@@ -24,7 +24,8 @@ $(VLLM_VENV)/.vllm: $(VLLM_ENV)/requirements.txt | $(VLLM_VENV)/bin/uv
 
 # With vLLM's pins as constraints, this fails if stepring would have to change one of them.
 $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard shm/*.[ch] shm/build.py)
-	$(VLLM_INSTALL) --constraints $(VLLM_ENV)/requirements.txt --editable .
+	$(VLLM_INSTALL) --constraints $(VLLM_ENV)/requirements.txt \
+		--reinstall-package stepring --editable .
 	touch $@
 
 lock-vllm: | $(VLLM_VENV)/bin/uv
