@@ -36,6 +36,7 @@ class Call(google.protobuf.message.Message):
     ALLOCATE_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     RESET_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used twice, so a late reply cannot answer a newer call."""
@@ -45,6 +46,7 @@ class Call(google.protobuf.message.Message):
     """Seconds that the daemon waits, from when the call's turn comes."""
     run: builtins.bytes
     """A RunRequest as the scheduler sent it. Rank 0 gives run."""
+    abandon: builtins.int
     @property
     def check(self) -> global___Spec:
         """Says whether the spec can work here. Needs only the model's config.json. Gives findings."""
@@ -64,8 +66,11 @@ class Call(google.protobuf.message.Message):
         """Drops every sequence."""
 
     @property
-    def abandon(self) -> global___Nothing:
-        """On the control lane: calls of this epoch or older that are still queued are to be skipped."""
+    def hold(self) -> global___Nothing:
+        """On the control lane, to skip queued work. Ranks share collectives, so all must skip the same
+        calls: hold stops each from starting another and gives the last that it started, and abandon
+        lets them go on, skipping this epoch's calls whose id is above the given one.
+        """
 
     def __init__(
         self,
@@ -78,11 +83,12 @@ class Call(google.protobuf.message.Message):
         allocate: stepring.v1.executor_pb2.KvInfo | None = ...,
         run: builtins.bytes = ...,
         reset: global___Nothing | None = ...,
-        abandon: global___Nothing | None = ...,
+        hold: global___Nothing | None = ...,
+        abandon: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "load", b"load", "reset", b"reset", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "epoch", b"epoch", "id", b"id", "load", b"load", "reset", b"reset", "run", b"run", "timeout", b"timeout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["check", "load", "allocate", "run", "reset", "abandon"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "hold", b"hold", "load", b"load", "reset", b"reset", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "epoch", b"epoch", "hold", b"hold", "id", b"id", "load", b"load", "reset", b"reset", "run", b"run", "timeout", b"timeout"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["check", "load", "allocate", "run", "reset", "hold", "abandon"] | None: ...
 
 global___Call = Call
 
@@ -95,11 +101,13 @@ class Reply(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
+    LAST_STARTED_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for an error that the worker reports unasked."""
     run: builtins.bytes
     """A RunResponse with only its outcome set."""
+    last_started: builtins.int
     stepped: builtins.bool
     """The run was a step, and it has a result."""
     @property
@@ -107,20 +115,21 @@ class Reply(google.protobuf.message.Message):
     @property
     def findings(self) -> global___Findings: ...
     @property
-    def capacity(self) -> global___Capacity: ...
+    def capacity(self) -> stepring.v1.executor_pb2.KvInfo: ...
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         failure: global___Failure | None = ...,
         findings: global___Findings | None = ...,
-        capacity: global___Capacity | None = ...,
+        capacity: stepring.v1.executor_pb2.KvInfo | None = ...,
         run: builtins.bytes = ...,
+        last_started: builtins.int = ...,
         stepped: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "id", b"id", "run", b"run", "stepped", b"stepped"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "findings", "capacity", "run"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "last_started", b"last_started", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "id", b"id", "last_started", b"last_started", "run", b"run", "stepped", b"stepped"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "findings", "capacity", "run", "last_started"] | None: ...
 
 global___Reply = Reply
 
@@ -275,20 +284,3 @@ class Findings(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["notes", b"notes", "problems", b"problems", "spec", b"spec"]) -> None: ...
 
 global___Findings = Findings
-
-@typing.final
-class Capacity(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    KV_FIELD_NUMBER: builtins.int
-    @property
-    def kv(self) -> stepring.v1.executor_pb2.KvInfo: ...
-    def __init__(
-        self,
-        *,
-        kv: stepring.v1.executor_pb2.KvInfo | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kv", b"kv"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kv", b"kv"]) -> None: ...
-
-global___Capacity = Capacity

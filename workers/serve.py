@@ -1,0 +1,78 @@
+"""The serve loop: one thread for each lane reads calls, runs their handlers and replies."""
+
+import threading
+import traceback
+
+from shm import PeerGone, Reader, Ring, Writer
+from stepring.v1.worker_pb2 import Call, Failure, Reply
+from workers import device
+from workers.backends.base import Placement
+from workers.errors import WorkerError
+from workers.handlers import Handlers
+
+IDLE_TIMEOUT = 3600.0
+REPORT_TIMEOUT = 5.0
+
+
+class Lane:
+    """This worker's ends of a lane's two rings."""
+
+    def __init__(self, call_fds: str, reader: str, reply_fds: str) -> None:
+        self._calls = Reader(_attach(call_fds), int(reader))
+        self._replies = Writer(_attach(reply_fds))
+        self._replying = threading.Lock()
+
+    def serve(self, handlers: Handlers) -> None:
+        """Returns when the daemon closes the lane."""
+        try:
+            while True:
+                try:
+                    call = Call.FromString(self._calls.recv(IDLE_TIMEOUT))
+                except TimeoutError:
+                    continue
+                reply = _answer(handlers, call)
+                reply.id = call.id
+                self.send(reply, call.timeout)
+        except PeerGone:
+            return
+
+    def send(self, reply: Reply, timeout: float) -> None:
+        with self._replying:
+            self._replies.send(reply.SerializeToString(), timeout)
+
+
+def serve(placement: Placement, lanes: dict[str, Lane]) -> None:
+    handlers = Handlers(placement)
+
+    def report_unasked(crash: threading.ExceptHookArgs) -> None:
+        if isinstance(crash.exc_value, Exception):
+            lanes["control"].send(Reply(failure=_describe(crash.exc_value)), REPORT_TIMEOUT)
+
+    threading.excepthook = report_unasked
+    for name, lane in lanes.items():
+        if name != "step":
+            threading.Thread(target=lane.serve, args=(handlers,), name=name, daemon=True).start()
+    lanes["step"].serve(handlers)
+
+
+def _attach(fds: str) -> Ring:
+    return Ring.attach([int(fd) for fd in fds.split(",")])
+
+
+def _answer(handlers: Handlers, call: Call) -> Reply:
+    try:
+        reply: Reply = getattr(handlers, call.WhichOneof("body") or "")(call)
+    except Exception as error:
+        return Reply(failure=_describe(error))
+    return reply
+
+
+def _describe(error: Exception) -> Failure:
+    message = str(error)
+    if not isinstance(error, WorkerError):
+        traceback.print_exception(error)
+        message = f"{type(error).__name__}: {message}"
+    # A path that is not UTF-8 leaves surrogates in the text, which protobuf refuses.
+    return Failure(
+        kind=device.failure_kind(error), message=message.encode(errors="replace").decode()
+    )
