@@ -1,0 +1,44 @@
+"""The client and the reference scheduler for a stepring daemon. Messages are in `stepring.v1`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepring.async_client import AsyncClient, AsyncStepStream
+    from stepring.client import Client, StepStream
+    from stepring.errors import StepringError
+    from stepring.scheduler.driver import Scheduler
+    from stepring.scheduler.request import Output
+    from stepring.text import TextCodec
+    from stepring.v1.executor_pb2 import Sampling
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStepStream",
+    "Client",
+    "Output",
+    "Sampling",
+    "Scheduler",
+    "StepStream",
+    "StepringError",
+    "TextCodec",
+]
+
+# Lazy, because workers import this package and must never load gRPC.
+_HOMES = {
+    "AsyncClient": "async_client",
+    "AsyncStepStream": "async_client",
+    "Client": "client",
+    "Output": "scheduler.request",
+    "Sampling": "v1.executor_pb2",
+    "Scheduler": "scheduler.driver",
+    "StepStream": "client",
+    "StepringError": "errors",
+    "TextCodec": "text",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepring' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stepring.{_HOMES[name]}"), name)

@@ -1,0 +1,145 @@
+"""The asyncio client. It has the blocking client's methods, and belongs to one event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from stepring.channel import CLIENT_OPTIONS, DEFAULT_ADDRESS
+from stepring.errors import StepringError, not_healthy, translated
+from stepring.ledger import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT, Ledger, Message
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+
+if TYPE_CHECKING:
+    from stepring.v1.executor_pb2_grpc import AdminAsyncStub, ExecutorAsyncStub
+
+
+class AsyncStepStream(Ledger):
+    """A lease on a DP group. One task may send while another receives.
+
+    Cancelling a send or a receive, or letting one time out, ends the stream and so the lease.
+    """
+
+    def __init__(self, client: "AsyncClient") -> None:
+        super().__init__(client.address)
+        self._calling = client._calling
+        self._call = client._executor.Run()
+
+    async def send(self, message: Message, timeout: float = STEP_TIMEOUT) -> int:
+        """Sends a Step or a Cleanup under the current epoch, and returns its request id."""
+        # If the stream has ended, `receive` says why, after any responses that came before.
+        with self._calling(), suppress(asyncio.InvalidStateError, grpc.RpcError):
+            request = self._request(message)
+            if not self._call.done():
+                async with asyncio.timeout(timeout):
+                    await self._call.write(request)
+        return request.id
+
+    async def receive(self, timeout: float = STEP_TIMEOUT) -> pb.RunResponse:
+        """The response to the oldest unanswered request, which may hold an error."""
+        with self._calling():
+            if self._call.cancelled():
+                return self._accept(None)
+            async with asyncio.timeout(timeout):
+                return self._accept(await self._call.read())
+
+    async def run(self, message: Message, timeout: float = STEP_TIMEOUT) -> pb.StepResult:
+        """Sends one request and waits for it, raising if it failed as a whole."""
+        self._require_idle()
+        await self.send(message, timeout)
+        return self._result(await self.receive(timeout))
+
+    async def _close(self) -> None:
+        try:
+            # A clean end tells us that the lease is free again.
+            if not self.in_flight:
+                with suppress(TimeoutError, grpc.RpcError):
+                    async with asyncio.timeout(CALL_TIMEOUT):
+                        await self._call.done_writing()
+                        await self._call.code()
+        finally:
+            self._call.cancel()
+
+
+class AsyncClient:
+    """A connection to the daemon at `host:port` or `unix:PATH`. Failures raise StepringError."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._loop = _running_loop()
+        self._channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+        self._executor = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
+        self._admin = cast("AdminAsyncStub", AdminStub(self._channel))
+        self._health: Any = HealthStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def info(self, timeout: float = CALL_TIMEOUT) -> pb.Info:
+        with self._calling():
+            return await self._executor.GetInfo(pb.GetInfoRequest(), timeout=timeout)
+
+    async def tokenizer(self, timeout: float = CALL_TIMEOUT) -> pb.Tokenizer:
+        with self._calling():
+            return await self._executor.GetTokenizer(pb.GetTokenizerRequest(), timeout=timeout)
+
+    async def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
+        with self._calling():
+            return await self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
+
+    async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
+        with self._calling():
+            reply = await self._health.Check(HealthCheckRequest(service=service), timeout=timeout)
+        return bool(reply.status == HealthCheckResponse.SERVING)
+
+    async def wait_healthy(self, timeout: float, service: str = "readiness") -> None:
+        with self._calling(), suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while True:
+                    with suppress(StepringError):
+                        if await self.is_healthy(service):
+                            return
+                    await asyncio.sleep(RETRY_SECONDS)
+        raise not_healthy(self.address, timeout)
+
+    @asynccontextmanager
+    async def open(
+        self, scheduler: str = "stepring.AsyncClient", dp_group: int = 0
+    ) -> AsyncIterator[AsyncStepStream]:
+        with self._calling():
+            stream = AsyncStepStream(self)
+        try:
+            await stream.run(pb.Open(scheduler=scheduler, dp_group=dp_group), CALL_TIMEOUT)
+            yield stream
+        finally:
+            await stream._close()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if _running_loop() is not self._loop:
+            raise StepringError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "an AsyncClient works only on the event loop that made it; make one for each "
+                "loop, or use Client, which any thread may share",
+            )
+        with translated(self.address):
+            yield
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        message = "make an AsyncClient inside the event loop that will use it, or use Client"
+        raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message) from None

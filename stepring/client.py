@@ -1,0 +1,132 @@
+"""The blocking client. Any thread may use it."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from stepring.channel import CLIENT_OPTIONS, DEFAULT_ADDRESS
+from stepring.errors import StepringError, not_healthy, translated
+from stepring.ledger import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT, Ledger, Message
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+
+
+class StepStream(Ledger):
+    """A lease on a DP group. One thread may send while another receives."""
+
+    def __init__(self, address: str, stub: ExecutorStub) -> None:
+        super().__init__(address)
+        # The ledger bounds both queues.
+        self._outgoing: queue.SimpleQueue[pb.RunRequest | None] = queue.SimpleQueue()
+        self._incoming: queue.SimpleQueue[pb.RunResponse | None] = queue.SimpleQueue()
+        self._call = stub.Run(iter(self._outgoing.get, None))
+        self._failure: grpc.RpcError | None = None
+        # gRPC's own iterator cannot be read with a timeout.
+        self._reader = threading.Thread(target=self._read, name="stepring-stream", daemon=True)
+        self._reader.start()
+
+    def send(self, message: Message) -> int:
+        """Queues a Step or a Cleanup under the current epoch, and returns its request id."""
+        request = self._request(message)
+        self._outgoing.put(request)
+        return request.id
+
+    def receive(self, timeout: float = STEP_TIMEOUT) -> pb.RunResponse:
+        """The response to the oldest unanswered request, which may hold an error."""
+        with translated(self._address):
+            try:
+                response = self._incoming.get(timeout=timeout)
+            except queue.Empty:
+                raise TimeoutError from None
+            if response is None:
+                self._incoming.put(None)
+                if self._failure:
+                    raise self._failure
+        return self._accept(response)
+
+    def run(self, message: Message, timeout: float = STEP_TIMEOUT) -> pb.StepResult:
+        """Sends one request and waits for it, raising if it failed as a whole."""
+        self._require_idle()
+        self.send(message)
+        return self._result(self.receive(timeout))
+
+    def _read(self) -> None:
+        try:
+            for response in self._call:
+                self._incoming.put(response)
+        except grpc.RpcError as error:
+            self._failure = error
+        self._incoming.put(None)
+
+    def _close(self) -> None:
+        self._outgoing.put(None)
+        # A clean end tells us that the lease is free again.
+        if not self.in_flight:
+            self._reader.join(CALL_TIMEOUT)
+        self._call.cancel()
+        self._reader.join(CALL_TIMEOUT)
+
+
+class Client:
+    """A connection to the daemon at `host:port` or `unix:PATH`. Failures raise StepringError."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CLIENT_OPTIONS)
+        self._executor = ExecutorStub(self._channel)
+        self._admin = AdminStub(self._channel)
+        self._health: Any = HealthStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def info(self, timeout: float = CALL_TIMEOUT) -> pb.Info:
+        with translated(self.address):
+            return self._executor.GetInfo(pb.GetInfoRequest(), timeout=timeout)
+
+    def tokenizer(self, timeout: float = CALL_TIMEOUT) -> pb.Tokenizer:
+        with translated(self.address):
+            return self._executor.GetTokenizer(pb.GetTokenizerRequest(), timeout=timeout)
+
+    def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
+        with translated(self.address):
+            return self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
+
+    def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
+        """`service` is "readiness" or "liveness"."""
+        with translated(self.address):
+            response = self._health.Check(HealthCheckRequest(service=service), timeout=timeout)
+        return bool(response.status == HealthCheckResponse.SERVING)
+
+    def wait_healthy(self, timeout: float, service: str = "readiness") -> None:
+        """Waits for a daemon that is loading, recovering, or not even listening yet."""
+        deadline = time.monotonic() + timeout
+        while (remaining := deadline - time.monotonic()) > 0:
+            with suppress(StepringError):
+                if self.is_healthy(service, remaining):
+                    return
+            time.sleep(RETRY_SECONDS)
+        raise not_healthy(self.address, timeout)
+
+    @contextmanager
+    def open(self, scheduler: str = "stepring.Client", dp_group: int = 0) -> Iterator[StepStream]:
+        """Takes the lease on a DP group for the length of the block."""
+        stream = StepStream(self.address, self._executor)
+        try:
+            stream.run(pb.Open(scheduler=scheduler, dp_group=dp_group), CALL_TIMEOUT)
+            yield stream
+        finally:
+            stream._close()

@@ -1,0 +1,238 @@
+"""Decides what each step runs: continuous batching, chunks, prefix hits and preemption.
+
+It plans ahead of results. Workers feed each sampled token back themselves and skip rows whose
+sequence has stopped, so a step can be planned as if all the steps before it had succeeded.
+"""
+
+import itertools
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from stepring.errors import StepringError
+from stepring.scheduler.blocks import BlockPool
+from stepring.scheduler.request import Output, Request, length_limit
+from stepring.v1 import executor_pb2 as pb
+
+REASONS: dict[int, Literal["stop", "length"]] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    swaps: int = 0  # preemptions that kept their KV on the host
+
+
+class Planner:
+    def __init__(
+        self,
+        info: pb.Info,
+        *,
+        max_step_tokens: int | None = None,
+        iterations: int = 1,
+        prefix_caching: bool = True,
+    ) -> None:
+        limits = info.limits
+        self.counters = Counters()
+        self.blocks = BlockPool(info.kv.device_blocks)
+        self.host_blocks = BlockPool(info.kv.host_blocks)
+        self._info = info
+        self._block_size = info.kv.block_size
+        self._max_tokens = min(max_step_tokens or limits.max_step_tokens, limits.max_step_tokens)
+        self._max_running = min(limits.max_step_sequences, self._max_tokens)
+        self._iterations = min(iterations, limits.max_iterations)
+        self._prefix_caching = prefix_caching
+        self._ids = itertools.count(1)
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # oldest first
+        self._gone: list[int] = []  # not yet cleaned up
+        # For each step in flight, its rows' request ids and how far each will be computed.
+        self._in_flight: deque[list[tuple[int, int]]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def add(
+        self,
+        prompt: Sequence[int],
+        sampling: pb.Sampling,
+        deliver: Callable[[Output | StepringError], None],
+    ) -> int:
+        max_length = length_limit(prompt, sampling, self._info)
+        bounded = pb.Sampling()
+        bounded.CopyFrom(sampling)
+        bounded.max_tokens = max_length - len(prompt)
+        request = Request(next(self._ids), list(prompt), len(prompt), max_length, bounded, deliver)
+        self._waiting[request.id] = request
+        return request.id
+
+    def abort(self, request_id: int) -> None:
+        if request := self._waiting.pop(request_id, None):
+            self.host_blocks.give_back(request.host_blocks)
+        elif request := self._running.get(request_id):
+            self._retire(request)
+
+    def plan(self) -> list[pb.Step | pb.Cleanup]:
+        """What to send next, in order. Nothing, if only a result or a new request can help."""
+        step, rows = pb.Step(), list[tuple[int, int]]()
+        prefilling = any(each.planned < len(each.token_ids) - 1 for each in self._running.values())
+        # Extra iterations would keep a prompt waiting.
+        step.iterations = 1 if prefilling or self._waiting else self._iterations
+        budget, crowded = self._max_tokens, False
+        for request in list(self._running.values()):
+            if budget and request.id in self._running and request.planned < request.max_length - 1:
+                running = len(self._running)
+                count = self._add_row(step, rows, request, budget)
+                budget -= count
+                crowded |= not count or len(self._running) < running
+        while budget and not crowded and (admitted := self._admit(step)):
+            budget -= self._add_row(step, rows, admitted, budget)
+
+        messages: list[pb.Step | pb.Cleanup] = []
+        if self._gone:
+            messages.append(pb.Cleanup(sequence_ids=self._gone))
+            self._gone = []
+        if rows or step.swap_out.sources:
+            messages.append(step)
+            self._in_flight.append(rows)
+            self.counters.steps += 1
+        return messages
+
+    def apply(self, result: pb.StepResult) -> None:
+        """Takes the result of the oldest step in flight."""
+        for error in result.refused:
+            if request := self._running.get(error.sequence_id):
+                self._retire(request)
+                request.deliver(StepringError.from_proto(error))
+        reasons = {each.sequence_id: REASONS[each.reason] for each in result.stopped}
+        logprobs: dict[int, list[pb.Logprobs]] = {}
+        for entry in result.logprobs:
+            logprobs.setdefault(entry.sequence_id, []).append(entry)
+
+        sampled = iter(result.token_ids)
+        for (id_, end), count in zip(self._in_flight.popleft(), result.token_counts, strict=True):
+            tokens = list(itertools.islice(sampled, count))
+            if request := self._running.get(id_):
+                request.token_ids += tokens
+                self._cache_blocks(request, computed=min(end, len(request.token_ids) - 1))
+                if id_ in reasons:
+                    self._retire(request)
+                if tokens:
+                    request.deliver(Output(tokens, logprobs.get(id_, []), reasons.get(id_)))
+
+    def lose_kv(self, error: StepringError) -> None:
+        """A step failed as a whole: fails the running requests, and trusts no block any more."""
+        for request in list(self._running.values()):
+            self._retire(request)
+            request.deliver(error)
+        for request in self._waiting.values():
+            request.planned, request.host_blocks = 0, []
+        self._in_flight.clear()
+        self.blocks = BlockPool(self.blocks.size)
+        self.host_blocks = BlockPool(self.host_blocks.size)
+
+    def fail_all(self, error: StepringError) -> None:
+        self.lose_kv(error)
+        while self._waiting:
+            self._waiting.popitem(last=False)[1].deliver(error)
+
+    def _add_row(
+        self, step: pb.Step, rows: list[tuple[int, int]], request: Request, budget: int
+    ) -> int:
+        """Returns how many tokens the row computes; 0 if there were no blocks for it."""
+        count = max(1, min(len(request.token_ids) - request.planned, budget))
+        end = min(request.planned + count + step.iterations - 1, request.max_length - 1)
+        needed = max(0, self._blocks_for(end) - len(request.blocks))
+        while needed > self.blocks.free:
+            # A victim's tokens must all be known before it can be added again.
+            if self._in_flight or self._preempt_youngest(step) is request:
+                return 0
+        new_blocks = self.blocks.take(needed)
+        request.blocks += new_blocks
+        request.planned = end
+        step.sequence_ids.append(request.id)
+        step.token_counts.append(count)
+        step.new_block_counts.append(needed)
+        step.new_block_ids.extend(new_blocks)
+        rows.append((request.id, end))
+        return count
+
+    def _admit(self, step: pb.Step) -> Request | None:
+        if not self._waiting or len(self._running) >= self._max_running:
+            return None
+        request = next(iter(self._waiting.values()))
+        length = len(request.token_ids)
+        hits = []
+        if self._prefix_caching and not request.host_blocks:
+            # At least one token is left to compute, as sampling needs its logits.
+            full_blocks = (length - 1) // self._block_size
+            hits = self.blocks.take_cached(request.digests_of(full_blocks, self._block_size))
+        needed = self._blocks_for(length) - len(hits)
+        # A spare block for each running request keeps this one from being preempted at once.
+        if needed + len(self._running) > self.blocks.free:
+            self.blocks.give_back(hits)
+            return None
+
+        request.blocks = hits + self.blocks.take(needed)
+        request.cached_blocks = len(hits)
+        if request.host_blocks:
+            step.swap_in.sources.extend(request.host_blocks)
+            step.swap_in.targets.extend(request.blocks[: len(request.host_blocks)])
+            self.host_blocks.give_back(request.host_blocks)
+            request.host_blocks = []
+        else:
+            request.planned = len(hits) * self._block_size
+            self.counters.prefix_hit_tokens += request.planned
+        step.new_sequences.add(
+            id=request.id,
+            token_ids=request.token_ids,
+            prompt_length=request.prompt_length,
+            computed_tokens=request.planned,
+            block_ids=request.blocks,
+            sampling=request.sampling,
+        )
+        self._running[request.id] = self._waiting.pop(request.id)
+        return request
+
+    def _preempt_youngest(self, step: pb.Step) -> Request:
+        victim = next(reversed(self._running.values()))
+        computed = victim.blocks[: self._blocks_for(victim.planned)]
+        self.counters.preemptions += 1
+        if len(computed) <= self.host_blocks.free:
+            victim.host_blocks = self.host_blocks.take(len(computed))
+            step.swap_out.sources.extend(computed)
+            step.swap_out.targets.extend(victim.host_blocks)
+            self.counters.swaps += 1
+        self._retire(victim)
+        self._waiting[victim.id] = victim
+        self._waiting.move_to_end(victim.id, last=False)
+        return victim
+
+    def _retire(self, request: Request) -> None:
+        # Its blocks are free at once: steps run in order, so its queued rows come before any reuse.
+        del self._running[request.id]
+        self._gone.append(request.id)
+        self.blocks.give_back(request.blocks)
+        request.blocks = []
+
+    def _cache_blocks(self, request: Request, computed: int) -> None:
+        full_blocks = computed // self._block_size
+        if self._prefix_caching and full_blocks > request.cached_blocks:
+            digests = request.digests_of(full_blocks, self._block_size)
+            for index in range(request.cached_blocks, full_blocks):
+                self.blocks.cache(request.blocks[index], digests[index])
+            request.cached_blocks = full_blocks
+
+    def _blocks_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self._block_size)

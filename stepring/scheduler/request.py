@@ -1,0 +1,70 @@
+"""A request as the scheduler tracks it, and what its caller gets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import grpc
+
+from stepring.errors import StepringError
+from stepring.scheduler.blocks import digest
+from stepring.v1 import executor_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """The tokens that one step added. The last output of a request has its finish reason."""
+
+    token_ids: list[int]
+    logprobs: list[pb.Logprobs]
+    finish_reason: Literal["stop", "length"] | None
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    token_ids: list[int]  # the prompt, and the output that has come back
+    prompt_length: int
+    max_length: int
+    sampling: pb.Sampling
+    deliver: Callable[[Output | StepringError], None]
+    planned: int = 0  # tokens that will have KV once the steps in flight have run
+    blocks: list[int] = field(default_factory=list)
+    host_blocks: list[int] = field(default_factory=list)  # hold its KV while it is swapped out
+    digests: list[bytes] = field(default_factory=list)
+    cached_blocks: int = 0  # leading blocks that the prefix cache has been told of
+
+    def digests_of(self, blocks: int, block_size: int) -> list[bytes]:
+        while (start := len(self.digests) * block_size) < blocks * block_size:
+            previous = self.digests[-1] if self.digests else b""
+            self.digests.append(digest(previous, self.token_ids[start : start + block_size]))
+        return self.digests[:blocks]
+
+
+def length_limit(prompt: Sequence[int], sampling: pb.Sampling, info: pb.Info) -> int:
+    """The length at which the request stops. Raises if it can never run on this daemon."""
+    model, capacity = info.model, info.kv.device_blocks * info.kv.block_size
+    if not prompt:
+        raise _invalid("the prompt is empty")
+    if len(prompt) >= model.max_model_len:
+        raise _invalid(
+            f"the prompt has {len(prompt)} tokens, which leaves no room for output within the "
+            f"model's limit of {model.max_model_len}"
+        )
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < model.vocab_size:
+            raise _invalid(f"token {token} is outside the vocabulary of {model.vocab_size}")
+    # The last token is never computed, so it needs no room.
+    wanted = sampling.max_tokens or max(1, capacity + 1 - len(prompt))
+    limit = min(len(prompt) + wanted, model.max_model_len)
+    if limit - 1 > capacity:
+        raise StepringError(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"{len(prompt)} prompt tokens and {limit - len(prompt)} more do not fit in the KV "
+            f"cache of {capacity} tokens; ask for fewer, or give the daemon more --kv-blocks",
+        )
+    return limit
+
+
+def _invalid(message: str) -> StepringError:
+    return StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, "token_ids")
