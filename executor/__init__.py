@@ -1,0 +1,1 @@
+"""The daemon and the command line. Private: it may change in any release."""

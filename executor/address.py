@@ -1,0 +1,74 @@
+"""The address that the daemon listens on."""
+
+import errno
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from executor.errors import ConfigError, Fault
+
+MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = ""
+    port: int = 0
+    path: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text.startswith("unix:"):
+            path = text.removeprefix("unix:").removeprefix("//")
+            if not 0 < len(os.fsencode(path)) <= MAX_SOCKET_PATH:
+                raise ValueError(f"a Unix socket's path must have 1 to {MAX_SOCKET_PATH} bytes")
+            return cls(path=Path(path))
+        host, _, port = text.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 2**16):
+            raise ValueError("must be host:port or unix:PATH")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        if self.path:
+            return f"unix:{self.path}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        if self.path or self.host == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    def ensure_free(self) -> None:
+        """gRPC does not say why it cannot bind, and takes over a Unix socket that is in use."""
+        try:
+            if self.path:
+                _try_socket_file(self.path)
+            else:
+                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                socket.create_server((self.host, self.port), family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise Fault(
+                    f"{self} is already in use; stop what is there, or choose another --listen"
+                ) from None
+            raise ConfigError(
+                f"cannot listen on {self}: {error.strerror}; choose another --listen"
+            ) from None
+
+
+def _try_socket_file(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if not path.is_socket():
+            probe.bind(os.fspath(path))
+            path.unlink()
+        # A refusal means that a killed daemon left the file behind.
+        elif probe.connect_ex(os.fspath(path)) != errno.ECONNREFUSED:
+            raise OSError(errno.EADDRINUSE, "in use")

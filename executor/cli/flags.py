@@ -1,0 +1,39 @@
+"""The flags of `serve` and `check`, made from the settings."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from executor.config import flag_of, load_settings, suggestion
+from executor.errors import ConfigError
+from executor.settings import Settings
+
+
+def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
+    """A wrong flag is a ConfigError like any other, so that systemd does not try it again."""
+    parser.epilog = "Each flag is also a key in the TOML file and a STEPRING_* variable."
+    parser.exit_on_error = False
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    for key, field in Settings.model_fields.items():
+        has_default = not field.is_required() and field.default not in (None, {})
+        parser.add_argument(
+            flag_of(key),
+            action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
+            default=argparse.SUPPRESS,
+            help=f"{field.description}" + (f" (default {field.default})" if has_default else ""),
+        )
+    try:
+        flags, unknown = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise ConfigError(str(error)) from None
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [flag_of(key) for key in ("config", *Settings.model_fields)]
+        hint = suggestion(word, known) if word.startswith("-") else "a model is given with --model"
+        raise ConfigError(f"{word} is not a flag; {hint}")
+    return flags
+
+
+def settings_from(flags: argparse.Namespace) -> Settings:
+    given = {key: value for key, value in vars(flags).items() if key in Settings.model_fields}
+    return load_settings(given, os.environ, flags.config)

@@ -1,0 +1,148 @@
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import grpc
+import uvloop
+
+from executor.cli.prompts import Prompt, read_prompts
+from executor.cli.target import add_target, ranged
+from executor.tasks import background_tasks
+from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
+
+# Enough to fill any batch, without holding a whole large file's requests in the scheduler.
+MAX_AT_ONCE = 2048
+
+
+@dataclass
+class Answer:
+    token_ids: list[int] = field(default_factory=list)
+    text: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    add_target(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", metavar="PROMPT", type=_text)
+    source.add_argument(
+        "--input",
+        metavar="FILE",
+        help="JSON Lines with `prompt` or `prompt_token_ids`, run as one batch; - for stdin",
+    )
+    add = parser.add_argument
+    add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
+    add("--max-tokens", metavar="N", type=ranged(int, 1, 2**31), default=128, help="default 128")
+    add("--temperature", metavar="T", type=ranged(float, 0, 100), help="default 0: greedy")
+    add("--top-k", metavar="K", type=ranged(int, 0, 2**31), help="keep the K likeliest tokens")
+    add(
+        "--top-p", metavar="P", type=ranged(float, 0, 1), help="keep the likeliest that add up to P"
+    )
+    add("--seed", metavar="N", type=ranged(int, 0, 2**64 - 1), help="default: random for each")
+    add("--ignore-eos", action="store_true", help="go on past the end of the text")
+    add("--json", action="store_true", help="print a JSON line for each input, in order")
+    flags = parser.parse_args(arguments)
+    prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
+    return uvloop.run(_generate_all(flags, prompts))
+
+
+async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -> int:
+    async with (
+        AsyncClient(flags.target) as client,
+        Scheduler(client, name=f"stepring generate (pid {os.getpid()})") as scheduler,
+        background_tasks() as spawn,
+    ):
+        needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())
+        job = Job(flags, scheduler, await _codec(client, needs_text))
+        answers = {line: Answer() for line in prompts}
+        tasks = {line: spawn(job.answer(prompts[line], answers[line])) for line in prompts}
+        for line, answer in answers.items():
+            await tasks[line]
+            job.show(line, answer)
+    return int(any(answer.error for answer in answers.values()))
+
+
+async def _codec(client: AsyncClient, required: bool) -> TextCodec | None:
+    try:
+        return TextCodec(await client.tokenizer())
+    except StepringError as error:
+        if required or error.code != grpc.StatusCode.NOT_FOUND:
+            raise
+        return None
+
+
+class Job:
+    def __init__(
+        self, flags: argparse.Namespace, scheduler: Scheduler, codec: TextCodec | None
+    ) -> None:
+        self._flags = flags
+        self._scheduler = scheduler
+        self._codec = codec
+        self._turns = asyncio.Semaphore(MAX_AT_ONCE)
+        self._streaming = flags.input is None and not flags.json
+        self._streamed = ""
+
+    async def answer(self, prompt: Prompt, answer: Answer) -> None:
+        flags = self._flags
+        sampling = Sampling(
+            max_tokens=flags.max_tokens,
+            temperature=flags.temperature,
+            top_k=flags.top_k,
+            top_p=flags.top_p,
+            seed=secrets.randbits(64) if flags.seed is None else flags.seed,
+        )
+        decode = self._codec.streaming_decoder() if self._codec and self._streaming else None
+        try:
+            async with (
+                self._turns,
+                aclosing(
+                    self._scheduler.generate(
+                        self._encode(prompt), sampling, ignore_eos=flags.ignore_eos
+                    )
+                ) as outputs,
+            ):
+                async for output in outputs:
+                    answer.token_ids += output.token_ids
+                    answer.finish_reason = output.finish_reason
+                    if decode:
+                        self._stream(decode, output.token_ids)
+        except StepringError as error:
+            answer.finish_reason, answer.error = "error", str(error)
+        answer.text = self._codec.decode(answer.token_ids) if self._codec else None
+
+    def show(self, line: int, answer: Answer) -> None:
+        if self._flags.json:
+            fields = {key: value for key, value in vars(answer).items() if key != "error" or value}
+            print(json.dumps(fields), flush=True)
+        elif answer.text or not (self._streaming and answer.error):
+            print((answer.text or "")[len(self._streamed) :], flush=True)
+        if answer.error:
+            where = f"{self._flags.input}, line {line}: " if line else ""
+            print(f"stepring generate: {where}{answer.error}", file=sys.stderr)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        assert self._codec
+        if self._flags.chat:
+            return self._codec.encode_chat([{"role": "user", "content": prompt}])
+        return self._codec.encode(prompt)
+
+    def _stream(self, decode: Callable[[int], str], token_ids: list[int]) -> None:
+        text = "".join(map(decode, token_ids))
+        self._streamed += text
+        print(text, end="", flush=True)
+
+
+def _text(argument: str) -> str:
+    try:
+        return os.fsencode(argument).decode()
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError("it is not UTF-8") from None

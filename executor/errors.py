@@ -1,0 +1,19 @@
+"""Errors that end a command with one message and an exit code, never a traceback."""
+
+import os
+
+
+class Fault(Exception):
+    """Something that may pass, so a service manager should try again."""
+
+    exit_code = 1
+
+
+class ConfigError(Fault):
+    """Problems that a person has to fix. systemd does not restart on this exit code."""
+
+    exit_code = os.EX_CONFIG
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems

@@ -1,0 +1,81 @@
+"""The daemon's log: JSON for a service, readable on a terminal, and never in a step's way."""
+
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+BACKLOG_LINES = 4096
+FLUSH_TIMEOUT = 2.0
+CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), 127)}
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+
+
+class Sink:
+    """Writes to stderr from a thread, so that a stalled reader costs lines and not steps."""
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[str | None] = queue.Queue(BACKLOG_LINES)
+        self._dropped = 0
+        self._thread = threading.Thread(target=self._write, name="log", daemon=True)
+        self._thread.start()
+
+    def note_loss(self, _: WrappedLogger, __: str, event: EventDict) -> EventDict:
+        if self._dropped:
+            event["lines_dropped_before"] = self._dropped
+        return event
+
+    def info(self, line: str) -> None:
+        try:
+            self._lines.put_nowait(line)
+            self._dropped = 0
+        except queue.Full:
+            self._dropped += 1
+
+    warning = error = info
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._lines.put(None, timeout=FLUSH_TIMEOUT)
+            self._thread.join(FLUSH_TIMEOUT)
+
+    def _write(self) -> None:
+        # Its own file object: blocked inside sys.stderr, this thread would block the exit too.
+        with open(2, "w", errors="backslashreplace", closefd=False) as stderr, suppress(OSError):
+            for line in iter(self._lines.get, None):
+                print(line, file=stderr, flush=True)
+
+
+def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    """Keeps what workers and schedulers say from steering the terminal."""
+    return {
+        k: v.translate(CONTROL_CHARACTERS) if isinstance(v, str) else v for k, v in event.items()
+    }
+
+
+@contextmanager
+def logging_to_stderr(log_format: str | None) -> Iterator[None]:
+    terminal = sys.stderr.isatty()
+    processors: list[Processor]
+    if log_format == "text" or (log_format is None and terminal):
+        processors = [
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            _escape_controls,
+            structlog.dev.ConsoleRenderer(colors=terminal, pad_level=False, sort_keys=False),
+        ]
+    else:
+        processors = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    sink = Sink()
+    structlog.configure(
+        processors=[structlog.processors.add_log_level, sink.note_loss, *processors],
+        logger_factory=lambda *_: sink,
+    )
+    try:
+        yield
+    finally:
+        sink.close()

@@ -1,0 +1,40 @@
+"""Tells systemd how the daemon is, by the sd_notify protocol. Does nothing outside systemd."""
+
+import asyncio
+import os
+import socket
+
+from executor.lifecycle import Lifecycle
+from executor.logs import log
+from stepring.v1.executor_pb2 import STATE_DRAINING, STATE_READY
+
+ANNOUNCEMENTS = {STATE_READY: "READY=1\n", STATE_DRAINING: "STOPPING=1\n"}
+# systemd ignores a datagram of more than 4096 bytes.
+MAX_STATUS_TEXT = 500
+
+
+async def report_states(lifecycle: Lifecycle) -> None:
+    async for state in lifecycle.changes():
+        # On one line, or the text could carry assignments of its own.
+        text = " ".join(str(lifecycle).split())[:MAX_STATUS_TEXT]
+        _notify(f"{ANNOUNCEMENTS.get(state, '')}STATUS={text}")
+
+
+async def feed_watchdog() -> None:
+    """Runs on the event loop, so the watchdog fires if that hangs. Workers have step deadlines."""
+    microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
+    while microseconds and int(os.environ.get("WATCHDOG_PID", os.getpid())) == os.getpid():
+        _notify("WATCHDOG=1")
+        await asyncio.sleep(microseconds / 1e6 / 3)
+
+
+def _notify(message: str) -> None:
+    if not (path := os.environ.get("NOTIFY_SOCKET")):
+        return
+    address = "\0" + path[1:] if path.startswith("@") else path
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
+        notifier.settimeout(0.1)
+        try:
+            notifier.sendto(message.encode(errors="replace"), address)
+        except OSError as error:
+            log.warning("cannot notify systemd", error=str(error))

@@ -1,0 +1,90 @@
+"""From settings to what the workers are told. Pure functions."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from executor.errors import Fault
+from executor.model import Model
+from executor.settings import Settings
+from stepring.channel import MAX_MESSAGE_BYTES
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Spec
+
+VERSION = version("stepring")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place."""
+
+    rank: int
+    device_id: int
+
+
+def make_seats(settings: Settings) -> list[Seat]:
+    return [Seat(*each) for each in enumerate(settings.device_ids or range(settings.tp))]
+
+
+def make_spec(settings: Settings, model: Model) -> Spec:
+    return Spec(
+        model_dir=str(model.folder),
+        vocab_size=model.vocab_size,
+        max_model_len=model.max_model_len,
+        backend=settings.backend or "",
+        backend_options=json.dumps(settings.backend_options),
+        device=settings.device or "",
+        device_ids=[seat.device_id for seat in make_seats(settings)],
+        bind_cpus=settings.bind_cpus,
+        dtype=settings.dtype or "",
+        block_size=settings.block_size or 0,
+        kv_blocks=settings.kv_blocks or 0,
+        memory_fraction=settings.memory_fraction or 0,
+        swap_bytes=int(settings.swap_gib * 2**30),
+        tp=settings.tp,
+        limits=pb.Limits(
+            max_message_bytes=MAX_MESSAGE_BYTES,
+            max_step_sequences=settings.max_step_sequences,
+            max_step_tokens=settings.max_step_tokens,
+            max_steps_in_flight=16,
+            max_iterations=64,
+            max_live_sequences=16384,
+            max_logprobs=20,
+        ),
+    )
+
+
+def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
+    """What every rank can afford. The layout is rank 0's, as ranks may hold unequal shards."""
+    first = ranks[0]
+    for rank, other in enumerate(ranks):
+        if other.block_size != first.block_size:
+            raise Fault(
+                f"ranks disagree on the block size: {first.block_size} on rank 0, "
+                f"{other.block_size} on rank {rank}"
+            )
+    return pb.KvInfo(
+        block_size=first.block_size,
+        device_blocks=min(each.device_blocks for each in ranks),
+        host_blocks=min(each.host_blocks for each in ranks),
+        layout=first.layout,
+    )
+
+
+def make_info(name: str, model: Model, spec: Spec, kv: pb.KvInfo) -> pb.Info:
+    return pb.Info(
+        model=pb.ModelInfo(
+            name=name,
+            architecture=model.architecture,
+            dtype=spec.dtype,
+            vocab_size=model.vocab_size,
+            max_model_len=model.max_model_len,
+            eos_token_ids=model.eos_token_ids,
+        ),
+        kv=kv,
+        limits=spec.limits,
+        backend=spec.backend,
+        device=spec.device,
+        dp_groups=1,
+    )

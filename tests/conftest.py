@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+# As in a worker: an installed torch_npu must not stop the reference from running on the cpu.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+# The models are small, and OpenMP threads that spin for each other crawl on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from tests import reference
+from tests.checkpoints import tiny_checkpoint
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="torch", help="for tests/conformance: torch or vllm")
+    parser.addoption("--device", default="cpu", help="for tests/conformance: cpu, cuda or npu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(
+        f"tokens that left the reference's best within rounding: {len(reference.near_ties)}"
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"), "llama")
