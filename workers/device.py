@@ -61,6 +61,10 @@ def select(device: str, device_id: int) -> torch.device:
     if device == "cpu":
         if not os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(memory.usable_cores())
+        # oneDNN and torch each keep a kernel for every batch size that they meet. At their default
+        # of 1024 that holds gigabytes of heap, and making a kernel anew takes about a millisecond.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
         return torch.device("cpu")
     if device == "npu":
         ascend.load()

@@ -1,5 +1,8 @@
 """Tiles and groups: little padding, bounded memory, and the same result however they fall."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -82,3 +85,18 @@ def test_operations_do_not_grow_with_the_batch(tmp_path, chunk):
         return counter.calls
 
     assert operations(50) == operations(2) > 0
+
+
+def test_many_long_contexts_stay_within_the_memory_set_aside():
+    attention = Attention(8, KvShape(1, 16, 8, 64, torch.float32), torch.device("cpu"))
+    rows = [row(2999, 1, range(188)) for _ in range(100)]
+    cache, queries = torch.ones(188 * 16, 16, 64), torch.ones(100, 8, 64)
+    Plan(attention, rows[:2], None).attend(queries[:2], cache)
+
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_bytes()
+    Plan(attention, rows, None).attend(queries, cache)
+    assert peak_bytes() - before < attention.scratch_bytes(100, 100, 3000)

@@ -58,7 +58,7 @@ class Attention:
         tables = 16 * (rows + tokens * max_length // self.bounds.pairs + tokens // _TILE_QUERIES)
         plan = tables * max_length // self.kv.block_size + self.bounds.kept_bytes
         # There are two plans if only some layers have a window.
-        return 3 * keys * self.kv.slot_bytes + pairs * pair_bytes + 2 * plan
+        return pairs * pair_bytes + 2 * (plan + 2 * keys * self.kv.slot_bytes)
 
 
 class Plan:
@@ -70,6 +70,14 @@ class Plan:
         in_place = len(grouped) == 1 and len({tile.queries for tile in grouped[0]}) == 1
         self._groups = [_Group(attention, tiles, window, in_place) for tiles in grouped]
         self._order = None if in_place else _output_order(grouped).to(attention.device)
+        # Groups share these buffers. Small outputs allocated between large fetches fragment
+        # glibc's heap, until a pass holds as much memory as all of its fetches together.
+        kv = attention.kv
+        fetched = (max(group.slot_count for group in self._groups), 2 * kv.kv_heads, kv.head_size)
+        self._fetched = torch.empty(fetched, dtype=kv.dtype, device=attention.device)
+        sizes = [group.query_count for group in self._groups]
+        self._output = self._fetched.new_empty(sum(sizes), attention.heads * kv.head_size)
+        self._parts = self._output.split_with_sizes(sizes)
         room = attention.bounds.kept_bytes
         for group in self._groups:
             if group.lookup_bytes <= room:
@@ -77,11 +85,10 @@ class Plan:
                 group.keep_lookup()
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
-        """From (tokens, heads, head size) to (tokens, heads * head size)."""
-        outputs = [group.attend(queries, cache) for group in self._groups]
-        if self._order is None:
-            return outputs[0]
-        return torch.cat(outputs).index_select(0, self._order)
+        """From (tokens, heads, head size) to (tokens, heads * head size), good until the next call."""
+        for group, output in zip(self._groups, self._parts, strict=True):
+            group.attend(queries, cache, self._fetched, output)
+        return self._output if self._order is None else self._output.index_select(0, self._order)
 
 
 def cut_tiles(rows: list[Row], window: int | None, bounds: Bounds) -> list[Tile]:
@@ -145,7 +152,8 @@ class _Group:
         self._queries = max(tile.queries for tile in tiles)
         self._keys = max(tile.keys for tile in tiles)
         self._masked = self._queries > 1 or any(tile.keys < self._keys for tile in tiles)
-        self.lookup_bytes = len(tiles) * self._keys * (8 + self._queries * attention.sharing)
+        self.query_count, self.slot_count = len(tiles) * self._queries, len(tiles) * self._keys
+        self.lookup_bytes = self.slot_count * (8 + self._queries * attention.sharing)
         self._kept: tuple[Tensor, Tensor | None] | None = None
 
         size, device = attention.kv.block_size, attention.device
@@ -179,16 +187,16 @@ class _Group:
             sees &= keys > queries - self._window
         return slots, sees.repeat(1, 1, self._attention.sharing, 1)
 
-    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, scratch: Tensor, output: Tensor) -> None:
         tiles, kv_heads, size = self._tiles, self._attention.kv.kv_heads, queries.shape[2]
         slots, mask = self._kept or self._lookup()
         if self._tokens is not None:
             queries = queries.index_select(0, self._tokens)
-        fetched = cache.index_select(0, slots).view(tiles, self._keys, -1, size)
-        keys, values = fetched.transpose(1, 2).chunk(2, dim=1)
+        fetched = torch.index_select(cache, 0, slots, out=scratch[: self.slot_count])
+        keys, values = fetched.view(tiles, self._keys, -1, size).transpose(1, 2).chunk(2, dim=1)
         # Heads that share a KV head pass as further queries of it, so that KV is read once.
         queries = queries.view(tiles, self._queries, -1, size).transpose(1, 2)
         queries = queries.reshape(tiles, kv_heads, -1, size)
-        output = functional.scaled_dot_product_attention(queries, keys, values, mask)
-        output = output.reshape(tiles, -1, self._queries, size).transpose(1, 2)
-        return output.reshape(tiles * self._queries, -1)
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask)
+        mixed = mixed.view(tiles, kv_heads, -1, self._queries, size).permute(0, 3, 1, 2, 4)
+        output.view(mixed.shape).copy_(mixed)
