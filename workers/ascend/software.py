@@ -35,7 +35,11 @@ def hide() -> None:
     Call it before transformers or vLLM is imported. transformers imports torch_npu whenever it is
     installed, and vllm-ascend claims vLLM's platform whether or not there is an NPU.
     """
-    sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
+    if _version("torch-npu") and "torch_npu" not in sys.modules:
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+        # vLLM inspects a model's class in a Python process of its own.
+        folders = [str(Path(__file__).with_name("blank")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     if _version("vllm-ascend"):
         entries = metadata.entry_points()
         others = [
