@@ -1,0 +1,23 @@
+"""These tests need the interpreter of `make venv-ascend`, and a pytest process of their own."""
+
+import os
+
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+from tests.integration.ascend import emulated
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    os.environ.update(emulated.environment(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def double():
+    emulated.install_double()
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "llama")

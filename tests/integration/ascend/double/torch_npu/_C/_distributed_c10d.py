@@ -1,0 +1,3 @@
+class ProcessGroupHCCL:
+    class Options:
+        pass

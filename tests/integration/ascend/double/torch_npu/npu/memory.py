@@ -1,0 +1,9 @@
+"""vllm-ascend names these in annotations."""
+
+
+class NPUPluggableAllocator:
+    pass
+
+
+class MemPool:
+    pass

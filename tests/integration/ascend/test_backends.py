@@ -1,0 +1,169 @@
+"""stepring's backends on `npu`: vllm-ascend's platform, worker, runner and attention are real."""
+
+import json
+import multiprocessing
+import random
+
+import pytest
+import torch
+
+from tests.integration.ascend.emulated import BLOCK, checked, generate, run_rank, sequence, start
+from workers import device
+from workers.backends.base import Placement
+from workers.sequence import Row
+
+pytestmark = pytest.mark.usefixtures("double")
+
+
+def prompt(length):
+    return random.Random(length).choices(range(512), k=length)
+
+
+@pytest.fixture(scope="module")
+def reference(double, model_dir):
+    from tests.reference import Reference
+
+    return Reference(model_dir)
+
+
+@pytest.fixture(scope="module")
+def started(double, model_dir):
+    return start(checked(model_dir, block_size=16).spec, Placement(0, 1, 0, 1, device_id=2))
+
+
+@pytest.fixture
+def backend(started):
+    return started[0]
+
+
+def test_the_platform_picks_the_npu_worker_on_the_given_device(backend):
+    from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
+    from vllm_ascend.worker.worker import NPUWorker
+
+    worker = backend._host.worker.worker
+    assert type(worker) is NPUWorker
+    assert type(worker.model_runner) is NPUModelRunner
+    assert worker.device == torch.device("npu", 2)
+    assert torch.distributed.get_backend() == device.COLLECTIVES["npu"]
+
+
+def test_vllm_ascend_is_told_not_to_bind_cores(backend):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    assert get_ascend_config().enable_cpu_binding is False
+
+
+def test_the_block_size_is_the_one_that_the_platform_forces(started, model_dir):
+    from vllm.engine.arg_utils import EngineArgs
+
+    from workers.backends.vllm import options
+
+    findings = checked(model_dir, block_size=16)
+    args = options.engine_args(findings.spec) | {"block_size": 16}
+    forced = EngineArgs(**args).create_engine_config().cache_config.block_size
+    assert started[1].block_size == forced == BLOCK
+    assert f"blocks of {BLOCK} tokens" in findings.notes[0]
+
+
+def test_ragged_chunked_and_mixed_batches_give_the_reference_tokens(backend, reference):
+    prompts = [prompt(300), prompt(5), prompt(124)]
+    tables = [[7, 0, 11], [4], [9, 2]]
+    sequences = [sequence(i, *each) for i, each in enumerate(zip(prompts, tables, strict=True))]
+    for asked, output in zip(prompts, generate(backend, sequences, 10), strict=True):
+        reference.assert_greedy(asked, output)
+
+
+def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, model_dir):
+    from transformers import AutoModelForCausalLM
+
+    backend, kv = started
+    layout, tokens = kv.layout, prompt(2 * BLOCK)
+    generate(backend, [sequence(1, tokens, [5, 3])], 1)
+    assert layout.axes == ["kv", "token", "head", "dim"]
+    data = backend.read_blocks([5, 3])
+    assert data.shape == (2, layout.block_bytes)
+    shape = (2, layout.layers, 2, BLOCK, layout.kv_heads, layout.head_dim)
+    found = data.view(getattr(torch, layout.dtype)).view(shape).permute(1, 2, 4, 0, 3, 5)
+
+    cache = AutoModelForCausalLM.from_pretrained(model_dir)(torch.tensor([tokens])).past_key_values
+    expected = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
+    torch.testing.assert_close(found.flatten(3, 4), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_sequence_goes_on_from_blocks_that_were_moved(backend, reference):
+    tokens = prompt(BLOCK + 20)
+    generate(backend, [sequence(1, tokens, [0, 1])], 1)
+    saved = backend.read_blocks([0, 1])
+    backend.write_blocks([0, 1], torch.zeros_like(saved))
+    backend.write_blocks([10, 6], saved)
+    (output,) = generate(backend, [sequence(1, tokens, [10, 6], computed=len(tokens) - 1)], 8)
+    reference.assert_greedy(tokens, output)
+
+
+def test_a_dummy_pass_changes_no_block_and_no_sequence(backend, reference):
+    running = sequence(1, prompt(30), [0])
+    backend.forward([Row(running, 20)])
+    running.computed = 20
+    before = backend.read_blocks(list(range(12)))
+    backend.forward_dummy()
+    assert torch.equal(backend.read_blocks(list(range(12))), before)
+    reference.assert_greedy(prompt(30), *generate(backend, [running], 4))
+
+
+def test_a_draw_survives_a_recompute(backend):
+    tokens, options = prompt(9), {"temperature": 1.0, "seed": 3}
+    (whole,) = generate(backend, [sequence(1, tokens, [0], **options)], 12)
+    (rest,) = generate(backend, [sequence(1, tokens + whole[:6], [1], **options)], 6)
+    (greedy,) = generate(backend, [sequence(1, tokens, [0])], 12)
+    assert rest == whole[6:]
+    assert whole != greedy
+
+
+def test_logprobs_are_the_reference_ones(backend, reference):
+    sampled = backend.forward([Row(sequence(1, prompt(9), [0], logprobs=3), 9)])
+    backend.release([1])
+    best = reference.logits(prompt(9))[-1].log_softmax(-1).topk(3)
+    assert sampled.logprobs[1].top_token_ids == best.indices.tolist()
+    assert list(sampled.logprobs[1].top_logprobs) == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_options_reach_vllm_ascend(backend, model_dir):
+    """The double cannot capture a graph, so this stops at the config."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm_ascend.ascend_config import AscendConfig
+
+    from workers.backends.vllm import options
+
+    chosen = {
+        "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
+        "additional_config": {"enable_cpu_binding": True},
+    }
+    spec = checked(model_dir, dtype="", backend_options=json.dumps(chosen)).spec
+    config = EngineArgs(**options.engine_args(spec)).create_engine_config()
+    assert config.model_config.dtype == torch.bfloat16
+    assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+    assert AscendConfig(config).enable_cpu_binding is True
+
+
+def test_two_ranks_on_devices_that_are_not_their_ranks(model_dir, reference, tmp_path):
+    spec = checked(model_dir, tp=2, rendezvous=f"file://{tmp_path}/rendezvous").spec
+    ranks = [
+        (spec, Placement(rank, 2, rank, 2, id_), prompt(130)) for rank, id_ in enumerate([3, 1])
+    ]
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        first, second = pool.starmap_async(run_rank, ranks, chunksize=1).get(timeout=280)
+    assert first == second
+    kv_heads, (greedy, _) = first
+    assert kv_heads == 1
+    reference.assert_greedy(prompt(130), greedy)
+
+
+def test_the_torch_backend(model_dir, reference):
+    spec = checked(model_dir, backend="torch", backend_options="", block_size=BLOCK).spec
+    backend, kv = start(spec, Placement(0, 1, 0, 1, device_id=1))
+    assert torch.npu.current_device() == 1
+    (output,) = generate(backend, [sequence(1, prompt(130), [8, 2])], 8)
+    reference.assert_greedy(prompt(130), output)
+    swap = device.host_buffer("npu", (1, kv.layout.block_bytes)).copy_(backend.read_blocks([8]))
+    backend.write_blocks([3], swap)
+    assert torch.equal(backend.read_blocks([3]), swap)
