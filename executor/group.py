@@ -99,6 +99,7 @@ class Group:
                 after = max(reply.last_started for reply in replies)
             with suppress(CallError):
                 await self._pool.control.call(Call(epoch=epoch, abandon=after), CONTROL_TIMEOUT)
+                log.info("the epoch's queued steps will be skipped", epoch=epoch)
 
     async def _recover(self, error: CallError) -> None:
         """The ranks are sound again once all of them have reached a call behind the failed one."""

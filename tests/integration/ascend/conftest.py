@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from tests.checkpoints import tiny_checkpoint
 from tests.integration.ascend import emulated
 
 
@@ -16,8 +15,3 @@ def _environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def double():
     emulated.install_double()
-
-
-@pytest.fixture(scope="session")
-def model_dir(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("model"), "llama")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers import backends, device
+from workers import backends
 from workers.ascend import binding
 from workers.sequence import Row, Sequence
 
@@ -51,10 +51,7 @@ def checked(model_dir, **settings):
         "backend_options": json.dumps({"enforce_eager": True}),
     }
     findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
-    if findings.spec.device == "npu":
-        binding.choose_binder(findings)
-    else:
-        device.check(findings)
+    binding.choose_binder(findings)
     backends.check(findings)
     assert not findings.problems
     return findings

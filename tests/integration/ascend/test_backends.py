@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.integration.ascend.emulated import BLOCK, checked, generate, run_rank, sequence, start
+from tests.reference import Reference
 from workers import device
 from workers.backends.base import Placement
 from workers.sequence import Row
@@ -20,15 +21,13 @@ def prompt(length):
 
 
 @pytest.fixture(scope="module")
-def reference(double, model_dir):
-    from tests.reference import Reference
-
-    return Reference(model_dir)
+def reference(double, tiny_llama):
+    return Reference(tiny_llama)
 
 
 @pytest.fixture(scope="module")
-def started(double, model_dir):
-    return start(checked(model_dir, block_size=16).spec, Placement(0, 1, 0, 1, device_id=2))
+def started(double, tiny_llama):
+    return start(checked(tiny_llama, block_size=16).spec, Placement(0, 1, 0, 1, device_id=2))
 
 
 @pytest.fixture
@@ -53,12 +52,12 @@ def test_vllm_ascend_is_told_not_to_bind_cores(backend):
     assert get_ascend_config().enable_cpu_binding is False
 
 
-def test_the_block_size_is_the_one_that_the_platform_forces(started, model_dir):
+def test_the_block_size_is_the_one_that_the_platform_forces(started, tiny_llama):
     from vllm.engine.arg_utils import EngineArgs
 
     from workers.backends.vllm import options
 
-    findings = checked(model_dir, block_size=16)
+    findings = checked(tiny_llama, block_size=16)
     args = options.engine_args(findings.spec) | {"block_size": 16}
     forced = EngineArgs(**args).create_engine_config().cache_config.block_size
     assert started[1].block_size == forced == BLOCK
@@ -73,7 +72,7 @@ def test_ragged_chunked_and_mixed_batches_give_the_reference_tokens(backend, ref
         reference.assert_greedy(asked, output)
 
 
-def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, model_dir):
+def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, tiny_llama):
     from transformers import AutoModelForCausalLM
 
     backend, kv = started
@@ -85,7 +84,7 @@ def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, mo
     shape = (2, layout.layers, 2, BLOCK, layout.kv_heads, layout.head_dim)
     found = data.view(getattr(torch, layout.dtype)).view(shape).permute(1, 2, 4, 0, 3, 5)
 
-    cache = AutoModelForCausalLM.from_pretrained(model_dir)(torch.tensor([tokens])).past_key_values
+    cache = AutoModelForCausalLM.from_pretrained(tiny_llama)(torch.tensor([tokens])).past_key_values
     expected = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
     torch.testing.assert_close(found.flatten(3, 4), expected, atol=1e-3, rtol=1e-3)
 
@@ -127,7 +126,7 @@ def test_logprobs_are_the_reference_ones(backend, reference):
     assert list(sampled.logprobs[1].top_logprobs) == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
-def test_options_reach_vllm_ascend(backend, model_dir):
+def test_options_reach_vllm_ascend(backend, tiny_llama):
     """The double cannot capture a graph, so this stops at the config."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm_ascend.ascend_config import AscendConfig
@@ -138,15 +137,15 @@ def test_options_reach_vllm_ascend(backend, model_dir):
         "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
         "additional_config": {"enable_cpu_binding": True},
     }
-    spec = checked(model_dir, dtype="", backend_options=json.dumps(chosen)).spec
+    spec = checked(tiny_llama, dtype="", backend_options=json.dumps(chosen)).spec
     config = EngineArgs(**options.engine_args(spec)).create_engine_config()
     assert config.model_config.dtype == torch.bfloat16
     assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
     assert AscendConfig(config).enable_cpu_binding is True
 
 
-def test_two_ranks_on_devices_that_are_not_their_ranks(model_dir, reference, tmp_path):
-    spec = checked(model_dir, tp=2, rendezvous=f"file://{tmp_path}/rendezvous").spec
+def test_two_ranks_on_devices_that_are_not_their_ranks(tiny_llama, reference, tmp_path):
+    spec = checked(tiny_llama, tp=2, rendezvous=f"file://{tmp_path}/rendezvous").spec
     ranks = [
         (spec, Placement(rank, 2, rank, 2, id_), prompt(130)) for rank, id_ in enumerate([3, 1])
     ]
@@ -158,8 +157,8 @@ def test_two_ranks_on_devices_that_are_not_their_ranks(model_dir, reference, tmp
     reference.assert_greedy(prompt(130), greedy)
 
 
-def test_the_torch_backend(model_dir, reference):
-    spec = checked(model_dir, backend="torch", backend_options="", block_size=BLOCK).spec
+def test_the_torch_backend(tiny_llama, reference):
+    spec = checked(tiny_llama, backend="torch", backend_options="", block_size=BLOCK).spec
     backend, kv = start(spec, Placement(0, 1, 0, 1, device_id=1))
     assert torch.npu.current_device() == 1
     (output,) = generate(backend, [sequence(1, prompt(130), [8, 2])], 8)

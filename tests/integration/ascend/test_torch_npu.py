@@ -178,9 +178,9 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.usefixtures("double")
-def test_the_npu_has_every_operator_of_the_torch_backend_the_sampler_and_the_blocks(model_dir):
+def test_the_npu_has_every_operator_of_the_torch_backend_the_sampler_and_the_blocks(tiny_llama):
     """torch_npu would run a missing one on the host, with a copy each way."""
-    spec = checked(model_dir, backend="torch", backend_options="").spec
+    spec = checked(tiny_llama, backend="torch", backend_options="").spec
     backend, _ = start(spec, Placement(0, 1, 0, 1, 0))
     options = {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logprobs": 2}
     sequences = [sequence(1, range(20), [0, 1], repetition_penalty=2, **options)]

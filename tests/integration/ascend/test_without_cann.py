@@ -1,20 +1,22 @@
 """The real torch_npu and vllm-ascend are installed here, and cannot load: there is no CANN."""
 
-import os
+import json
 import subprocess
 import sys
 
 import pytest
 
-from tests.integration.ascend.emulated import DOUBLE
+from tests.daemon import cli, environment, run_daemon
+from tests.reference import Reference
+
+# No double, and torch left to load torch_npu by itself, as on a user's machine.
+REAL = {"PYTHONPATH": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
 
 
-def python(code, *arguments, **variables):
-    environment = os.environ | variables
-    if environment.get("PYTHONPATH") == str(DOUBLE):
-        del environment["PYTHONPATH"]
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+def python(code):
+    env = environment(PYTHONPATH="")
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
 
 def test_transformers_stumbles_over_torch_npu_unless_it_is_hidden():
@@ -29,42 +31,27 @@ def test_loading_is_a_config_error():
     assert last_line.startswith("workers.errors.ConfigError: torch_npu does not load: ")
 
 
-CHECK = """
-from stepring.v1.worker_pb2 import Findings, Spec
-from workers import device
-findings = Findings(spec=Spec(device="npu", tp=1, device_ids=[0]))
-device.check(findings)
-print(*findings.problems, sep="\\n")
-"""
-
-
-def test_check_names_all_that_this_environment_lacks():
-    driver, cann, torch, nnal = python(CHECK).stdout.splitlines()
+def test_check_names_all_that_this_environment_lacks(tiny_llama, tmp_path):
+    address = f"unix:{tmp_path}/socket"
+    flags = ["--model", tiny_llama, "--device", "npu", "--listen", address, "--json"]
+    result = cli("check", *flags, env=REAL)
+    assert result.returncode == 78
+    driver, cann, torch, nnal = json.loads(result.stdout)["problems"]
     assert "no Ascend driver" in driver
     assert "CANN is not set up" in cann
     assert "torch_npu 2.10.0.post4 is built for torch 2.10.0, but torch is 2.11.0" in torch
     assert "NNAL" in nnal
 
 
-GENERATE = """
-import sys
-from tests.integration.ascend.emulated import checked, generate, sequence, start
-from workers.backends.base import Placement
-model_dir, name = sys.argv[1:]
-spec = checked(model_dir, device="cpu", backend=name, backend_options="").spec
-backend, _ = start(spec, Placement(0, 1, 0, 1, 0))
-print(*generate(backend, [sequence(1, [1, 2, 3], [0])], 8)[0])
-"""
-
-
 @pytest.mark.usefixtures("double")  # for the reference
 @pytest.mark.parametrize("backend", ["torch", "vllm"])
-def test_the_cpu_works_all_the_same(model_dir, tmp_path, backend):
-    from tests.reference import Reference
-
+def test_the_cpu_works_all_the_same(tiny_llama, tmp_path, backend):
     # With an empty cache, vLLM inspects the model in a subprocess.
-    result = python(GENERATE, model_dir, backend, VLLM_CACHE_ROOT=str(tmp_path))
-    assert result.returncode == 0, result.stderr
-    output = [int(token) for token in result.stdout.splitlines()[-1].split()]
-    assert len(output) == 8
-    Reference(model_dir).assert_greedy([1, 2, 3], output)
+    env = REAL | {"VLLM_CACHE_ROOT": str(tmp_path)}
+    prompt = [1, 2, 3]
+    with run_daemon(tiny_llama, device="cpu", backend=backend, kv_blocks=64, env=env) as daemon:
+        flags = ["--input", "-", "--max-tokens", 8, "--json"]
+        line = json.dumps({"prompt_token_ids": prompt})
+        output = json.loads(daemon.cli("generate", *flags, input=line, env=REAL).stdout)
+    assert len(output["token_ids"]) == 8
+    Reference(tiny_llama).assert_greedy(prompt, output["token_ids"])

@@ -1,0 +1,184 @@
+import pytest
+
+from stepring.v1 import executor_pb2 as pb
+from tests.conformance.conftest import KV_BLOCKS
+from tests.daemon import prefill, tokens_by_row
+
+
+def generate(stream, *sequences, count, **fields):
+    """Prefills, decodes until each has `count` tokens, and cleans up."""
+    outputs = tokens_by_row(stream.run(prefill(*sequences, **fields)))
+    ids = [each.id for each in sequences]
+    for _ in range(count - 1):
+        stream.send(pb.Step(sequence_ids=ids))
+    for _ in range(count - 1):
+        for output, tokens in zip(outputs, tokens_by_row(stream.receive().result), strict=True):
+            output += tokens
+    stream.run(pb.Cleanup(sequence_ids=ids))
+    return outputs
+
+
+def sequence(id_, prompt, table, computed=0, prompt_length=0, **sampling):
+    return pb.NewSequence(
+        id=id_,
+        token_ids=prompt,
+        block_ids=table,
+        computed_tokens=computed,
+        prompt_length=prompt_length,
+        sampling=pb.Sampling(**sampling),
+    )
+
+
+def test_info_describes_the_cache(served, pytestconfig):
+    config, kv = served.reference.model.config, served.info.kv
+    assert served.info.backend == pytestconfig.getoption("backend")
+    assert served.info.model.vocab_size == config.vocab_size
+    assert kv.device_blocks == KV_BLOCKS
+    assert kv.layout.layers == config.num_hidden_layers
+    assert kv.layout.kv_heads == config.num_key_value_heads
+    values = 2 * kv.layout.layers * kv.block_size * kv.layout.kv_heads * kv.layout.head_dim
+    assert kv.layout.block_bytes == 4 * values
+    assert kv.host_blocks == 2**28 // kv.layout.block_bytes
+
+
+def test_one_sequence_alone(served, stream):
+    prompt = served.prompt(30)
+    [output] = generate(stream, sequence(1, prompt, *served.tables(42)), count=12)
+    assert len(output) == 12
+    served.reference.assert_greedy(prompt, output)
+
+
+def test_ragged_batch_on_scattered_blocks(served, stream):
+    prompts = [served.prompt(length) for length in (1, 15, 16, 17, 70)]
+    tables = served.tables(*(len(prompt) + 6 for prompt in prompts))
+    outputs = generate(stream, *map(sequence, range(5), prompts, tables), count=6)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        served.reference.assert_greedy(prompt, output)
+
+
+def test_chunks_share_steps_with_a_decode_while_tables_grow(served, stream):
+    short, long = served.prompt(5), served.prompt(2 * served.block_size + 9)
+    short_table, long_table = served.tables(10, len(long))
+    decoded = list(stream.run(prefill(sequence(1, short, short_table))).token_ids)
+    stream.run(pb.Step(new_sequences=[sequence(2, long, [])]))
+
+    rows = []
+    chunks = (served.block_size - 3, served.block_size, 12)
+    for chunk, block in zip(chunks, long_table, strict=True):
+        step = pb.Step(
+            sequence_ids=[2, 1],
+            token_counts=[chunk, 1],
+            new_block_counts=[1, 0],
+            new_block_ids=[block],
+        )
+        chunk_tokens, decode_tokens = tokens_by_row(stream.run(step))
+        rows.append(chunk_tokens)
+        decoded += decode_tokens
+
+    assert [len(row) for row in rows] == [0, 0, 1]
+    served.reference.assert_greedy(long, rows[-1])
+    served.reference.assert_greedy(short, decoded)
+
+
+def test_a_sequence_can_sit_out_steps_dummy_ones_too(served, stream):
+    prompts = served.prompt(9), served.prompt(20)
+    added = map(sequence, (0, 1), prompts, served.tables(16, 30))
+    outputs = tokens_by_row(stream.run(prefill(*added)))
+    for id_ in (0, 0, 1, 1, 0):
+        assert not stream.run(pb.Step(dummy=True)).token_ids
+        outputs[id_] += stream.run(pb.Step(sequence_ids=[id_])).token_ids
+    for prompt, output in zip(prompts, outputs, strict=True):
+        served.reference.assert_greedy(prompt, output)
+
+
+def test_shared_prefix_blocks_are_read_and_not_recomputed(served, stream):
+    size = served.block_size
+    prefix, tail = served.prompt(size), served.prompt(4)
+    [shared], [own], [other] = served.tables(size, size, size)
+    generate(stream, sequence(1, [*prefix, 7], [shared, other]), count=1)
+    # The tokens that are said to be computed are wrong here, so only the block can give the answer.
+    [output] = generate(stream, sequence(1, [0] * size + tail, [shared, own], size), count=4)
+    served.reference.assert_greedy(prefix + tail, output)
+
+
+@pytest.mark.parametrize("move", ["copy", "swap"])
+def test_kv_survives_a_move_to_other_blocks(served, stream, move):
+    prompt = served.prompt(served.block_size + 5)
+    old, new = served.tables(len(prompt) + 6, len(prompt) + 6)
+    [head] = generate(stream, sequence(1, prompt, old), count=3)
+
+    moves = {"copy": pb.BlockPairs(sources=old, targets=new)}
+    if move == "swap":
+        host = [served.info.kv.host_blocks - 1, 0]
+        intruder = sequence(2, served.prompt(len(prompt)), old)
+        generate(stream, intruder, count=1, swap_out=pb.BlockPairs(sources=old, targets=host))
+        moves = {"swap_in": pb.BlockPairs(sources=host, targets=new)}
+    resumed = sequence(1, prompt + head, new, len(prompt) + 2, len(prompt))
+    [tail] = generate(stream, resumed, count=3, **moves)
+    served.reference.assert_greedy(prompt, head + tail)
+
+
+def test_iterations_decode_until_each_sequence_stops(served, stream):
+    prompts = [served.prompt(6) for _ in range(3)]
+    expected = served.reference.greedy(prompts[0], 3)
+    tables = served.tables(16, 16, 16)
+    result = stream.run(
+        prefill(
+            sequence(0, prompts[0], tables[0], stop_token_ids=expected[-1:]),
+            sequence(1, prompts[1], tables[1], max_tokens=4),
+            sequence(2, prompts[2], tables[2]),
+            iterations=6,
+        )
+    )
+    outputs = tokens_by_row(result)
+    assert [len(each) for each in outputs] == [expected.index(expected[-1]) + 1, 4, 6]
+    assert [(each.sequence_id, each.reason) for each in result.stopped] == [
+        (0, pb.FINISH_REASON_STOP),
+        (1, pb.FINISH_REASON_LENGTH),
+    ]
+    result = stream.run(pb.Step(sequence_ids=[0, 1, 2]))
+    assert (result.skipped_ids, result.token_counts) == ([0, 1], [0, 0, 1])
+    outputs[2] += result.token_ids
+    for prompt, output in zip(prompts, outputs, strict=True):
+        served.reference.assert_greedy(prompt, output)
+
+
+def test_logprobs_are_the_models_own(served, stream):
+    prompt, tables = served.prompt(8), served.tables(16, 16)
+    asking = sequence(2, prompt, tables[1], logprobs=3, temperature=2, seed=1)
+    result = stream.run(prefill(sequence(1, prompt, tables[0]), asking, iterations=2))
+    output = tokens_by_row(result)[1]
+    expected = served.reference.logits(prompt + output[:1])[-2:].log_softmax(-1)
+    for entry, token, row in zip(result.logprobs, output, expected, strict=True):
+        assert entry.sequence_id == 2
+        assert entry.logprob == pytest.approx(row[token].item(), abs=2e-3)
+        assert entry.top_token_ids == row.topk(3).indices.tolist()
+        assert list(entry.top_logprobs) == pytest.approx(row.topk(3).values.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])
+def test_the_narrowest_filters_leave_the_greedy_token(served, stream, option):
+    prompt = served.prompt(8)
+    added = sequence(1, prompt, *served.tables(16), temperature=3, **option)
+    served.reference.assert_greedy(prompt, *generate(stream, added, count=3))
+
+
+def test_a_seed_gives_the_same_tokens_in_a_batch_and_after_a_recompute(served, stream):
+    options = {
+        "temperature": 1.2,
+        "top_k": 50,
+        "repetition_penalty": 1.3,
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.5,
+    }
+    prompt, (first, second) = served.prompt(8), served.tables(16, 16)
+    [alone] = generate(stream, sequence(1, prompt, first, seed=5, **options), count=8)
+    other, batched = generate(
+        stream,
+        sequence(1, prompt, first, seed=6, **options),
+        sequence(2, prompt, second, seed=5, **options),
+        count=8,
+    )
+    resumed = sequence(1, prompt + alone[:4], first, prompt_length=8, seed=5, **options)
+    assert batched == alone != other
+    assert generate(stream, resumed, count=4) == [alone[4:]]

@@ -1,0 +1,65 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from executor.config import load_settings
+from executor.errors import ConfigError
+from tests.daemon import ROOT
+
+UNIT = (ROOT / "systemd/stepring@.service").read_text()
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "stepring@.service"
+    unit.write_text(UNIT.replace("/opt/stepring/bin", str(Path(sys.executable).parent)))
+    verified = subprocess.run(
+        ["systemd-analyze", "verify", tmp_path / "stepring@example.service"],
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert verified.returncode == 0, verified.stderr
+    assert "stepring" not in verified.stderr  # an unknown key is only a warning
+
+
+def test_the_unit_agrees_with_the_daemon():
+    keys = dict(line.split("=", 1) for line in UNIT.splitlines() if line[:1].isupper())
+    settings = load_settings({}, {}, str(ROOT / "systemd/example.toml"))
+    assert int(keys["RestartPreventExitStatus"]) == ConfigError.exit_code
+    assert int(keys["TimeoutStopSec"]) > settings.drain_timeout
+
+
+@pytest.fixture(params=["file", "abstract"])
+def notify_socket(request, tmp_path_factory):
+    name = f"@stepring-test-{os.getpid()}"
+    if request.param == "file":
+        name = str(tmp_path_factory.mktemp("n") / "notify")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(name.replace("@", "\0"))
+        listener.settimeout(60)
+
+        def read_until(line):
+            lines = []
+            while line not in lines:
+                lines += listener.recv(4096).decode().splitlines()
+            return lines
+
+        yield name, read_until
+
+
+def test_systemd_hears_status_readiness_the_watchdog_and_the_stop(null, notify_socket):
+    name, read_until = notify_socket
+    with null(wait=False, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "1500000"}) as daemon:
+        lines = read_until("READY=1")
+        assert daemon.client.is_healthy()
+        assert any(line.startswith("STATUS=starting: ") for line in lines)
+        assert lines[-1].startswith("STATUS=ready: serving")
+        for _ in range(2):
+            read_until("WATCHDOG=1")
+        assert b"NOTIFY_SOCKET" not in Path(f"/proc/{daemon.worker_pids[0]}/environ").read_bytes()
+        daemon.process.terminate()
+        assert read_until("STOPPING=1")[-1] == "STATUS=draining: got SIGTERM"

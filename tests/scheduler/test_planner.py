@@ -1,0 +1,164 @@
+"""The planner against the real runner, on a backend whose tokens depend on all of its KV."""
+
+import zlib
+from collections import deque
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stepring import Output, StepringError
+from stepring.scheduler.planner import Planner
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Spec
+from tests.doubles import NullBackend
+from workers.backends.base import Placement
+from workers.runner import Runner
+from workers.sequence import Sampled
+from workers.swap import BlockMover
+
+BLOCK_SIZE, VOCAB = 4, 11
+LIMITS = pb.Limits(
+    max_step_sequences=4, max_step_tokens=64, max_iterations=8, max_live_sequences=64
+)
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % VOCAB
+
+
+class ChecksumBackend(NullBackend):
+    """Its KV is the tokens themselves, so any block that is lost or overwritten shows."""
+
+    def forward(self, rows):
+        memory = self.blocks.numpy()
+
+        def slot(sequence, position):
+            return sequence.block_ids[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+        for row in rows:
+            for position in range(row.sequence.computed, row.sequence.computed + row.count):
+                memory[slot(row.sequence, position)] = row.sequence.token_ids[position]
+        return Sampled(
+            [
+                next_token(
+                    memory[slot(row.sequence, p)] for p in range(len(row.sequence.token_ids))
+                )
+                for row in rows
+                if row.samples
+            ]
+        )
+
+
+def make_info(device_blocks, host_blocks=0):
+    kv = pb.KvInfo(
+        block_size=BLOCK_SIZE,
+        device_blocks=device_blocks,
+        host_blocks=host_blocks,
+        layout={"block_bytes": 1024},
+    )
+    return pb.Info(model={"vocab_size": VOCAB, "max_model_len": 64}, kv=kv, limits=LIMITS)
+
+
+def make_runner(info):
+    spec = Spec(vocab_size=VOCAB, max_model_len=64, limits=LIMITS, device="cpu")
+    backend = ChecksumBackend(spec, Placement(0, 1, 0, 1, 0))
+    backend.blocks = torch.full((info.kv.device_blocks, 1024), 255, dtype=torch.uint8)
+    return Runner(backend, BlockMover(backend, info.kv), info.kv)
+
+
+def expected_output(prompt, max_tokens, stop):
+    output = []
+    while len(output) < max_tokens and stop not in output:
+        output.append(next_token(prompt + output))
+    return output
+
+
+requests = st.fixed_dictionaries(
+    {
+        # Few distinct tokens, so that prefixes are shared.
+        "prompt": st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=14),
+        "max_tokens": st.integers(1, 11),
+        "stop": st.integers(0, VOCAB - 1),
+        "arrives": st.integers(0, 8),
+        "aborts": st.none() | st.none() | st.integers(8, 20),
+    }
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.builds(make_info, st.integers(6, 12), st.integers(0, 8)),
+    st.integers(1, 4),
+    st.integers(1, 20),
+    st.integers(1, 5),
+)
+def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
+    requests, info, depth, max_step_tokens, iterations
+):
+    planner = Planner(info, max_step_tokens=max_step_tokens, iterations=iterations)
+    runner, results = make_runner(info), deque()
+    ids, outputs = {}, [[] for _ in requests]
+    for tick in range(1000):
+        for index, each in enumerate(requests):
+            if each["arrives"] == tick:
+                sampling = pb.Sampling(max_tokens=each["max_tokens"], stop_token_ids=[each["stop"]])
+                ids[index] = planner.add(each["prompt"], sampling, outputs[index].append)
+            if each["aborts"] == tick:
+                planner.abort(ids[index])
+        while planner.steps_in_flight < depth and (messages := planner.plan()):
+            for message in messages:
+                response = runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
+                assert not response.HasField("error")
+                results.extend([response.result] * response.HasField("result"))
+        if results:
+            planner.apply(results.popleft())
+        else:
+            assert not len(planner), "it has work, and is waiting for nothing"
+            if tick > 8:
+                break
+
+    for each, parts in zip(requests, outputs, strict=True):
+        assert all(isinstance(part, Output) for part in parts), parts
+        tokens = [token for part in parts for token in part.token_ids]
+        expected = expected_output(each["prompt"], each["max_tokens"], each["stop"])
+        assert tokens == expected[: len(tokens)]
+        if each["aborts"] is None:
+            assert tokens == expected
+            assert parts[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
+    assert planner.blocks.free == info.kv.device_blocks
+    assert planner.host_blocks.free == info.kv.host_blocks
+
+
+def test_a_block_is_shared_only_after_its_step_has_succeeded():
+    planner = Planner(make_info(16))
+    runner, prompt = make_runner(make_info(16)), [1] * 9
+
+    def computed_tokens_of_a_new_request():
+        planner.add(prompt, pb.Sampling(max_tokens=1), lambda _: None)
+        step = planner.plan()[-1]
+        return step, step.new_sequences[0].computed_tokens
+
+    first, _ = computed_tokens_of_a_new_request()
+    assert computed_tokens_of_a_new_request()[1] == 0
+    planner.apply(runner.run(pb.RunRequest(step=first)).result)
+    assert computed_tokens_of_a_new_request()[1] == 8
+    planner.lose_kv(StepringError(None, "a step failed"))
+    assert computed_tokens_of_a_new_request()[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "text"),
+    [
+        ([], 1, "empty"),
+        ([-1], 1, "outside the vocabulary"),
+        ([1] * 64, 1, "model's limit of 64"),
+        ([1] * 8, 10, "do not fit in the KV cache of 16"),
+        ([1] * 17, 0, "do not fit"),
+    ],
+)
+def test_a_request_that_can_never_run_is_refused_at_once(prompt, max_tokens, text):
+    with pytest.raises(StepringError, match=text):
+        Planner(make_info(4)).add(prompt, pb.Sampling(max_tokens=max_tokens), print)
