@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
 
 from executor.errors import ConfigError
+from executor.topology import Shape
 from stepring.v1.executor_pb2 import Tokenizer
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -35,6 +36,18 @@ class _Config(_Generation):
     max_position_embeddings: PositiveInt | None = None
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
+    num_attention_heads: int | None = None
+    experts: int | None = Field(
+        None, validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
+    )
+    expert_width: int | list[int] | None = Field(
+        None, validation_alias=AliasChoices("moe_intermediate_size", "intermediate_size")
+    )
+
+    @property
+    def shape(self) -> Shape:
+        width = self.expert_width if isinstance(self.expert_width, int) else 0
+        return Shape(self.num_attention_heads or 0, self.experts or 0, width)
 
     @property
     def context_length(self) -> int | None:
@@ -52,6 +65,7 @@ class Model:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
+    shape: Shape
 
 
 def read_model(folder: Path, max_model_len: int | None) -> Model:
@@ -71,6 +85,7 @@ def read_model(folder: Path, max_model_len: int | None) -> Model:
         vocab_size=config.vocab_size,
         max_model_len=length,
         eos_token_ids=tuple(id_ for id_ in dict.fromkeys(eos) if 0 <= id_ < config.vocab_size),
+        shape=config.shape,
     )
 
 

@@ -1,48 +1,50 @@
 """From settings to what the workers are told. Pure functions."""
 
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 
 from executor.errors import Fault
 from executor.model import Model
 from executor.settings import Settings
+from executor.topology import Seat, Topology, make_topology
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Spec
+from stepring.v1.worker_pb2 import Partition, Spec
 
 VERSION = version("stepring")
 
 
-@dataclass(frozen=True)
-class Seat:
-    """One worker's place."""
-
-    rank: int
-    device_id: int
-
-
-def make_seats(settings: Settings) -> list[Seat]:
-    return [Seat(*each) for each in enumerate(settings.device_ids or range(settings.tp))]
-
-
-def make_spec(settings: Settings, model: Model) -> Spec:
+def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
+    """For this node's workers. Meshes are alike, so the first one's groups stand for all."""
+    mesh, sizes = topology.meshes[0], topology.sizes
     return Spec(
+        tp=sizes["tp"],
+        dp=sizes["dp"] if topology.lockstep else 1,
+        cp=sizes["cp"],
+        sp=sizes["sp"],
+        ep=sizes["ep"],
+        etp=sizes["etp"],
+        groups={
+            kind: Partition(groups=[Partition.Group(ranks=g) for g in groups if g[0] in mesh])
+            for kind, groups in topology.groups.items()
+        },
+        nodes=len({topology.seats[rank].node for rank in mesh}),
         model_dir=str(model.folder),
         vocab_size=model.vocab_size,
         max_model_len=model.max_model_len,
         backend=settings.backend or "",
-        backend_options=json.dumps(settings.backend_options),
+        backend_options=json.dumps(settings.backend_options, sort_keys=True),
         device=settings.device or "",
-        device_ids=[seat.device_id for seat in make_seats(settings)],
+        device_ids=[seat.device_id for seat in topology.on_node(settings.node_rank)],
         bind_cpus=settings.bind_cpus,
         dtype=settings.dtype or "",
         block_size=settings.block_size or 0,
         kv_blocks=settings.kv_blocks or 0,
+        kv_bytes=math.ceil((settings.kv_gib or 0) * 2**30),
         memory_fraction=settings.memory_fraction or 0,
         swap_bytes=int(settings.swap_gib * 2**30),
-        tp=settings.tp,
         limits=pb.Limits(
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,
@@ -53,6 +55,10 @@ def make_spec(settings: Settings, model: Model) -> Spec:
             max_logprobs=20,
         ),
     )
+
+
+def make_seats(settings: Settings) -> list[Seat]:
+    return list(make_topology(settings.layout, None).seats)
 
 
 def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:

@@ -10,8 +10,8 @@ from executor.child import Child, run_module
 from executor.lane import CallError, Lane
 from executor.logs import log
 from executor.output import Output
-from executor.plan import Seat
 from executor.tasks import background_tasks
+from executor.topology import Seat
 from shm import AsyncReader, AsyncWriter, PeerGone, Ring
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Reply

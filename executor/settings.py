@@ -1,6 +1,8 @@
 """The settings of `serve`. Each is a flag, a TOML key and a STEPRING_* variable."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import fields
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -14,6 +16,8 @@ from pydantic import (
 )
 
 from executor.address import Address
+from executor.topology import Layout
+from stepring import StepringError, Tls
 from stepring.channel import DEFAULT_ADDRESS
 
 INT32_MAX = 2**31 - 1
@@ -46,6 +50,9 @@ def _valid_address(text: str) -> str:
 
 Count = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_not_boolean)]
+Size = Annotated[Count, Field(le=1024)]
+Gibibytes = Annotated[float, Field(ge=0, le=2**20), BeforeValidator(_not_boolean)]
+AddressText = Annotated[str, AfterValidator(_valid_address)]
 DeviceIds = Annotated[
     tuple[Annotated[int, Field(ge=0, le=INT32_MAX)], ...], BeforeValidator(_split_commas)
 ]
@@ -57,9 +64,11 @@ class Settings(BaseModel):
     )
 
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
-    listen: Annotated[str, AfterValidator(_valid_address)] = Field(
-        DEFAULT_ADDRESS, description="host:port or unix:PATH"
-    )
+    model_name: str | None = Field(None, description="its name for schedulers; by default --model")
+    listen: AddressText = Field(DEFAULT_ADDRESS, description="host:port or unix:PATH")
+    tls_cert: str | None = Field(None, description="this node's PEM certificate, for mutual TLS")
+    tls_key: str | None = Field(None, description="the PEM key of --tls-cert")
+    tls_ca: str | None = Field(None, description="the PEM certificate of the CA that signs peers")
     insecure: bool = Field(
         False, description="allow an address other than loopback, with no authentication"
     )
@@ -74,14 +83,33 @@ class Settings(BaseModel):
         None, description="cpu, cuda or npu; by default the accelerator that is there, else cpu"
     )
     device_ids: DeviceIds | None = Field(
-        None, description="one for each worker, such as 2,3; by default from 0"
+        None, description="one for each of this node's workers, such as 2,3; by default from 0"
     )
     bind_cpus: bool = Field(True, description="pin each worker to cores near its device")
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         None,
         description="float32, bfloat16 or float16; by default float32 on cpu, else the model's",
     )
-    tp: Annotated[Count, Field(le=64)] = Field(1, description="tensor parallel size")
+
+    tp: Size = Field(1, description="tensor parallel size")
+    dp: Size = Field(1, description="data parallel size: groups that each take their own steps")
+    cp: Size = Field(1, description="context parallel size")
+    sp: Size = Field(1, description="sequence parallel size: 1, or --tp to spread KV by token")
+    ep: Size | None = Field(
+        None, description="expert parallel size; by default all ranks, or what --etp leaves"
+    )
+    etp: Size | None = Field(
+        None, description="ranks that share each expert; by default what --ep leaves"
+    )
+
+    nodes: Annotated[Count, Field(le=256)] = Field(1, description="how many nodes run the model")
+    node_rank: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] = Field(
+        0, description="which of them this is; 0 is the master"
+    )
+    master: AddressText | None = Field(None, description="the master's --listen, for a slave")
+    rendezvous_port: Annotated[Count, Field(le=65535)] | None = Field(
+        None, description="where ranks on different nodes meet; by default any free port"
+    )
 
     block_size: Annotated[Count, Field(le=4096)] | None = Field(
         None, description="tokens in a KV block; by default the backend's choice"
@@ -89,13 +117,14 @@ class Settings(BaseModel):
     kv_blocks: Count | None = Field(
         None, description="KV blocks on each device; by default as many as fit"
     )
+    kv_gib: Annotated[Gibibytes, Field(gt=0)] | None = Field(
+        None, description="GiB of KV on each device, instead of --kv-blocks"
+    )
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = Field(
         None,
         description="share of memory to use; by default 0.9 of a device, or half of free RAM",
     )
-    swap_gib: Annotated[float, Field(ge=0, le=2**20), BeforeValidator(_not_boolean)] = Field(
-        0, description="GiB of host memory for each worker's swapped blocks"
-    )
+    swap_gib: Gibibytes = Field(0, description="GiB of host memory for each worker's swap space")
 
     max_model_len: Count | None = Field(
         None, description="most tokens in a sequence; by default the model's limit"
@@ -110,11 +139,11 @@ class Settings(BaseModel):
         30, description="seconds for workers to come back after a failed step, before exit 1"
     )
     load_timeout: Seconds = Field(
-        3600, description="seconds for each stage of start-up: download, load, warm-up"
+        3600, description="seconds for each stage of start-up: download, join, load, warm-up"
     )
     drain_timeout: Seconds = Field(30, description="seconds for schedulers to finish on SIGTERM")
     keepalive: Annotated[Seconds, Field(ge=1)] = Field(
-        10, description="seconds between pings to a scheduler, and for it to answer one"
+        10, description="seconds between pings to a scheduler or node, and for it to answer one"
     )
 
     log_format: Literal["text", "json"] | None = Field(
@@ -125,19 +154,41 @@ class Settings(BaseModel):
     def address(self) -> Address:
         return Address.parse(self.listen)
 
+    @property
+    def tls(self) -> Tls | None:
+        return Tls.from_paths(self.tls_cert, self.tls_key, self.tls_ca)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{field.name: getattr(self, field.name) for field in fields(Layout)})
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        problems = []
-        if not (self.address.is_local or self.insecure):
-            problems.append(
-                f"listen: {self.listen} can be reached from other machines, and stepring would "
-                "serve anyone there; use a loopback address or a Unix socket, or set --insecure"
-            )
-        if (ids := self.device_ids) is not None and not len(set(ids)) == len(ids) == self.tp:
-            problems.append(
-                f"device_ids: {list(ids)} must name one device for each of the {self.tp} "
-                "workers that --tp asks for, and none twice"
-            )
+        problems = [*self._open_doors(), *self._node_problems()]
+        if self.kv_blocks and self.kv_gib:
+            problems.append("kv_blocks and kv_gib both size the KV cache; set only one")
         if problems:
             raise ValueError("\n".join(problems))
         return self
+
+    def _open_doors(self) -> Iterator[str]:
+        try:
+            if self.tls or self.insecure:
+                return
+        except StepringError as error:
+            yield str(error)
+            return
+        remedy = "set --tls-cert, --tls-key and --tls-ca, or --insecure on a trusted network"
+        if not self.address.is_local:
+            yield (
+                f"listen: {self.listen} can be reached from other machines, and stepring would "
+                f"serve anyone there; use a loopback address or a Unix socket, or {remedy}"
+            )
+        if self.node_rank and self.master and not Address.parse(self.master).is_local:
+            yield f"master: this node would obey anyone who answers at {self.master}; {remedy}"
+
+    def _node_problems(self) -> Iterator[str]:
+        if self.node_rank >= self.nodes:
+            yield f"node_rank: {self.node_rank} must be below --nodes, which is {self.nodes}"
+        if self.node_rank and not self.master:
+            yield f"node {self.node_rank} is a slave; set --master to the master's --listen"

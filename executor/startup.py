@@ -10,6 +10,7 @@ from executor.model import Model, read_model
 from executor.plan import make_info, make_spec, merge_capacity
 from executor.pool import Pool
 from executor.settings import Settings
+from executor.topology import make_topology
 from stepring.v1.executor_pb2 import CODE_DEADLINE_EXCEEDED, Info
 from stepring.v1.worker_pb2 import Call, Failure, Findings, Reply
 
@@ -22,7 +23,8 @@ async def inspect(settings: Settings, pool: Pool, progress: Progress) -> tuple[M
     folder = await hub.fetch(settings.model, hub.CONFIG_FILES, settings.load_timeout, progress)
     model = read_model(folder, settings.max_model_len)
     progress("checking the device and the backend")
-    replies = await _call(pool, Call(check=make_spec(settings, model)), settings)
+    spec = make_spec(settings, model, make_topology(settings.layout, model.shape))
+    replies = await _call(pool, Call(check=spec), settings)
     return model, Findings(
         spec=replies[0].findings.spec,
         problems=dict.fromkeys(each for reply in replies for each in reply.findings.problems),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stepring.scheduler.driver import Scheduler
     from stepring.scheduler.request import Output
     from stepring.text import TextCodec
+    from stepring.tls import Tls
     from stepring.v1.executor_pb2 import Sampling
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "StepStream",
     "StepringError",
     "TextCodec",
+    "Tls",
 ]
 
 # Lazy, because workers import this package and must never load gRPC.
@@ -35,6 +37,7 @@ _HOMES = {
     "StepStream": "client",
     "StepringError": "errors",
     "TextCodec": "text",
+    "Tls": "tls",
 }
 
 

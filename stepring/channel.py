@@ -1,5 +1,11 @@
 """What both ends of a connection agree on."""
 
+from collections.abc import Sequence
+
+import grpc
+
+from stepring.tls import Tls
+
 DEFAULT_ADDRESS = "127.0.0.1:7650"
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -17,3 +23,17 @@ CLIENT_OPTIONS = (
     # An http_proxy is set for downloads, and cannot reach a daemon.
     ("grpc.enable_http_proxy", 0),
 )
+
+
+def blocking_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    if tls:
+        return grpc.secure_channel(address, tls.client_credentials(), CLIENT_OPTIONS)
+    return grpc.insecure_channel(address, CLIENT_OPTIONS)
+
+
+def async_channel(
+    address: str, tls: Tls | None, options: Sequence[tuple[str, int]] = CLIENT_OPTIONS
+) -> grpc.aio.Channel:
+    if tls:
+        return grpc.aio.secure_channel(address, tls.client_credentials(), options)
+    return grpc.aio.insecure_channel(address, options)

@@ -11,9 +11,10 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from stepring.channel import CLIENT_OPTIONS, DEFAULT_ADDRESS
+from stepring.channel import DEFAULT_ADDRESS, blocking_channel
 from stepring.errors import StepringError, not_healthy, translated
 from stepring.ledger import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT, Ledger, Message
+from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
 
@@ -77,9 +78,9 @@ class StepStream(Ledger):
 class Client:
     """A connection to the daemon at `host:port` or `unix:PATH`. Failures raise StepringError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, tls: Tls | None = None) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address, CLIENT_OPTIONS)
+        self._channel = blocking_channel(address, tls)
         self._executor = ExecutorStub(self._channel)
         self._admin = AdminStub(self._channel)
         self._health: Any = HealthStub(self._channel)

@@ -717,11 +717,13 @@ class Info(google.protobuf.message.Message):
     BACKEND_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     DP_GROUPS_FIELD_NUMBER: builtins.int
+    PARALLEL_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
     """"cpu", "cuda" or "npu"."""
     dp_groups: builtins.int
+    """Each takes its own step stream, and has its own blocks, sequences and epoch."""
     @property
     def model(self) -> global___ModelInfo: ...
     @property
@@ -730,6 +732,8 @@ class Info(google.protobuf.message.Message):
 
     @property
     def limits(self) -> global___Limits: ...
+    @property
+    def parallel(self) -> global___ParallelInfo: ...
     def __init__(
         self,
         *,
@@ -739,11 +743,49 @@ class Info(google.protobuf.message.Message):
         backend: builtins.str = ...,
         device: builtins.str = ...,
         dp_groups: builtins.int = ...,
+        parallel: global___ParallelInfo | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> None: ...
 
 global___Info = Info
+
+@typing.final
+class ParallelInfo(google.protobuf.message.Message):
+    """How the model is spread over devices. Scheduling needs none of this."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TP_FIELD_NUMBER: builtins.int
+    CP_FIELD_NUMBER: builtins.int
+    SP_FIELD_NUMBER: builtins.int
+    EP_FIELD_NUMBER: builtins.int
+    ETP_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    tp: builtins.int
+    """A DP group has tp * cp ranks."""
+    cp: builtins.int
+    sp: builtins.int
+    """1, or tp."""
+    ep: builtins.int
+    """Both are 1 for a model without experts. Otherwise ep * etp is the number of all ranks, and all
+    DP groups enter every forward pass: the daemon runs the idle ones' dummy batches itself.
+    """
+    etp: builtins.int
+    nodes: builtins.int
+    def __init__(
+        self,
+        *,
+        tp: builtins.int = ...,
+        cp: builtins.int = ...,
+        sp: builtins.int = ...,
+        ep: builtins.int = ...,
+        etp: builtins.int = ...,
+        nodes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cp", b"cp", "ep", b"ep", "etp", b"etp", "nodes", b"nodes", "sp", b"sp", "tp", b"tp"]) -> None: ...
+
+global___ParallelInfo = ParallelInfo
 
 @typing.final
 class ModelInfo(google.protobuf.message.Message):
@@ -782,7 +824,13 @@ global___ModelInfo = ModelInfo
 
 @typing.final
 class KvInfo(google.protobuf.message.Message):
-    """Counts are the minimum over all ranks."""
+    """Counts are the minimum over all ranks of all nodes.
+
+    With cp or sp, a sequence's KV is spread over cp * sp pools; pool cp_rank * sp + tp_rank % sp is
+    on the ranks with that cp_rank and tp_rank. Every block id names a slice of every pool: token i
+    of a block is slot i / pools of that id's slice in pool i % pools. So any choice of ids loads
+    the pools evenly, and a copy or a swap never leaves a rank. A scheduler sees only more blocks.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -791,7 +839,9 @@ class KvInfo(google.protobuf.message.Message):
     HOST_BLOCKS_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     block_size: builtins.int
-    """Tokens in a block. A platform may force another size than the configured one."""
+    """Tokens in a block. A platform may force another size than the configured one, and it is rounded
+    up to a multiple of the number of pools.
+    """
     device_blocks: builtins.int
     """Device block ids run from 0 to device_blocks - 1. None is reserved."""
     host_blocks: builtins.int
@@ -828,7 +878,7 @@ class KvLayout(google.protobuf.message.Message):
     head_dim: builtins.int
     dtype: builtins.str
     block_bytes: builtins.int
-    """Of one block, over all layers, keys and values."""
+    """Of that rank's slice of one block, over all layers, keys and values."""
     @property
     def axes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The axes of one block of one layer, outermost first, out of "kv" (keys, then values), "token",
@@ -964,6 +1014,7 @@ class Status(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     detail: builtins.str
     """What the daemon is doing, or what went wrong."""
@@ -980,6 +1031,10 @@ class Status(google.protobuf.message.Message):
     def info(self) -> global___Info:
         """Unset until the model is loaded."""
 
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeStatus]:
+        """On the master, every node. On a slave, only itself; likewise the workers."""
+
     def __init__(
         self,
         *,
@@ -992,11 +1047,40 @@ class Status(google.protobuf.message.Message):
         version: builtins.str = ...,
         pid: builtins.int = ...,
         uptime_seconds: builtins.float = ...,
+        nodes: collections.abc.Iterable[global___NodeStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "info", b"info", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "info", b"info", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class NodeStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    node: builtins.int
+    """0 is the master."""
+    host: builtins.str
+    """Its host name, or empty if it has not joined."""
+    pid: builtins.int
+    """The daemon's."""
+    detail: builtins.str
+    """What it is doing."""
+    def __init__(
+        self,
+        *,
+        node: builtins.int = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "host", b"host", "node", b"node", "pid", b"pid"]) -> None: ...
+
+global___NodeStatus = NodeStatus
 
 @typing.final
 class GroupStatus(google.protobuf.message.Message):
@@ -1038,12 +1122,16 @@ class WorkerStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     DEVICE_ID_FIELD_NUMBER: builtins.int
     LOG_LINES_LOST_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    DP_GROUP_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     state: global___WorkerState.ValueType
     device_id: builtins.int
     log_lines_lost: builtins.int
     """Lines of its output that were dropped or cut short."""
+    node: builtins.int
+    dp_group: builtins.int
     def __init__(
         self,
         *,
@@ -1052,7 +1140,9 @@ class WorkerStatus(google.protobuf.message.Message):
         state: global___WorkerState.ValueType = ...,
         device_id: builtins.int = ...,
         log_lines_lost: builtins.int = ...,
+        node: builtins.int = ...,
+        dp_group: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device_id", b"device_id", "log_lines_lost", b"log_lines_lost", "pid", b"pid", "rank", b"rank", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -84,6 +84,8 @@ class ExecutorServicer(object):
         DEADLINE_EXCEEDED   no Open came within 10 s
         RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
         UNAVAILABLE         the daemon is not ready, has failed, or has drained
+
+        With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -65,6 +65,8 @@ class ExecutorStub:
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
       UNAVAILABLE         the daemon is not ready, has failed, or has drained
+
+    With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
 
 class ExecutorAsyncStub:
@@ -100,6 +102,8 @@ class ExecutorAsyncStub:
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
       UNAVAILABLE         the daemon is not ready, has failed, or has drained
+
+    With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
 
 class ExecutorServicer(metaclass=abc.ABCMeta):
@@ -141,6 +145,8 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
           DEADLINE_EXCEEDED   no Open came within 10 s
           RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
           UNAVAILABLE         the daemon is not ready, has failed, or has drained
+
+        With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
 
 def add_ExecutorServicer_to_server(servicer: ExecutorServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

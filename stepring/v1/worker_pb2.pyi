@@ -188,6 +188,24 @@ class Spec(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class GroupsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Partition: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Partition | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_DIR_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
@@ -200,6 +218,14 @@ class Spec(google.protobuf.message.Message):
     MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     SWAP_BYTES_FIELD_NUMBER: builtins.int
     TP_FIELD_NUMBER: builtins.int
+    DP_FIELD_NUMBER: builtins.int
+    CP_FIELD_NUMBER: builtins.int
+    SP_FIELD_NUMBER: builtins.int
+    EP_FIELD_NUMBER: builtins.int
+    ETP_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    KV_BYTES_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     BACKEND_OPTIONS_FIELD_NUMBER: builtins.int
@@ -217,8 +243,20 @@ class Spec(google.protobuf.message.Message):
     """The share of a device's memory that weights, activations and KV may take together."""
     swap_bytes: builtins.int
     tp: builtins.int
+    """The sizes of one mesh: the ranks that share a torch.distributed world. That is a DP group, with
+    dp 1, unless experts span DP groups. All are at least 1.
+    """
+    dp: builtins.int
+    cp: builtins.int
+    sp: builtins.int
+    ep: builtins.int
+    etp: builtins.int
+    nodes: builtins.int
+    """How many nodes the mesh spans."""
+    kv_bytes: builtins.int
+    """Bytes of KV on each device, instead of kv_blocks."""
     rendezvous: builtins.str
-    """A torch.distributed init_method that is fresh for this start."""
+    """The mesh's torch.distributed init_method, fresh for this start."""
     backend_options: builtins.str
     """A JSON object of options for the backend."""
     bind_cpus: builtins.bool
@@ -226,6 +264,10 @@ class Spec(google.protobuf.message.Message):
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Partition]:
+        """The mesh's groups by kind: "tp", "cp", "etp", "ep", and "dp" for the ranks of each DP group."""
 
     @property
     def limits(self) -> stepring.v1.executor_pb2.Limits: ...
@@ -244,15 +286,55 @@ class Spec(google.protobuf.message.Message):
         memory_fraction: builtins.float = ...,
         swap_bytes: builtins.int = ...,
         tp: builtins.int = ...,
+        dp: builtins.int = ...,
+        cp: builtins.int = ...,
+        sp: builtins.int = ...,
+        ep: builtins.int = ...,
+        etp: builtins.int = ...,
+        groups: collections.abc.Mapping[builtins.str, global___Partition] | None = ...,
+        nodes: builtins.int = ...,
+        kv_bytes: builtins.int = ...,
         rendezvous: builtins.str = ...,
         limits: stepring.v1.executor_pb2.Limits | None = ...,
         backend_options: builtins.str = ...,
         bind_cpus: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "device", b"device", "device_ids", b"device_ids", "dtype", b"dtype", "kv_blocks", b"kv_blocks", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "rendezvous", b"rendezvous", "swap_bytes", b"swap_bytes", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "rendezvous", b"rendezvous", "sp", b"sp", "swap_bytes", b"swap_bytes", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Spec = Spec
+
+@typing.final
+class Partition(google.protobuf.message.Message):
+    """Has every rank of a mesh once. Ranks count from the mesh's first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Group(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        RANKS_FIELD_NUMBER: builtins.int
+        @property
+        def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["ranks", b"ranks"]) -> None: ...
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Partition.Group]: ...
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[global___Partition.Group] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
+
+global___Partition = Partition
 
 @typing.final
 class Findings(google.protobuf.message.Message):

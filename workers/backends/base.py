@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 class Placement:
     """Where this worker stands among the others."""
 
-    rank: int
+    rank: int  # in its mesh: the ranks that share a torch.distributed world
     world_size: int
+    # Among all of this node's workers, which may belong to several meshes.
     local_rank: int
     local_world_size: int
     device_id: int
@@ -26,8 +27,8 @@ class Placement:
 class Backend(ABC):
     """Runs one rank of a model. Every method is called from the worker's main thread.
 
-    The runner has checked all that it passes in, and keeps the sequences. Every rank makes the
-    same calls in the same order, and must sample the same tokens.
+    The runner has checked all that it passes in, and keeps the sequences. The ranks of a DP group
+    make the same calls in the same order, and must sample the same tokens.
     """
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
@@ -47,13 +48,21 @@ class Backend(ABC):
     def load(self) -> KvInfo:
         """Loads the weights. Returns the block size, and the most device blocks that fit.
 
-        With `spec.kv_blocks` that is the count, or an OutOfMemoryError that says how many fit.
+        `spec.kv_blocks` or `spec.kv_bytes` fixes the count: if it does not fit, an OutOfMemoryError
+        says how many do.
         The layout needs only `block_bytes` as yet.
         """
 
     @abstractmethod
     def allocate(self, device_blocks: int) -> KvInfo:
         """Makes the KV cache, with all ids below `device_blocks` usable, and warms up."""
+
+    def agree(self, tokens: int) -> bool:
+        """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.
+
+        Returns whether any has tokens. If so, `forward` follows, or `forward_dummy` after a 0.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot span DP groups")
 
     @abstractmethod
     def forward(self, rows: list[Row]) -> Sampled:

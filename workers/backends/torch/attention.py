@@ -85,7 +85,7 @@ class Plan:
                 group.keep_lookup()
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
-        """From (tokens, heads, head size) to (tokens, heads * head size), good until the next call."""
+        """From (tokens, heads, size) to (tokens, heads * size), good until the next call."""
         for group, output in zip(self._groups, self._parts, strict=True):
             group.attend(queries, cache, self._fetched, output)
         return self._output if self._order is None else self._output.index_select(0, self._order)
