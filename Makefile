@@ -43,6 +43,7 @@ PROTOC := PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I
 
 proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
-	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. proto/stepring/v1/executor.proto
+	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. \
+		proto/stepring/v1/executor.proto proto/stepring/v1/cluster.proto
 
 include tests/integration/venvs.mk

@@ -1,52 +1,35 @@
-"""Finds out what a worker that missed its deadline is doing."""
+"""Finds out what the ranks of a mesh that missed a deadline are doing."""
 
-import asyncio
-import signal
-from contextlib import suppress
-
-import psutil
-
+from executor.lane import CallError
 from executor.logs import log
-from executor.pool import Worker
-from stepring.v1.executor_pb2 import WORKER_STATE_SLOW, WORKER_STATE_STUCK
+from executor.mesh import Mesh
+from stepring.v1.executor_pb2 import RankReport, RunRequest
+from stepring.v1.worker_pb2 import Call, Nothing, Round
 
-SAMPLE_SECONDS = 0.3
-STACK_TIMEOUT = 1.0
-STACK_SECONDS = 0.05
+TIMEOUT = 5.0
 
 
-async def diagnose(worker: Worker) -> None:
-    """Marks it slow or stuck, and has it print its threads' stacks into the log."""
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(worker.process.pid)
-        before = _cpu_seconds(process)
-        await asyncio.sleep(SAMPLE_SECONDS)
-        busy = (_cpu_seconds(process) - before) / SAMPLE_SECONDS
-        stopped = process.status() == psutil.STATUS_STOPPED
-
-        if stopped:
-            worker.state, verdict = WORKER_STATE_STUCK, "stuck: a signal has stopped it"
-        elif busy < 0.05:
-            worker.state, verdict = WORKER_STATE_STUCK, "stuck: it is using no CPU"
+async def diagnose(mesh: Mesh, error: CallError, call: Call) -> list[RankReport]:
+    due = "; ".join(_describe(mesh, each) for each in call.run.requests) or "a health probe"
+    outcomes = await mesh.keeper.poll(Call(diagnose=Nothing()), TIMEOUT)
+    reports = []
+    for rank, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, CallError):
+            report = RankReport(activity=f"out of sight ({outcome})")
         else:
-            worker.state, verdict = WORKER_STATE_SLOW, f"slow: it is using {busy:.0%} of a core"
-        log.warning(f"the worker is {verdict}; its stacks follow", rank=worker.seat.rank)
-        await _print_stacks(worker, stopped)
+            report = outcome.report
+        report.rank = rank
+        report.last_step = f"{'has not finished' if rank in error.ranks else 'has finished'} {due}"
+        message = f"the worker is {report.activity}, and {report.last_step}"
+        log.warning(message, rank=rank, stack=report.stack)
+        reports.append(report)
+    return reports
 
 
-async def _print_stacks(worker: Worker, stopped: bool) -> None:
-    printed = worker.process.output.printed
-    printed.clear()
-    worker.process.signal(signal.SIGUSR1)
-    if stopped:
-        # It can print only while it runs. Whoever stopped it gets it back as it was.
-        worker.process.signal(signal.SIGCONT)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(printed.wait(), STACK_TIMEOUT)
-        await asyncio.sleep(STACK_SECONDS)
-        worker.process.signal(signal.SIGSTOP)
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
+def _describe(mesh: Mesh, request: Round.Request) -> str:
+    run = RunRequest.FromString(request.body)
+    name = f"request {run.id} of DP group {mesh.dp_groups[request.group]}, epoch {request.epoch}"
+    if not run.HasField("step"):
+        return f"{name} (a cleanup)"
+    rows = len(run.step.sequence_ids)
+    return f"{name} (rows: {rows}, tokens: {sum(run.step.token_counts) or rows})"

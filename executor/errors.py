@@ -1,6 +1,10 @@
-"""Errors that end a command with one message and an exit code, never a traceback."""
+"""Errors that end a command or a stream with one message, never a traceback."""
 
 import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import grpc
 
 
 class Fault(Exception):
@@ -17,3 +21,9 @@ class ConfigError(Fault):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class StreamEnd(Exception):
+    def __init__(self, code: "grpc.StatusCode", message: str = "") -> None:
+        super().__init__(message)
+        self.code = code

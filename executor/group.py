@@ -1,114 +1,111 @@
-"""A DP group: who holds it, its epoch, and what becomes of its steps when one fails."""
+"""A DP group: who holds its lease, and which of their requests may run."""
 
 import asyncio
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from executor.diagnosis import diagnose
-from executor.errors import Fault
 from executor.lane import CallError
 from executor.lifecycle import Lifecycle
 from executor.logs import log
-from executor.pool import Pool
-from executor.settings import Settings
+from executor.mesh import Mesh
 from executor.tasks import Spawn
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Call, Failure, Nothing, Reply
+from stepring.v1.worker_pb2 import Abandon, Call, Nothing, Reply
 
-BOOT_ID = secrets.randbits(64)
 CONTROL_TIMEOUT = 5.0
 SKIP_NOTHING = 2**64 - 1
 
 
 class Group:
-    def __init__(self, pool: Pool, lifecycle: Lifecycle, settings: Settings, spawn: Spawn) -> None:
-        self.epoch = pb.Epoch(boot_id=BOOT_ID)
+    def __init__(
+        self, number: int, mesh: Mesh, lifecycle: Lifecycle, holding: asyncio.Lock, spawn: Spawn
+    ) -> None:
+        """The groups of a mesh share `holding`, as only one at a time may hold its ranks."""
+        self.number = number
         self.holder = ""
-        self.steps_done = 0
         self.vacant = asyncio.Event()
         self.vacant.set()
-        self._pool = pool
+        self._index = mesh.dp_groups.index(number)
+        self.epoch = mesh.epochs[self._index]
+        self._mesh = mesh
         self._lifecycle = lifecycle
-        self._settings = settings
+        self._holding = holding
         self._spawn = spawn
-        self._reset: asyncio.Future[list[Reply]] | None = None
-        self._abandoning = asyncio.Lock()
+        self._reset: asyncio.Future[Reply] | None = None
+
+    @property
+    def state(self) -> pb.State.ValueType:
+        state = self._lifecycle.state
+        return pb.STATE_READY if state == pb.STATE_RECOVERING and self._mesh.is_sound else state
 
     @property
     def in_flight(self) -> int:
-        return len(self._pool.steps)
+        return self._mesh.rounds.in_flight[self._index]
+
+    def status(self) -> pb.GroupStatus:
+        return pb.GroupStatus(
+            dp_group=self.number,
+            epoch=self.epoch,
+            scheduler=self.holder,
+            steps=self._mesh.rounds.steps_done[self._index],
+            requests_in_flight=self.in_flight,
+            state=self.state,
+        )
 
     @contextmanager
     def lease(self, holder: str) -> Iterator[None]:
         self.holder = holder
         self.epoch.number += 1
         self.vacant.clear()
-        log.info("a scheduler took the lease", scheduler=holder, epoch=self.epoch.number)
+        log.info("a scheduler took the lease", scheduler=holder, **self._labels())
         try:
             yield
         finally:
-            log.info("the lease ended", scheduler=holder, epoch=self.epoch.number)
+            log.info("the lease ended", scheduler=holder, **self._labels())
             self.holder = ""
             self.vacant.set()
-            if self._lifecycle.state == pb.STATE_READY:
-                self._drop_work("its stream has ended")
-                # One at a time, or schedulers that come and go would pile them up behind a hang.
-                if self._reset is None or self._reset.done():
-                    self._reset = self._call(Call(reset=Nothing()))
+            if self.state == pb.STATE_READY:
+                self._drop_work()
 
-    def submit(self, request: pb.RunRequest, raw: bytes) -> asyncio.Future[list[Reply]]:
+    def submit(self, request: pb.RunRequest, raw: bytes) -> asyncio.Future[Reply]:
         """Hands the request's own bytes to the ranks, or raises the CallError that refuses it."""
-        if request.WhichOneof("kind") not in ("step", "cleanup"):
+        if (kind := request.WhichOneof("kind")) not in ("step", "cleanup"):
             raise CallError(pb.CODE_INVALID_ARGUMENT, "after the Open, send a Step or a Cleanup")
-        if self._lifecycle.over.is_set() or self._lifecycle.state == pb.STATE_RECOVERING:
+        if not self._mesh.is_sound or self._lifecycle.state == pb.STATE_PAUSED:
             raise CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self._lifecycle}")
         if request.epoch != self.epoch:
             raise CallError(
                 pb.CODE_ABORTED,
                 f"epoch {request.epoch.number} of boot {request.epoch.boot_id:x} is not the "
-                f"current one, {self.epoch.number} of boot {BOOT_ID:x}",
+                f"current one, {self.epoch.number} of boot {self.epoch.boot_id:x}",
             )
-        return self._call(Call(epoch=self.epoch.number, run=raw))
+        passes = (request.step.iterations or 1) if kind == "step" else 0
+        return self._mesh.rounds.submit(self._index, self.epoch.number, raw, passes)
 
-    def _call(self, call: Call) -> asyncio.Future[list[Reply]]:
-        return self._pool.steps.call(call, self._settings.step_timeout, self._on_error)
+    def _drop_work(self) -> None:
+        rounds = self._mesh.rounds
+        rounds.drop_queued(self._index, CallError(pb.CODE_ABORTED, "its stream has ended"))
+        # One at a time, or schedulers that come and go would pile them up behind a hang.
+        resetting = self._reset is not None and not self._reset.done()
+        if self.in_flight > resetting:
+            self._spawn(self._skip_sent(self.epoch.number))
+        if not resetting:
+            self._reset = rounds.submit(self._index, self.epoch.number, b"", passes=0)
 
-    def _on_error(self, error: CallError) -> None:
-        if error.code not in (pb.CODE_INTERNAL, pb.CODE_DEADLINE_EXCEEDED):
-            return
-        self._drop_work(f"a request before it failed: {error}")
-        self.epoch.number += 1
-        if error.kind == Failure.KIND_DEVICE or self._lifecycle.state == pb.STATE_DRAINING:
-            self._lifecycle.fail(Fault(str(error)))
-        elif self._lifecycle.move(pb.STATE_RECOVERING, str(error)):
-            self._spawn(self._recover(error))
-
-    def _drop_work(self, why: str) -> None:
-        error = CallError(pb.CODE_ABORTED, f"the request was dropped, as {why}")
-        if self._pool.steps.fail_epoch(self.epoch.number, error):
-            self._spawn(self._skip_queued(self.epoch.number))
-
-    async def _skip_queued(self, epoch: int) -> None:
+    async def _skip_sent(self, epoch: int) -> None:
         """Spares the devices the epoch's calls that are already in the ring."""
-        async with self._abandoning:
-            after = SKIP_NOTHING
+        control = self._mesh.control
+        async with self._holding:
+            if not self._mesh.is_sound:
+                return
+            abandon = Abandon(group=self._index, epoch=epoch, after=SKIP_NOTHING)
             # A rank that cannot answer here will miss its deadline on the step lane too.
             with suppress(CallError):
-                replies = await self._pool.control.call(Call(hold=Nothing()), CONTROL_TIMEOUT)
-                after = max(reply.last_started for reply in replies)
+                replies = await control.call(Call(hold=Nothing()), CONTROL_TIMEOUT)
+                abandon.after = max(reply.last_started for reply in replies)
             with suppress(CallError):
-                await self._pool.control.call(Call(epoch=epoch, abandon=after), CONTROL_TIMEOUT)
-                log.info("the epoch's queued steps will be skipped", epoch=epoch)
+                await control.call(Call(abandon=abandon), CONTROL_TIMEOUT)
+                log.info("the epoch's queued steps will be skipped", **self._labels(epoch))
 
-    async def _recover(self, error: CallError) -> None:
-        """The ranks are sound again once all of them have reached a call behind the failed one."""
-        if error.code == pb.CODE_DEADLINE_EXCEEDED:
-            await asyncio.gather(*(diagnose(self._pool.workers[rank]) for rank in error.ranks))
-        try:
-            await self._pool.steps.call(Call(reset=Nothing()), self._settings.fault_grace)
-        except CallError as late:
-            self._lifecycle.fail(Fault(f"{error}; after that, {late}"))
-        else:
-            self._pool.mark_all(pb.WORKER_STATE_READY)
-            self._lifecycle.move(pb.STATE_READY)
+    def _labels(self, epoch: int = 0) -> dict[str, int]:
+        return {"dp_group": self.number, "epoch": epoch or self.epoch.number}

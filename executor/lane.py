@@ -1,19 +1,21 @@
-"""The one path of every call to the workers.
+"""The one path of every call to the workers, on this node or another.
 
-A call is written once, every rank answers it, and the first failure ends it. Ranks take a lane's
-calls in order, so only the oldest has a running clock: waiting for its turn is not a call's fault.
+A call is written once, and every rank of the mesh answers it. Ranks take a lane's calls in order,
+so only the oldest has a running clock: waiting for its turn is not a call's fault.
 """
 
 import asyncio
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Failure, Reply
 
 MAX_PENDING = 1024
+# A slave's workers outlive a master, and may still owe replies to the one before.
+_IDS = itertools.count(secrets.randbits(62) + 1)
 
 
 class CallError(Exception):
@@ -33,93 +35,105 @@ class CallError(Exception):
         return pb.Error(code=self.code, message=str(self), rank=next(iter(self.ranks), None))
 
 
+Outcomes = dict[int, Reply | CallError]
+
+
 @dataclass(slots=True, eq=False)
 class _Pending:
     call: Call
-    answer: asyncio.Future[list[Reply]]
-    on_error: Callable[[CallError], None] | None
-    replies: dict[int, Reply] = field(default_factory=dict)
+    # Gets every rank's outcome, or the error that ended the call.
+    on_end: Callable[[Outcomes | CallError], None]
+    hears_all: bool
+    outcomes: Outcomes = field(default_factory=dict)
 
 
 class Lane:
-    """Knows nothing of the transport: that takes from `next_unsent` and gives to `deliver`."""
+    """Knows nothing of the transport: that gets calls through `post`, and gives to `deliver`."""
 
-    def __init__(self, ranks: Iterable[int]) -> None:
+    def __init__(
+        self, ranks: Iterable[int], post: Callable[[bytes], None], absent: Mapping[int, CallError]
+    ) -> None:
+        """`absent` is a live view of the ranks that cannot answer, each with the reason."""
         self._ranks = tuple(ranks)
+        self._post = post
+        self._absent = absent
         self._loop = asyncio.get_running_loop()
-        self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
-        self._unsent: deque[_Pending] = deque()
-        self._has_unsent = asyncio.Event()
         self._clock: tuple[_Pending, asyncio.TimerHandle] | None = None
-        self._broken: CallError | None = None
 
-    def __len__(self) -> int:
-        return len(self._pending)
+    def send(
+        self, call: Call, timeout: float, on_end: Callable[[Outcomes | CallError], None]
+    ) -> None:
+        """The first failure ends it. `on_end` runs before any later call can be answered."""
+        self._send(_Pending(call, on_end, hears_all=False), timeout)
 
-    def call(
-        self, call: Call, timeout: float, on_error: Callable[[CallError], None] | None = None
-    ) -> asyncio.Future[list[Reply]]:
-        """The future gives the replies in rank order, or a CallError.
+    async def call(self, call: Call, timeout: float) -> list[Reply]:
+        """The replies in rank order. Raises the first failure."""
+        outcomes = await self._await(call, timeout, hears_all=False)
+        return [each for rank in self._ranks if isinstance(each := outcomes[rank], Reply)]
 
-        `on_error` runs at the moment of the failure, before any later call can be answered.
-        """
-        call.id, call.timeout = next(self._ids), timeout
-        pending = _Pending(call, self._loop.create_future(), on_error)
-        self._pending[call.id] = pending
-        if self._broken:
-            self._fail([pending], self._broken)
-        elif len(self._pending) > MAX_PENDING:
-            self._fail(
-                [pending], CallError(pb.CODE_RESOURCE_EXHAUSTED, "too many calls are queued")
-            )
-        else:
-            self._unsent.append(pending)
-            self._has_unsent.set()
-            self._restart_clock()
-        return pending.answer
-
-    async def next_unsent(self) -> Call:
-        while not self._unsent:
-            self._has_unsent.clear()
-            await self._has_unsent.wait()
-        return self._unsent.popleft().call
+    async def poll(self, call: Call, timeout: float) -> Outcomes:
+        """Each rank's own reply or error, whatever becomes of the others."""
+        return await self._await(call, timeout, hears_all=True)
 
     def deliver(self, rank: int, reply: Reply) -> None:
         if (pending := self._pending.get(reply.id)) is None:
             return  # it came after its call had ended
         if reply.HasField("failure"):
             message = f"rank {rank}: {reply.failure.message}"
-            self._fail([pending], CallError(pb.CODE_INTERNAL, message, [rank], reply.failure.kind))
+            error = CallError(pb.CODE_INTERNAL, message, [rank], reply.failure.kind)
+            self._record(pending, rank, error)
+        else:
+            self._record(pending, rank, reply)
+
+    def give_up_on_absent(self) -> None:
+        for pending in list(self._pending.values()):
+            self._record_absent(pending)
+
+    def fail_all(self, error: CallError) -> None:
+        for pending in list(self._pending.values()):
+            self._end(pending, error)
+
+    async def _await(self, call: Call, timeout: float, hears_all: bool) -> Outcomes:
+        ended: asyncio.Future[Outcomes | CallError] = self._loop.create_future()
+
+        def on_end(result: Outcomes | CallError) -> None:
+            if not ended.cancelled():
+                ended.set_result(result)
+
+        self._send(_Pending(call, on_end, hears_all), timeout)
+        if isinstance(result := await ended, CallError):
+            raise result
+        return result
+
+    def _send(self, pending: _Pending, timeout: float) -> None:
+        if len(self._pending) >= MAX_PENDING:
+            pending.on_end(CallError(pb.CODE_RESOURCE_EXHAUSTED, "too many calls are queued"))
             return
-        pending.replies[rank] = reply
-        if len(pending.replies) == len(self._ranks):
-            del self._pending[reply.id]
+        pending.call.id, pending.call.timeout = next(_IDS), timeout
+        self._pending[pending.call.id] = pending
+        self._record_absent(pending)
+        if pending.call.id in self._pending:
             self._restart_clock()
-            if not pending.answer.cancelled():
-                pending.answer.set_result([pending.replies[rank] for rank in self._ranks])
+            self._post(pending.call.SerializeToString())
 
-    def fail_epoch(self, epoch: int, error: CallError) -> bool:
-        """Ends the epoch's unanswered calls. Returns whether there were any."""
-        calls = [each for each in self._pending.values() if each.call.epoch == epoch]
-        self._fail(calls, error)
-        return bool(calls)
+    def _record_absent(self, pending: _Pending) -> None:
+        for rank, why in list(self._absent.items()):
+            if rank not in pending.outcomes:
+                self._record(pending, rank, why)
 
-    def fail_forever(self, error: CallError) -> None:
-        self._broken = self._broken or error
-        self._fail(list(self._pending.values()), error)
+    def _record(self, pending: _Pending, rank: int, outcome: Reply | CallError) -> None:
+        if isinstance(outcome, CallError) and not pending.hears_all:
+            self._end(pending, outcome)
+            return
+        pending.outcomes[rank] = outcome
+        if len(pending.outcomes) == len(self._ranks):
+            self._end(pending, pending.outcomes)
 
-    def _fail(self, calls: list[_Pending], error: CallError) -> None:
-        for pending in calls:
-            del self._pending[pending.call.id]
-            if not pending.answer.cancelled():
-                pending.answer.set_exception(error)
-                pending.answer.exception()  # a caller that has gone is no cause for a warning
-        self._unsent = deque(each for each in self._unsent if each.call.id in self._pending)
-        self._restart_clock()
-        for pending in calls:
-            if pending.on_error:
-                pending.on_error(error)
+    def _end(self, pending: _Pending, result: Outcomes | CallError) -> None:
+        if self._pending.pop(pending.call.id, None):
+            self._restart_clock()
+            pending.on_end(result)
 
     def _restart_clock(self) -> None:
         oldest = next(iter(self._pending.values()), None)
@@ -132,6 +146,13 @@ class Lane:
             self._clock = oldest, self._loop.call_later(oldest.call.timeout, self._expire, oldest)
 
     def _expire(self, pending: _Pending) -> None:
-        late = [rank for rank in self._ranks if rank not in pending.replies]
-        message = f"rank {', '.join(map(str, late))} did not answer in {pending.call.timeout:g} s"
-        self._fail([pending], CallError(pb.CODE_DEADLINE_EXCEEDED, message, late))
+        def missed(*ranks: int) -> CallError:
+            names, seconds = ", ".join(map(str, ranks)), pending.call.timeout
+            message = f"rank {names} did not answer in {seconds:g} s"
+            return CallError(pb.CODE_DEADLINE_EXCEEDED, message, ranks)
+
+        late = [rank for rank in self._ranks if rank not in pending.outcomes]
+        if pending.hears_all:
+            self._end(pending, pending.outcomes | {rank: missed(rank) for rank in late})
+        else:
+            self._end(pending, missed(*late))

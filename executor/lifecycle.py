@@ -1,48 +1,79 @@
-"""The daemon's state. Health, status, systemd and the step stream all read it from here."""
+"""The daemon's state. Health, status, events, systemd and the step stream all read it from here."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
 
 from executor.errors import Fault
 from executor.logs import log
 from stepring.v1.executor_pb2 import (
     STATE_DRAINING,
     STATE_FAILED,
+    STATE_PAUSED,
     STATE_READY,
     STATE_RECOVERING,
     STATE_STARTING,
+    Event,
     State,
 )
 
+_SERVING = {STATE_READY, STATE_RECOVERING, STATE_PAUSED}
+_STOPPING = {STATE_DRAINING, STATE_FAILED}
 MOVES = {
-    STATE_STARTING: {STATE_STARTING, STATE_READY, STATE_DRAINING, STATE_FAILED},
-    STATE_READY: {STATE_RECOVERING, STATE_DRAINING, STATE_FAILED},
-    STATE_RECOVERING: {STATE_READY, STATE_DRAINING, STATE_FAILED},
+    STATE_STARTING: {STATE_STARTING, STATE_READY} | _STOPPING,
+    STATE_READY: _SERVING | _STOPPING,
+    STATE_RECOVERING: _SERVING | _STOPPING,
+    STATE_PAUSED: _SERVING | _STOPPING,
     STATE_DRAINING: {STATE_FAILED},
     STATE_FAILED: set(),
 }
+KEPT_EVENTS = 256
+
+
+def describe(event: Event) -> str:
+    name = State.Name(event.state).removeprefix("STATE_").lower()
+    return f"{name}: {event.detail}" if event.detail else name
 
 
 class Lifecycle:
     def __init__(self) -> None:
-        self.state = STATE_STARTING
-        self.detail = ""
+        self.now = Event(state=STATE_STARTING, time=time.time())
         self.exit_code = 0
         self.over = asyncio.Event()  # failed, or done draining: streams must end now
+        self._history = deque([self.now], KEPT_EVENTS)
+        self._count = 1
         self._changed = asyncio.Event()
 
     def __str__(self) -> str:
-        name = State.Name(self.state).removeprefix("STATE_").lower()
-        return f"{name}: {self.detail}" if self.detail else name
+        return describe(self.now)
 
-    def move(self, state: State.ValueType, detail: str = "") -> bool:
+    @property
+    def state(self) -> State.ValueType:
+        return self.now.state
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.state in _STOPPING
+
+    def move(
+        self, state: State.ValueType, detail: str = "", recovering_groups: Iterable[int] = ()
+    ) -> bool:
         """Does nothing if the state cannot follow this one, as when a recovery ends in a drain."""
         if state not in MOVES[self.state]:
             return False
-        self.state, self.detail = state, detail
-        {STATE_RECOVERING: log.warning, STATE_FAILED: log.error}.get(state, log.info)(str(self))
-        self._changed.set()
-        self._changed = asyncio.Event()
+        event = Event(
+            state=state, detail=detail, recovering_groups=recovering_groups, time=self.now.time
+        )
+        if event != self.now:
+            event.time = time.time()
+            self.now = event
+            self._history.append(event)
+            self._count += 1
+            say = {STATE_RECOVERING: log.warning, STATE_FAILED: log.error}.get(state, log.info)
+            say(str(self))
+            self._changed.set()
+            self._changed = asyncio.Event()
         return True
 
     def fail(self, fault: Fault) -> None:
@@ -51,13 +82,15 @@ class Lifecycle:
             self.move(STATE_FAILED, str(fault))
             self.over.set()
 
-    async def changes(self) -> AsyncIterator[State.ValueType]:
-        """The state now, and again whenever it or its detail has changed."""
+    async def events(self) -> AsyncIterator[Event]:
+        """The state now, and then each change."""
+        seen = self._count - 1
         while True:
-            changed = self._changed
-            yield self.state
-            await changed.wait()
+            while behind := min(self._count - seen, len(self._history)):
+                seen = self._count - behind + 1
+                yield self._history[-behind]
+            await self._changed.wait()
 
     async def stopping(self) -> None:
-        while self.state not in (STATE_DRAINING, STATE_FAILED):
+        while not self.is_stopping:
             await self._changed.wait()

@@ -1,5 +1,6 @@
 """What the daemon knows of a model. It reads the files as data, since transformers loads torch."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 from executor.errors import ConfigError
 from executor.topology import Shape
 from stepring.v1.executor_pb2 import Tokenizer
+
+SAMPLES, SAMPLE_BYTES = 64, 4096
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -66,6 +69,7 @@ class Model:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     shape: Shape
+    config: dict[str, Any]
 
 
 def read_model(folder: Path, max_model_len: int | None) -> Model:
@@ -86,7 +90,22 @@ def read_model(folder: Path, max_model_len: int | None) -> Model:
         max_model_len=length,
         eos_token_ids=tuple(id_ for id_ in dict.fromkeys(eos) if 0 <= id_ < config.vocab_size),
         shape=config.shape,
+        config=_read_json(folder / "config.json"),
     )
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells one fine-tune from another by samples of its weight files, since they can be huge."""
+    digest = hashlib.sha256()
+    try:
+        for path in sorted(folder.glob("model*.safetensors")):
+            with path.open("rb") as file:
+                for index in range(SAMPLES):
+                    file.seek(path.stat().st_size * index // SAMPLES)
+                    digest.update(file.read(SAMPLE_BYTES))
+    except OSError as error:
+        raise ConfigError(f"cannot read the model's {error.filename}: {error.strerror}") from None
+    return digest.hexdigest()[:12]
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

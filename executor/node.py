@@ -1,52 +1,68 @@
-"""What the services can see of this daemon."""
+"""What a master and a slave have in common: a plan, the workers for it, and a status."""
 
 import os
+import socket
 import time
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
 
-from executor.group import Group
+from executor import startup
+from executor.forkserver import fork_server
+from executor.keeper import Keeper
 from executor.lifecycle import Lifecycle
-from executor.model import Model
-from executor.plan import VERSION
+from executor.plan import VERSION, Plan
 from executor.pool import Pool
+from executor.settings import Settings
+from executor.tasks import Spawn, background_tasks
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Reply
 
 
-@dataclass
-class Node:
-    lifecycle: Lifecycle
-    pool: Pool
-    groups: list[Group]
-    loaded: tuple[Model, pb.Info] | None = None
-    started_at: float = field(default_factory=time.monotonic)
+class Node(ABC):
+    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
+        self.settings = settings
+        self.lifecycle = lifecycle
+        self._pool: Pool | None = None
+        self._started_at = time.monotonic()
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, and then stops the workers. Raises a Fault that ends it."""
+        async with fork_server(self.settings.load_timeout) as forks:
+            plan = await startup.make_plan(self.settings, forks, self.progress)
+            self._pool = Pool(plan, forks, listener=self)
+            async with self._pool.running(), background_tasks() as spawn:
+                await self.work(plan, Keeper(self._pool, self, spawn), spawn)
+
+    def progress(self, detail: str) -> None:
+        self.lifecycle.move(pb.STATE_STARTING, detail)
 
     def status(self) -> pb.Status:
+        workers = self._pool.workers if self._pool else {}
         return pb.Status(
             state=self.lifecycle.state,
-            detail=self.lifecycle.detail,
-            epoch=sum(group.epoch.number for group in self.groups),
-            groups=[
-                pb.GroupStatus(
-                    dp_group=index,
-                    epoch=group.epoch,
-                    scheduler=group.holder,
-                    steps=group.steps_done,
-                    requests_in_flight=group.in_flight,
-                )
-                for index, group in enumerate(self.groups)
-            ],
-            workers=[
-                pb.WorkerStatus(
-                    rank=rank,
-                    pid=worker.process.pid,
-                    state=worker.state,
-                    device_id=worker.seat.device_id,
-                    log_lines_lost=worker.process.output.lost,
-                )
-                for rank, worker in self.pool.workers.items()
-            ],
-            info=self.loaded[1] if self.loaded else None,
+            detail=self.lifecycle.now.detail,
+            workers=[workers[rank].status() for rank in sorted(workers)],
             version=VERSION,
             pid=os.getpid(),
-            uptime_seconds=time.monotonic() - self.started_at,
+            uptime_seconds=time.monotonic() - self._started_at,
+            nodes=[
+                pb.NodeStatus(
+                    node=self.settings.node_rank,
+                    host=socket.gethostname(),
+                    pid=os.getpid(),
+                    detail=str(self.lifecycle).partition(":")[0],
+                )
+            ],
         )
+
+    @abstractmethod
+    async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None: ...
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Comes between the order to stop and the end of `run`."""
+
+    @abstractmethod
+    def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None: ...
+
+    @abstractmethod
+    def on_loss(self, rank: int, message: str) -> None: ...

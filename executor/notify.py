@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 
-from executor.lifecycle import Lifecycle
+from executor.lifecycle import Lifecycle, describe
 from executor.logs import log
 from stepring.v1.executor_pb2 import STATE_DRAINING, STATE_READY
 
@@ -14,10 +14,10 @@ MAX_STATUS_TEXT = 500
 
 
 async def report_states(lifecycle: Lifecycle) -> None:
-    async for state in lifecycle.changes():
+    async for event in lifecycle.events():
         # On one line, or the text could carry assignments of its own.
-        text = " ".join(str(lifecycle).split())[:MAX_STATUS_TEXT]
-        _notify(f"{ANNOUNCEMENTS.get(state, '')}STATUS={text}")
+        text = " ".join(describe(event).split())[:MAX_STATUS_TEXT]
+        _notify(f"{ANNOUNCEMENTS.get(event.state, '')}STATUS={text}")
 
 
 async def feed_watchdog() -> None:

@@ -19,7 +19,6 @@ class Output:
     def __init__(self, emit: Callable[[str, str], object]) -> None:
         """`emit` takes the stream's name and a line."""
         self.lost = 0
-        self.printed = asyncio.Event()
         self._emit = emit
         self._tail: deque[bytes] = deque(maxlen=TAIL_LINES)
         self._allowance = float(BURST_LINES)
@@ -27,8 +26,10 @@ class Output:
         self._unreported = 0
 
     @property
-    def last_lines(self) -> list[str]:
-        return [_text(line) for line in self._tail]
+    def last_words(self) -> str:
+        """To go behind an error."""
+        lines = "".join(f"\n  {_text(line)}" for line in self._tail)
+        return lines and f"; its last lines:{lines}"
 
     def add(self, stream: str, lines: list[bytes]) -> None:
         now = time.monotonic()
@@ -45,7 +46,6 @@ class Output:
         self._unreported += len(lines) - len(kept)
         self.lost += len(lines) - len(kept)
         self._tail.extend(lines[-TAIL_LINES:])
-        self.printed.set()
 
 
 class LineSplitter(asyncio.Protocol):

@@ -3,17 +3,28 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from executor.errors import Fault
 from executor.model import Model
 from executor.settings import Settings
-from executor.topology import Seat, Topology, make_topology
+from executor.topology import Topology
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Partition, Spec
 
 VERSION = version("stepring")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a node will run. The spec has passed its checks."""
+
+    settings: Settings
+    model: Model
+    topology: Topology
+    spec: Spec
 
 
 def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
@@ -57,10 +68,6 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
     )
 
 
-def make_seats(settings: Settings) -> list[Seat]:
-    return list(make_topology(settings.layout, None).seats)
-
-
 def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
     """What every rank can afford. The layout is rank 0's, as ranks may hold unequal shards."""
     first = ranks[0]
@@ -78,10 +85,11 @@ def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
     )
 
 
-def make_info(name: str, model: Model, spec: Spec, kv: pb.KvInfo) -> pb.Info:
+def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
+    settings, model, spec, sizes = plan.settings, plan.model, plan.spec, plan.topology.sizes
     return pb.Info(
         model=pb.ModelInfo(
-            name=name,
+            name=settings.model_name or settings.model,
             architecture=model.architecture,
             dtype=spec.dtype,
             vocab_size=model.vocab_size,
@@ -92,5 +100,8 @@ def make_info(name: str, model: Model, spec: Spec, kv: pb.KvInfo) -> pb.Info:
         limits=spec.limits,
         backend=spec.backend,
         device=spec.device,
-        dp_groups=1,
+        dp_groups=sizes["dp"],
+        parallel=pb.ParallelInfo(
+            tp=spec.tp, cp=spec.cp, sp=spec.sp, ep=spec.ep, etp=spec.etp, nodes=settings.nodes
+        ),
     )

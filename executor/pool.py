@@ -1,135 +1,147 @@
 """This node's workers: their processes, and the rings that carry the lanes to them."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+import resource
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
+from typing import Protocol
 
-from executor.child import Child, run_module
-from executor.lane import CallError, Lane
+from executor.child import run_child
+from executor.errors import Fault
+from executor.feed import Feed
+from executor.forkserver import ForkServer
 from executor.logs import log
 from executor.output import Output
-from executor.tasks import background_tasks
+from executor.plan import Plan
+from executor.tasks import Spawn, background_tasks
 from executor.topology import Seat
-from shm import AsyncReader, AsyncWriter, PeerGone, Ring
+from executor.worker import Worker, mindie_flags
+from shm import AsyncReader, PeerGone, Ring
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Reply
 
 # Bytes in each lane's rings. A larger message still passes, in pieces.
-RING_BYTES = {"step": 4 << 20, "control": 64 << 10}
-# Calls have their own deadlines. This one only bounds a single wait on a ring.
-RING_TIMEOUT = 3600.0
+CALL_BYTES = {"step": 4 << 20, "control": 16 << 10, "recovery": 16 << 10}
+REPLY_BYTES = CALL_BYTES | {"step": 1 << 20}
+IDLE_TIMEOUT = 3600.0
 
 
-@dataclass
-class Worker:
-    seat: Seat
-    process: Child
-    state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
+class Listener(Protocol):
+    def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None: ...
+
+    def on_loss(self, rank: int, message: str) -> None:
+        """A worker has died, could not start, or has reported an error unasked."""
 
 
 class Pool:
-    def __init__(self, seats: Sequence[Seat], on_loss: Callable[[CallError], None]) -> None:
-        """`on_loss` hears of a worker that died, or that reported an error unasked."""
-        self.workers: dict[int, Worker] = {}
-        self.rendezvous = ""
-        self._seats = seats
-        self._on_loss = on_loss
-        self._lanes = {name: Lane(seat.rank for seat in seats) for name in RING_BYTES}
-        self.steps, self.control = self._lanes["step"], self._lanes["control"]
+    _spawn: Spawn  # while it is running
 
-    def mark_all(self, state: pb.WorkerState.ValueType) -> None:
-        for worker in self.workers.values():
-            worker.state = state
-
-    def fail_calls(self, error: CallError) -> None:
-        for lane in self._lanes.values():
-            lane.fail_forever(error)
+    def __init__(self, plan: Plan, forks: ForkServer, listener: Listener) -> None:
+        self.workers: dict[int, Worker] = {}  # the latest of each rank
+        self.seats: dict[int, list[Seat]] = {}  # by mesh
+        for seat in plan.topology.on_node(plan.settings.node_rank):
+            self.seats.setdefault(plan.topology.mesh_of(seat.rank), []).append(seat)
+        self._plan = plan
+        self._forks = forks
+        self._listener = listener
+        self._label = f"stepring-{os.getpid()}"
+        self._feeds: dict[tuple[int, str], Feed] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        label = f"stepring-{os.getpid()}"
-        async with AsyncExitStack() as stack, background_tasks() as spawn:
+        # A worker takes about twenty descriptors, and the usual soft limit is 1024.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        async with AsyncExitStack() as stack, background_tasks() as self._spawn:
+            self._plan.spec.scratch_dir = stack.enter_context(
+                TemporaryDirectory(prefix=f"{self._label}-")
+            )
+            for mesh, seats in self.seats.items():
+                for lane, size in CALL_BYTES.items():
+                    ring = Ring.create(f"{self._label}-{lane}-calls-{mesh}", size, len(seats))
+                    feed = self._feeds[mesh, lane] = Feed(stack.enter_context(ring), len(seats))
+                    self._spawn(feed.run())
+            yield
 
-            def make_ring(lane: str, role: str, readers: int = 1) -> Ring:
-                ring = Ring.create(f"{label}-{lane}-{role}", RING_BYTES[lane], readers)
-                return stack.enter_context(ring)
+    def post(self, mesh: int, lane: str, call: bytes) -> None:
+        self._feeds[mesh, lane].post(call)
 
-            # A file, as torch's TCPStore would listen on every interface.
-            folder = stack.enter_context(TemporaryDirectory(prefix=f"{label}-"))
-            self.rendezvous = f"file://{folder}/rendezvous"
-            calls = {lane: make_ring(lane, "calls", len(self._seats)) for lane in self._lanes}
-            for lane, ring in calls.items():
-                spawn(self._send(self._lanes[lane], AsyncWriter(ring)))
-            for index, seat in enumerate(self._seats):
-                flags, fds = self._flags(index, seat, label), list[int]()
-                for lane, ring in calls.items():
-                    replies = make_ring(lane, f"replies-{seat.rank}")
-                    spawn(self._receive(self._lanes[lane], seat.rank, AsyncReader(replies)))
-                    flags += ["--lane", lane, _listed(ring), str(index), _listed(replies)]
-                    fds += ring.fds + replies.fds
-                process = await stack.enter_async_context(
-                    run_module("workers", flags, _logged_output(seat.rank), fds)
-                )
-                self.workers[seat.rank] = Worker(seat, process)
-                spawn(self._watch(self.workers[seat.rank]))
-            try:
-                yield
-            finally:
-                # All at once, so that their grace periods overlap.
-                for worker in self.workers.values():
-                    worker.process.terminate()
+    async def start(self, seat: Seat) -> None:
+        """Returns once it has a process, or the listener has heard why not."""
+        started = asyncio.Event()
+        self._spawn(self._keep(seat, started))
+        await started.wait()
 
-    def _flags(self, local_rank: int, seat: Seat, label: str) -> list[str]:
-        flags = {
-            "local_rank": local_rank,
-            "local_world_size": len(self._seats),
-            "npu_num_per_dp": len(self._seats),
-            "npu_device_id": seat.device_id,
-            "parent_pid": os.getpid(),
-            "shm_name_prefix": label,
-        }
-        return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    async def _keep(self, seat: Seat, started: asyncio.Event) -> None:
+        mesh = self._plan.topology.mesh_of(seat.rank)
+        reader = self.seats[mesh].index(seat)
+        try:
+            async with self._run(seat, mesh, reader) as worker:
+                self.workers[seat.rank] = worker
+                started.set()
+                process = worker.process
+                message = f"rank {seat.rank} (pid {process.pid}) {await process.ended()}"
+                if worker.state == pb.WORKER_STATE_STARTING:
+                    message += f" while starting{process.output.last_words}"
+                worker.state = pb.WORKER_STATE_DEAD
+        except (Fault, OSError) as error:
+            message = f"rank {seat.rank} could not be started: {error}"
+        for lane in CALL_BYTES:
+            self._feeds[mesh, lane].ring.evict(reader)
+        self._listener.on_loss(seat.rank, message)
+        started.set()
+        if latest := self.workers.get(seat.rank):
+            latest.gone.set()
 
-    async def _send(self, lane: Lane, writer: AsyncWriter) -> None:
-        # A reader that has gone is reported by `_watch`, which knows the signal.
-        with suppress(PeerGone):
-            while True:
-                call = await lane.next_unsent()
-                await writer.send(call.SerializeToString(), RING_TIMEOUT)
+    @asynccontextmanager
+    async def _run(self, seat: Seat, mesh: int, reader: int) -> AsyncIterator[Worker]:
+        with ExitStack() as stack:
+            spec_fd, stack_fd = fds = [
+                os.memfd_create(f"{self._label}-{name}") for name in ("spec", "stacks")
+            ]
+            for fd in fds:
+                stack.callback(os.close, fd)
+            os.write(spec_fd, self._plan.spec.SerializeToString())
+            flags = mindie_flags(seat, self._plan.topology, self._label)
+            flags += ["--spec_fd", str(spec_fd), "--stack_fd", str(stack_fd)]
+            replies = {}
+            for lane, size in REPLY_BYTES.items():
+                feed = self._feeds[mesh, lane]
+                await feed.admit(reader)
+                ring = Ring.create(f"{self._label}-{lane}-replies-{seat.rank}", size)
+                replies[lane] = AsyncReader(stack.enter_context(ring))
+                flags += ["--lane", lane, _listed(feed.ring), str(reader), _listed(ring)]
+                fds += feed.ring.fds + ring.fds
 
-    async def _receive(self, lane: Lane, rank: int, reader: AsyncReader) -> None:
+            async def fork(stdout: int, stderr: int) -> int:
+                return await self._forks.fork(flags, {1: stdout, 2: stderr} | {n: n for n in fds})
+
+            output = Output(lambda stream, line: log.info(line, rank=seat.rank, stream=stream))
+            async with run_child(fork, output) as process, background_tasks() as spawn:
+                worker = Worker(seat, process, stack_fd)
+                for lane, end in replies.items():
+                    spawn(self._receive(worker, mesh, lane, end))
+                yield worker
+
+    async def _receive(self, worker: Worker, mesh: int, lane: str, reader: AsyncReader) -> None:
+        rank = worker.seat.rank
+        # A writer that has gone is reported by `_keep`, which knows the signal.
         with suppress(PeerGone):
             while True:
                 try:
-                    reply = Reply.FromString(await reader.recv(RING_TIMEOUT))
+                    reply = Reply.FromString(await reader.recv(IDLE_TIMEOUT))
                 except TimeoutError:
                     continue
+                if reply.HasField("standing"):
+                    worker.note(reply.standing)
                 if reply.id:
-                    lane.deliver(rank, reply)
+                    self._listener.on_reply(mesh, lane, rank, reply)
                 else:
-                    self._lose(rank, f"rank {rank} reported an error: {reply.failure.message}")
-
-    async def _watch(self, worker: Worker) -> None:
-        rank, process = worker.seat.rank, worker.process
-        message = f"rank {rank} (pid {process.pid}) {await process.ended()}"
-        if worker.state == pb.WORKER_STATE_STARTING:
-            message += " while starting"
-            if lines := process.output.last_lines:
-                message += "; its last lines:\n  " + "\n  ".join(lines)
-        worker.state = pb.WORKER_STATE_DEAD
-        self._lose(rank, message)
-
-    def _lose(self, rank: int, message: str) -> None:
-        error = CallError(pb.CODE_UNAVAILABLE, message, [rank])
-        self._on_loss(error)
-        self.fail_calls(error)
+                    message = f"rank {rank} reported an error: {reply.failure.message}"
+                    self._listener.on_loss(rank, message)
 
 
 def _listed(ring: Ring) -> str:
     return ",".join(map(str, ring.fds))
-
-
-def _logged_output(rank: int) -> Output:
-    return Output(lambda stream, line: log.info(line, rank=rank, stream=stream))

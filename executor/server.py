@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import grpc
 
-from executor.errors import Fault
+from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.node import Node
 from executor.services import add_services
 from executor.settings import Settings
+from stepring import StepringError
 from stepring.channel import MAX_MESSAGE_BYTES
 
 # Time for the last answers to leave. Health watches never end, so they are cut after it.
 STOP_GRACE = 1.0
-MAX_CALLS = 1024
+MAX_CALLS = 4096
 
 
 @asynccontextmanager
@@ -38,11 +39,16 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
     address = settings.address
     address.ensure_free()
     try:
-        port = server.add_insecure_port(str(address))
+        if tls := settings.tls:
+            port = server.add_secure_port(str(address), tls.server_credentials())
+        else:
+            port = server.add_insecure_port(str(address))
+    except StepringError as error:
+        raise ConfigError(str(error)) from None
     except RuntimeError:
         raise Fault(f"cannot listen on {address}; choose another --listen") from None
     await server.start()
-    log.info("listening", address=str(replace(address, port=port)))
+    log.info("listening", address=str(replace(address, port=port)), mutual_tls=bool(tls))
     try:
         yield
     finally:

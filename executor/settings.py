@@ -136,7 +136,13 @@ class Settings(BaseModel):
 
     step_timeout: Seconds = Field(300, description="seconds for a step, once its turn has come")
     fault_grace: Seconds = Field(
-        30, description="seconds for workers to come back after a failed step, before exit 1"
+        10, description="seconds for a worker to come back after a fault, before it is replaced"
+    )
+    on_fault: Literal["recover", "pause", "exit"] = Field(
+        "recover", description="recover, pause to wait for recovery commands, or exit"
+    )
+    max_recoveries: Count = Field(
+        10, description="recoveries in a row with no successful step between, before exit 1"
     )
     load_timeout: Seconds = Field(
         3600, description="seconds for each stage of start-up: download, join, load, warm-up"

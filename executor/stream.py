@@ -11,6 +11,7 @@ from contextlib import suppress
 import grpc
 from google.protobuf.message import DecodeError
 
+from executor.errors import StreamEnd
 from executor.group import Group
 from executor.lane import CallError
 from executor.lifecycle import Lifecycle
@@ -22,13 +23,7 @@ OPEN_TIMEOUT = 10.0
 DRAINED_AFTER_IDLE = 1.0
 MAX_NAME = 200
 
-Answer = tuple[int, asyncio.Future[list[Reply]]]
-
-
-class StreamEnd(Exception):
-    def __init__(self, code: grpc.StatusCode, message: str = "") -> None:
-        super().__init__(message)
-        self.code = code
+Answer = tuple[int, asyncio.Future[Reply]]
 
 
 class Stream:
@@ -73,11 +68,11 @@ class Stream:
         return request
 
     def _choose(self, groups: Sequence[Group], index: int) -> Group:
-        if self._lifecycle.state != pb.STATE_READY:
-            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"the daemon is {self._lifecycle}")
         if index >= len(groups):
             message = f"dp_group: {index} is out of range: there are {len(groups)}"
             raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, message)
+        if groups[index].state != pb.STATE_READY:
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"the daemon is {self._lifecycle}")
         if holder := groups[index].holder:
             message = f"DP group {index} takes one scheduler at a time, and is held by {holder}"
             raise StreamEnd(grpc.StatusCode.ALREADY_EXISTS, message)
@@ -101,9 +96,8 @@ class Stream:
         while not isinstance(item := await self._answers.get(), StreamEnd):
             request_id, answer = item
             try:
-                reply = (await answer)[0]
+                reply = await answer
                 outcome = reply.run
-                group.steps_done += reply.stepped
             except CallError as error:
                 outcome = pb.RunResponse(error=error.as_proto()).SerializeToString()
             await self._write(group, request_id, outcome)
@@ -112,7 +106,7 @@ class Stream:
 
     async def _write(self, group: Group, request_id: int, outcome: bytes) -> None:
         # Two serialized messages in a row parse as their merge.
-        header = pb.RunResponse(id=request_id, epoch=group.epoch, state=self._lifecycle.state)
+        header = pb.RunResponse(id=request_id, epoch=group.epoch, state=group.state)
         self._answered_at = time.monotonic()
         await self._context.write(header.SerializeToString() + outcome)
 

@@ -76,6 +76,9 @@ class Topology:
         """Whether all DP groups must enter every forward pass."""
         return len(self.meshes) < self.sizes["dp"]
 
+    def mesh_of(self, rank: int) -> int:
+        return rank // len(self.meshes[0])
+
     def on_node(self, node: int) -> tuple[Seat, ...]:
         return tuple(seat for seat in self.seats if seat.node == node)
 

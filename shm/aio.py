@@ -82,6 +82,12 @@ class _AsyncEnd(End):
 class AsyncWriter(_AsyncEnd):
     def __init__(self, ring: Ring) -> None:
         super().__init__(ring, None)
+        self._slot_of = ring._slot_of
+
+    def readmit(self, reader: int) -> None:
+        """Lets a new reader take the place of one that is gone. It starts at the next message."""
+        self._refuse_second_task()
+        lib.ring_readmit(self._ring, self._end, self._slot_of(reader))
 
     async def send(self, data: bytes, timeout: float) -> None:
         """Queues `data` for every reader. If it times out or is cancelled, no reader sees any."""

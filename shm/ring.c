@@ -169,6 +169,7 @@ int ring_claim(struct ring *ring, struct ring_end *end) {
     if (atomic_load(&slot->state) != VACANT) return RING_TAKEN;
     if (fcntl(ring->fds[0], F_SETLK, &lock)) return errno == EAGAIN ? RING_TAKEN : RING_ERRNO;
     atomic_store(&slot->pid, getpid());
+    end->cursor = end->limit = atomic_load(&slot->cursor);
     return atomic_compare_exchange_strong(&slot->state, &vacant, ATTACHED) ? RING_OK : RING_TAKEN;
 }
 
@@ -196,6 +197,12 @@ void ring_evict(struct ring *ring, uint32_t slot) {
     atomic_store(&slot_at(ring, slot)->state, EVICTED);
     wake(ring, slot);
     wake(ring, RING_WRITER);
+}
+
+void ring_readmit(struct ring *ring, const struct ring_end *writer, uint32_t slot) {
+    if (!ring) return;
+    atomic_store(&slot_at(ring, slot)->cursor, writer->cursor);
+    atomic_store(&slot_at(ring, slot)->state, VACANT);
 }
 
 void ring_close_end(struct ring *ring, const struct ring_end *end) {

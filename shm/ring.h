@@ -64,8 +64,11 @@ const char *ring_attach(struct ring *ring, const int *fds, uint32_t count);
 /* Unmaps the ring and closes its descriptors. No call on it may be under way. */
 void ring_destroy(struct ring *ring);
 void ring_evict(struct ring *ring, uint32_t slot);
+/* Offers a slot again, from the writer's next message on. Only the writer may call it, between
+ * messages, and only when no process can still use the slot. */
+void ring_readmit(struct ring *ring, const struct ring_end *writer, uint32_t slot);
 
-/* Takes the end's slot for this process. A slot can be taken once. */
+/* Takes the end's slot for this process. A slot can be taken once, until it is readmitted. */
 int ring_claim(struct ring *ring, struct ring_end *end);
 /* Marks dead peers as such and wakes whoever waits for them. Returns whether this end's bell has
  * been rung: a peer that is killed while it rings may never write the eventfd. */

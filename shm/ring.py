@@ -55,7 +55,7 @@ class Ring:
         return cls(mapped)
 
     def evict(self, reader: int) -> None:
-        """Stops holding space for a reader, attached or not. Its slot cannot be used again."""
+        """Stops holding space for a reader, attached or not, until the writer readmits it."""
         lib.ring_evict(self._ring, self._slot_of(reader))
 
     def close(self) -> None:
@@ -120,6 +120,6 @@ class End:
             case lib.RING_CLOSED:
                 return RingError(f"{name} was closed or evicted")
             case lib.RING_TAKEN:
-                return RingError(f"{name} was already taken or evicted; make a new ring")
+                return RingError(f"{name} was already taken or evicted")
             case _:
                 return OSError(ffi.errno, f"{name}: {os.strerror(ffi.errno)}")

@@ -1,5 +1,6 @@
 """The one exception that the client and the scheduler raise."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -8,6 +9,7 @@ import grpc
 
 from stepring.v1 import executor_pb2 as pb
 
+_TURNED_AWAY = r"(?i)handshake|ssl|tls|verification|socket closed|reset by peer|end of tcp"
 _BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -29,12 +31,23 @@ def not_healthy(address: str, timeout: float) -> StepringError:
     return StepringError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
 
 
+def explain(error: grpc.RpcError) -> str:
+    """gRPC's text, with what it cannot know: a server does not say why it turned a client away."""
+    text = error.details() or error.code().name
+    if text.startswith("failed to connect") and re.search(_TURNED_AWAY, text):
+        text += (
+            ". If the daemon uses mutual TLS, both ends need an unexpired certificate from the "
+            "same CA, and the daemon's must name this address"
+        )
+    return text
+
+
 @contextmanager
 def translated(address: str) -> Iterator[None]:
     """Turns gRPC's errors and timeouts into StepringErrors that name the daemon."""
     try:
         yield
     except grpc.RpcError as error:
-        raise StepringError(error.code(), f"{address}: {error.details()}") from None
+        raise StepringError(error.code(), f"{address}: {explain(error)}") from None
     except TimeoutError:
         raise StepringError(grpc.StatusCode.DEADLINE_EXCEEDED, f"{address}: no answer") from None

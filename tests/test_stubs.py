@@ -3,7 +3,7 @@ import sys
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
-from stepring.v1 import executor_pb2, worker_pb2
+from stepring.v1 import cluster_pb2, executor_pb2, worker_pb2
 from tests.daemon import ROOT
 
 
@@ -25,6 +25,6 @@ def test_the_committed_stubs_match_the_protos(tmp_path):
         without_json_names(file.message_type)
     committed = {
         module.DESCRIPTOR.name: FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-        for module in (executor_pb2, worker_pb2)
+        for module in (cluster_pb2, executor_pb2, worker_pb2)
     }
     assert compiled == committed, "run `make proto`"

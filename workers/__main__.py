@@ -1,24 +1,27 @@
-"""A worker's entry point. The daemon starts it, with the flags that MindIE gives its workers."""
+"""A worker's entry point. It takes the flags that MindIE gives its workers."""
 
 import argparse
-import ctypes
 import faulthandler
 import os
 import signal
 import sys
+from collections.abc import Sequence
+from typing import NoReturn
 
+from stepring.v1.worker_pb2 import Spec
 from workers.backends.base import Placement
+from workers.process import prepare
 
-PR_SET_PDEATHSIG = 1
 
-
-def parse_flags() -> argparse.Namespace:
+def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m workers", description=__doc__)
     for flag in ("local_rank", "local_world_size", "npu_num_per_dp", "npu_device_id", "parent_pid"):
         parser.add_argument(f"--{flag}", type=int, required=True)
     parser.add_argument("--global_rank", type=int)
     parser.add_argument("--global_world_size", type=int)
     parser.add_argument("--shm_name_prefix", required=True, help="only a label for the memfds")
+    parser.add_argument("--spec_fd", type=int, required=True, help="a file that holds the Spec")
+    parser.add_argument("--stack_fd", type=int, required=True, help="gets the stacks on SIGUSR1")
     parser.add_argument(
         "--lane",
         nargs=4,
@@ -27,47 +30,30 @@ def parse_flags() -> argparse.Namespace:
         metavar=("NAME", "CALL_FDS", "READER", "REPLY_FDS"),
         help="a lane's two inherited rings, and this worker's place among the first one's readers",
     )
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
-def die_with(parent_pid: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_PDEATHSIG, signal.SIGKILL) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    # The parent may have died before the call above.
-    if os.getppid() != parent_pid:
-        sys.exit(f"process {parent_pid} is not this worker's parent")
-
-
-def reset_signals() -> None:
-    # Ignored and blocked signals survive an exec.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-    faulthandler.enable()
+def main(arguments: Sequence[str]) -> NoReturn:
+    flags = parse_flags(arguments)
+    prepare(flags.parent_pid)
     # This handler is C, so it prints the stacks even when no Python code can run.
-    faulthandler.register(signal.SIGUSR1)
-
-
-def main() -> None:
-    flags = parse_flags()
-    die_with(flags.parent_pid)
-    reset_signals()
-    # Otherwise a torch_npu that cannot load would break `import torch` for every device.
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    faulthandler.register(signal.SIGUSR1, flags.stack_fd)
 
     from workers.serve import Lane, serve
 
+    spec = Spec.FromString(os.pread(flags.spec_fd, os.fstat(flags.spec_fd).st_size, 0))
+    mesh_size = spec.dp * flags.npu_num_per_dp
     placement = Placement(
-        rank=flags.local_rank if flags.global_rank is None else flags.global_rank,
-        world_size=flags.global_world_size or flags.local_world_size,
+        rank=(flags.local_rank if flags.global_rank is None else flags.global_rank) % mesh_size,
+        world_size=mesh_size,
         local_rank=flags.local_rank,
         local_world_size=flags.local_world_size,
         device_id=flags.npu_device_id,
     )
-    serve(placement, {name: Lane(*rings) for name, *rings in flags.lane})
+    serve(spec, placement, {name: Lane(*rings) for name, *rings in flags.lane})
     # Tearing down a device runtime can hang, and the kernel frees everything anyway.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -11,6 +11,7 @@ import torch
 
 from stepring.v1.worker_pb2 import Failure, Findings
 from workers import ascend, memory
+from workers.ascend import recovery
 from workers.errors import WorkerError
 
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -70,6 +71,24 @@ def select(device: str, device_id: int) -> torch.device:
         ascend.load()
     torch.get_device_module(device).set_device(device_id)
     return torch.device(device, device_id)
+
+
+def is_open(device: str) -> bool:
+    """Whether this process has started the device's runtime, which no fork of it could use."""
+    module = getattr(torch, device, None)
+    return device != "cpu" and module is not None and bool(module.is_initialized())
+
+
+def stop(device: str, device_id: int) -> bool:
+    """Aborts the kernels that are queued or running. Returns False if the device cannot."""
+    if device == "npu":
+        recovery.stop(device_id)
+    return device == "npu"
+
+
+def restart(device_id: int) -> None:
+    """Follows a `stop` that returned True."""
+    recovery.restart(device_id)
 
 
 def memory_info(device: torch.device) -> tuple[int, int]:

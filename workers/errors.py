@@ -17,3 +17,9 @@ class ConfigError(WorkerError):
 
 class OutOfMemoryError(WorkerError):
     kind = Failure.KIND_OUT_OF_MEMORY
+
+
+class HaltedError(WorkerError):
+    """Like a closed connection, it follows from a fault that the daemon hears of by another way."""
+
+    kind = Failure.KIND_NETWORK

@@ -1,10 +1,14 @@
-"""One handler for each field of `Call.body`, under that field's name."""
+"""One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
-from stepring.v1.executor_pb2 import CODE_ABORTED, Error, RunRequest, RunResponse
-from stepring.v1.worker_pb2 import Call, Findings, Reply
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
+from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
 from workers import affinity, backends, device
-from workers.backends.base import Backend, Placement
+from workers.backends.base import Placement
 from workers.gate import Gate
+from workers.rendezvous import Rendezvous
 from workers.runner import Runner
 from workers.swap import BlockMover
 
@@ -12,58 +16,129 @@ SKIPPED = RunResponse(error=Error(code=CODE_ABORTED, message="the request's epoc
 
 
 class Handlers:
-    _backend: Backend  # from `load` on
     _runner: Runner  # from `allocate` on
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, spec: Spec, placement: Placement) -> None:
+        self._spec = spec
         self._placement = placement
+        self._group, self._rank_in_group = divmod(placement.rank, spec.tp * spec.cp)
+        self._backend = backends.find(spec.backend)(spec, placement)
+        self._rendezvous = Rendezvous(spec, placement.rank)
         self._gate = Gate()
+        self._capacity: KvInfo | None = None  # once the weights are loaded
+        self._mover: BlockMover | None = None
         self._epoch = 0
-        self._failed_epoch = 0
+        self._joined = False  # from `allocate` until its collectives are closed
+        self._spoilt = False
+        self._device_stopped = False
 
-    def check(self, call: Call) -> Reply:
-        findings = Findings(spec=call.check)
-        device.check(findings)
-        backends.check(findings)
-        return Reply(findings=findings)
+    # The step lane
+
+    def host_store(self, call: Call) -> Reply:
+        if self._placement.rank:
+            return Reply()
+        return Reply(rendezvous=self._rendezvous.host(call.host_store))
 
     def load(self, call: Call) -> Reply:
-        spec = call.load
-        affinity.bind(spec, self._placement)
-        self._backend = backends.find(spec.backend)(spec, self._placement)
-        kv = self._backend.load()
-        kv.host_blocks = spec.swap_bytes // kv.layout.block_bytes
+        self._joined = False
+        self._spec.rendezvous = self._rendezvous.init_method(call.load)
+        if self._capacity:
+            self._backend.rejoin()
+            return Reply(capacity=self._capacity)
+        self._spoilt = True  # unless it gets through
+        affinity.bind(self._spec, self._placement)
+        self._capacity = kv = self._backend.load()
+        kv.host_blocks = self._spec.swap_bytes // kv.layout.block_bytes
+        self._spoilt = False
         return Reply(capacity=kv)
 
     def allocate(self, call: Call) -> Reply:
-        kv = self._backend.allocate(call.allocate.device_blocks)
+        with self._watching_the_device():
+            kv = self._backend.allocate(call.allocate.device_blocks)
         kv.host_blocks = call.allocate.host_blocks
-        self._runner = Runner(self._backend, BlockMover(self._backend, kv), kv)
-        return Reply(capacity=kv)
+        if not (self._mover and self._mover.host_blocks == kv.host_blocks):
+            self._mover = BlockMover(self._backend, kv)
+        self._runner = Runner(self._backend, self._mover, kv)
+        self._joined, self._gate.broken = True, False
+        return Reply(capacity=kv, standing=self._standing())
 
     def run(self, call: Call) -> Reply:
-        if not self._gate.admits(call.id, call.epoch) or call.epoch == self._failed_epoch:
-            return Reply(run=SKIPPED.SerializeToString())
-        try:
-            if call.epoch != self._epoch:
-                self._epoch = call.epoch
-                self._runner.reset()
-            response = self._runner.run(RunRequest.FromString(call.run))
-        except Exception:
-            # The steps behind this one count on KV that it may not have written.
-            self._failed_epoch = call.epoch
-            raise
-        if self._placement.rank != 0:
-            return Reply()
-        return Reply(run=response.SerializeToString(), stepped=response.HasField("result"))
-
-    def reset(self, call: Call) -> Reply:
-        self._runner.reset()
+        with (
+            self._gate.passing(call.id),
+            self._watching_the_device(),
+            self._runner.lockstep.round(call.run.passes),
+        ):
+            for request in call.run.requests:
+                if request.group == self._group:
+                    return self._run(call.id, request)
         return Reply()
+
+    def probe(self, call: Call) -> Reply:
+        with self._gate.passing(call.id), self._watching_the_device():
+            self._runner.lockstep.announce(1)
+            self._backend.forward_dummy()
+        return Reply()
+
+    def leave(self, call: Call) -> Reply:
+        if self._device_stopped:
+            device.restart(self._placement.device_id)
+            self._device_stopped = False
+        if self._capacity and self._backend.can_rejoin:
+            self._joined = False
+            self._backend.leave()
+        elif self._standing().intact:
+            self._runner.reset()
+        self._gate.open()
+        return Reply(standing=self._standing())
+
+    # The control lane
 
     def hold(self, call: Call) -> Reply:
         return Reply(last_started=self._gate.hold())
 
     def abandon(self, call: Call) -> Reply:
-        self._gate.abandon(call.epoch, after=call.abandon)
+        if call.abandon.group == self._group:
+            self._gate.abandon(call.abandon.epoch, call.abandon.after)
+        self._gate.release()
         return Reply()
+
+    # The recovery lane
+
+    def halt(self, call: Call) -> Reply:
+        self._gate.halt(call.halt.abort)
+        if call.halt.abort and self._capacity and not self._device_stopped:
+            self._device_stopped = device.stop(self._spec.device, self._placement.device_id)
+        done = "paused, and the device is stopped" if self._device_stopped else "paused"
+        return Reply(message=done, standing=self._standing())
+
+    def clear_transfers(self, call: Call) -> Reply:
+        # Swaps and copies are the only moves of KV, and each ends within its step.
+        return Reply(message="no KV transfer is queued")
+
+    def _run(self, call_id: int, request: Round.Request) -> Reply:
+        if request.epoch != self._epoch or not request.body:
+            self._epoch = request.epoch
+            self._runner.reset()
+        if not request.body or self._gate.is_abandoned(call_id, request.epoch):
+            response = SKIPPED
+        else:
+            response = self._runner.run(RunRequest.FromString(request.body))
+        if self._rank_in_group:
+            return Reply()
+        return Reply(run=response.SerializeToString(), stepped=response.HasField("result"))
+
+    def _standing(self) -> Standing:
+        fits_a_new_mesh = self._backend.can_rejoin or not self._capacity
+        return Standing(
+            intact=self._joined and not self._gate.broken,
+            reusable=fits_a_new_mesh and not self._spoilt,
+        )
+
+    @contextmanager
+    def _watching_the_device(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # A device fault stays with the process, and may have damaged the weights.
+            self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
+            raise

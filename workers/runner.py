@@ -7,6 +7,7 @@ from time import perf_counter_ns
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
+from workers.lockstep import Lockstep
 from workers.sequence import Row, Sequence
 from workers.swap import BlockMover
 from workers.validation import Refusal, Rules
@@ -14,6 +15,7 @@ from workers.validation import Refusal, Rules
 
 class Runner:
     def __init__(self, backend: Backend, mover: BlockMover, kv: pb.KvInfo) -> None:
+        self.lockstep = Lockstep(backend)
         self._backend = backend
         self._mover = mover
         self._rules = Rules(backend.spec, kv)
@@ -53,6 +55,7 @@ class Runner:
 
         self._mover.move(step)
         if step.dummy:
+            self.lockstep.announce(1)
             self._backend.forward_dummy()
         known = {row.sequence.id: (row.sequence, len(row.sequence.token_ids)) for row in rows}
         logprobs: dict[int, list[pb.Logprobs]] = {}
@@ -116,6 +119,7 @@ class Runner:
         self, rows: list[Row], result: pb.StepResult, logprobs: dict[int, list[pb.Logprobs]]
     ) -> list[Row]:
         """Runs one pass, and returns the rows of the next."""
+        self.lockstep.announce(sum(row.count for row in rows))
         sampled = self._backend.forward(rows)
         sampling = [row.sequence for row in rows if row.samples]
         for row in rows:

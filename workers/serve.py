@@ -4,7 +4,7 @@ import threading
 import traceback
 
 from shm import PeerGone, Reader, Ring, Writer
-from stepring.v1.worker_pb2 import Call, Failure, Reply
+from stepring.v1.worker_pb2 import Call, Failure, Reply, Spec
 from workers import device
 from workers.backends.base import Placement
 from workers.errors import WorkerError
@@ -41,8 +41,8 @@ class Lane:
             self._replies.send(reply.SerializeToString(), timeout)
 
 
-def serve(placement: Placement, lanes: dict[str, Lane]) -> None:
-    handlers = Handlers(placement)
+def serve(spec: Spec, placement: Placement, lanes: dict[str, Lane]) -> None:
+    handlers = Handlers(spec, placement)
 
     def report_unasked(crash: threading.ExceptHookArgs) -> None:
         if isinstance(crash.exc_value, Exception):

@@ -12,6 +12,7 @@ CHUNK_BYTES = 64 << 20
 
 class BlockMover:
     def __init__(self, backend: Backend, kv: KvInfo) -> None:
+        self.host_blocks = kv.host_blocks
         self._backend = backend
         self._host = device.host_buffer(
             backend.spec.device, (kv.host_blocks, kv.layout.block_bytes)

@@ -13,6 +13,10 @@ device. A scheduler needs to do only this:
      carry no tokens, so they can be sent before the earlier steps have been answered.
   5. When a result says that a sequence has stopped, send a Cleanup and reuse its blocks.
 
+When a response carries another epoch, the DP group has lost its KV. Wait until WatchEvents says
+that the group is ready, and add the sequences again with all the tokens that they have so far.
+They go on with the same tokens as if nothing had happened.
+
 grpc.health.v1 knows the services "", "readiness" and "stepring.v1.Executor", which are SERVING
 in STATE_READY alone, and "liveness", which is SERVING in every state but STATE_FAILED.
 """
@@ -74,7 +78,9 @@ class _CodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     CODE_INTERNAL: _Code.ValueType  # 13
     """A rank raised an error. The epoch rises."""
     CODE_UNAVAILABLE: _Code.ValueType  # 14
-    """A rank has died, or the daemon's state allows no steps. Watch health before trying again."""
+    """A rank has died (Error.rank says which), a node was lost, the daemon was paused, or its state
+    allows no steps. The epoch has risen, unless the daemon is about to exit.
+    """
 
 class Code(_Code, metaclass=_CodeEnumTypeWrapper):
     """gRPC's status codes, with its numbers."""
@@ -93,7 +99,9 @@ CODE_ABORTED: Code.ValueType  # 10
 CODE_INTERNAL: Code.ValueType  # 13
 """A rank raised an error. The epoch rises."""
 CODE_UNAVAILABLE: Code.ValueType  # 14
-"""A rank has died, or the daemon's state allows no steps. Watch health before trying again."""
+"""A rank has died (Error.rank says which), a node was lost, the daemon was paused, or its state
+allows no steps. The epoch has risen, unless the daemon is about to exit.
+"""
 global___Code = Code
 
 class _State:
@@ -107,11 +115,13 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """Downloading or loading the model."""
     STATE_READY: _State.ValueType  # 2
     STATE_RECOVERING: _State.ValueType  # 3
-    """A step raised or missed its deadline, and the daemon is waiting for the ranks to be sound again."""
+    """Mending a fault. DP groups that share nothing with it go on taking steps."""
     STATE_DRAINING: _State.ValueType  # 4
     """Told to stop. Open streams may finish, and new ones are refused."""
     STATE_FAILED: _State.ValueType  # 5
     """About to exit on a fault."""
+    STATE_PAUSED: _State.ValueType  # 6
+    """By a recovery command. It takes no steps, and mends nothing until it is told to."""
 
 class State(_State, metaclass=_StateEnumTypeWrapper):
     """---------------------------------------------------------------------------------------------
@@ -123,11 +133,13 @@ STATE_STARTING: State.ValueType  # 1
 """Downloading or loading the model."""
 STATE_READY: State.ValueType  # 2
 STATE_RECOVERING: State.ValueType  # 3
-"""A step raised or missed its deadline, and the daemon is waiting for the ranks to be sound again."""
+"""Mending a fault. DP groups that share nothing with it go on taking steps."""
 STATE_DRAINING: State.ValueType  # 4
 """Told to stop. Open streams may finish, and new ones are refused."""
 STATE_FAILED: State.ValueType  # 5
 """About to exit on a fault."""
+STATE_PAUSED: State.ValueType  # 6
+"""By a recovery command. It takes no steps, and mends nothing until it is told to."""
 global___State = State
 
 class _WorkerState:
@@ -139,23 +151,63 @@ class _WorkerStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     WORKER_STATE_UNSPECIFIED: _WorkerState.ValueType  # 0
     WORKER_STATE_STARTING: _WorkerState.ValueType  # 1
     WORKER_STATE_READY: _WorkerState.ValueType  # 2
-    WORKER_STATE_SLOW: _WorkerState.ValueType  # 3
-    """It missed a deadline and is still computing."""
-    WORKER_STATE_STUCK: _WorkerState.ValueType  # 4
-    """It missed a deadline and is doing nothing."""
-    WORKER_STATE_DEAD: _WorkerState.ValueType  # 5
+    WORKER_STATE_RECOVERING: _WorkerState.ValueType  # 3
+    """Its forward pass or its collectives were broken off, and it is not yet back in its group."""
+    WORKER_STATE_DEAD: _WorkerState.ValueType  # 4
+    """Also a worker whose node is out of reach."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper): ...
 
 WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
 WORKER_STATE_STARTING: WorkerState.ValueType  # 1
 WORKER_STATE_READY: WorkerState.ValueType  # 2
-WORKER_STATE_SLOW: WorkerState.ValueType  # 3
-"""It missed a deadline and is still computing."""
-WORKER_STATE_STUCK: WorkerState.ValueType  # 4
-"""It missed a deadline and is doing nothing."""
-WORKER_STATE_DEAD: WorkerState.ValueType  # 5
+WORKER_STATE_RECOVERING: WorkerState.ValueType  # 3
+"""Its forward pass or its collectives were broken off, and it is not yet back in its group."""
+WORKER_STATE_DEAD: WorkerState.ValueType  # 4
+"""Also a worker whose node is out of reach."""
 global___WorkerState = WorkerState
+
+class _RecoveryCommand:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RecoveryCommandEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RecoveryCommand.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RECOVERY_COMMAND_UNSPECIFIED: _RecoveryCommand.ValueType  # 0
+    RECOVERY_COMMAND_PAUSE: _RecoveryCommand.ValueType  # 1
+    """CMD_PAUSE_ENGINE. Fails the steps in flight, ends every epoch, aborts the running forward pass
+    and stops the device. When ready, recovering or paused.
+    """
+    RECOVERY_COMMAND_PAUSE_NETWORK: _RecoveryCommand.ValueType  # 2
+    """CMD_PAUSE_ENGINE_ROCE. The same, but leaves the running pass and the device alone."""
+    RECOVERY_COMMAND_CLEAR_TRANSFERS: _RecoveryCommand.ValueType  # 3
+    """CMD_CLEAR_TRANSER. Settles all queued KV transfers. When ready or paused."""
+    RECOVERY_COMMAND_REINIT: _RecoveryCommand.ValueType  # 4
+    """CMD_REINIT_NPU. Drops all sequences, restarts the devices and the collectives, and replaces
+    workers that are dead or stuck. When paused, which the daemon stays.
+    """
+    RECOVERY_COMMAND_RESUME: _RecoveryCommand.ValueType  # 5
+    """CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause."""
+
+class RecoveryCommand(_RecoveryCommand, metaclass=_RecoveryCommandEnumTypeWrapper):
+    """Each has the name that MindIE gives it in its comment."""
+
+RECOVERY_COMMAND_UNSPECIFIED: RecoveryCommand.ValueType  # 0
+RECOVERY_COMMAND_PAUSE: RecoveryCommand.ValueType  # 1
+"""CMD_PAUSE_ENGINE. Fails the steps in flight, ends every epoch, aborts the running forward pass
+and stops the device. When ready, recovering or paused.
+"""
+RECOVERY_COMMAND_PAUSE_NETWORK: RecoveryCommand.ValueType  # 2
+"""CMD_PAUSE_ENGINE_ROCE. The same, but leaves the running pass and the device alone."""
+RECOVERY_COMMAND_CLEAR_TRANSFERS: RecoveryCommand.ValueType  # 3
+"""CMD_CLEAR_TRANSER. Settles all queued KV transfers. When ready or paused."""
+RECOVERY_COMMAND_REINIT: RecoveryCommand.ValueType  # 4
+"""CMD_REINIT_NPU. Drops all sequences, restarts the devices and the collectives, and replaces
+workers that are dead or stuck. When paused, which the daemon stays.
+"""
+RECOVERY_COMMAND_RESUME: RecoveryCommand.ValueType  # 5
+"""CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause."""
+global___RecoveryCommand = RecoveryCommand
 
 @typing.final
 class RunRequest(google.protobuf.message.Message):
@@ -208,7 +260,8 @@ class RunResponse(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___State.ValueType
-    """In STATE_DRAINING, finish what is running, take on nothing new, and close the stream. The
+    """The DP group's: STATE_READY also while only other groups are recovering.
+    In STATE_DRAINING, finish what is running, take on nothing new, and close the stream. The
     daemon ends a draining stream that has been idle for a second, or when its drain time is over.
     """
     @property
@@ -992,6 +1045,44 @@ class Tokenizer(google.protobuf.message.Message):
 global___Tokenizer = Tokenizer
 
 @typing.final
+class WatchEventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___WatchEventsRequest = WatchEventsRequest
+
+@typing.final
+class Event(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    RECOVERING_GROUPS_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    state: global___State.ValueType
+    detail: builtins.str
+    time: builtins.float
+    """Seconds since 1970."""
+    @property
+    def recovering_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In STATE_RECOVERING, the DP groups that take no steps."""
+
+    def __init__(
+        self,
+        *,
+        state: global___State.ValueType = ...,
+        detail: builtins.str = ...,
+        recovering_groups: collections.abc.Iterable[builtins.int] | None = ...,
+        time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "recovering_groups", b"recovering_groups", "state", b"state", "time", b"time"]) -> None: ...
+
+global___Event = Event
+
+@typing.final
 class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1015,6 +1106,7 @@ class Status(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
+    INCIDENTS_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     detail: builtins.str
     """What the daemon is doing, or what went wrong."""
@@ -1035,6 +1127,10 @@ class Status(google.protobuf.message.Message):
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeStatus]:
         """On the master, every node. On a slave, only itself; likewise the workers."""
 
+    @property
+    def incidents(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Incident]:
+        """The latest eight faults, oldest first."""
+
     def __init__(
         self,
         *,
@@ -1048,11 +1144,70 @@ class Status(google.protobuf.message.Message):
         pid: builtins.int = ...,
         uptime_seconds: builtins.float = ...,
         nodes: collections.abc.Iterable[global___NodeStatus] | None = ...,
+        incidents: collections.abc.Iterable[global___Incident] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "info", b"info", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "incidents", b"incidents", "info", b"info", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class Incident(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    RECOVERY_SECONDS_FIELD_NUMBER: builtins.int
+    time: builtins.float
+    """Seconds since 1970."""
+    cause: builtins.str
+    recovery_seconds: builtins.float
+    """From the fault until its DP groups were ready again; unset until they are."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankReport]:
+        """After a missed deadline: every rank that shares collectives with a late one."""
+
+    def __init__(
+        self,
+        *,
+        time: builtins.float = ...,
+        cause: builtins.str = ...,
+        ranks: collections.abc.Iterable[global___RankReport] | None = ...,
+        recovery_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recovery_seconds", b"_recovery_seconds", "recovery_seconds", b"recovery_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_seconds", b"_recovery_seconds", "cause", b"cause", "ranks", b"ranks", "recovery_seconds", b"recovery_seconds", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_recovery_seconds", b"_recovery_seconds"]) -> typing.Literal["recovery_seconds"] | None: ...
+
+global___Incident = Incident
+
+@typing.final
+class RankReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    LAST_STEP_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    activity: builtins.str
+    """Whether it was computing, doing nothing, or stopped by a signal."""
+    last_step: builtins.str
+    """The step that was due, and whether this rank had finished it."""
+    stack: builtins.str
+    """Of each Python thread."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        activity: builtins.str = ...,
+        last_step: builtins.str = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "last_step", b"last_step", "rank", b"rank", "stack", b"stack"]) -> None: ...
+
+global___RankReport = RankReport
 
 @typing.final
 class NodeStatus(google.protobuf.message.Message):
@@ -1091,12 +1246,14 @@ class GroupStatus(google.protobuf.message.Message):
     SCHEDULER_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     REQUESTS_IN_FLIGHT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     dp_group: builtins.int
     scheduler: builtins.str
     """Who holds the lease; empty if no one does."""
     steps: builtins.int
     """Steps answered with a result since the daemon started."""
     requests_in_flight: builtins.int
+    state: global___State.ValueType
     @property
     def epoch(self) -> global___Epoch: ...
     def __init__(
@@ -1107,9 +1264,10 @@ class GroupStatus(google.protobuf.message.Message):
         scheduler: builtins.str = ...,
         steps: builtins.int = ...,
         requests_in_flight: builtins.int = ...,
+        state: global___State.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["epoch", b"epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dp_group", b"dp_group", "epoch", b"epoch", "requests_in_flight", b"requests_in_flight", "scheduler", b"scheduler", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dp_group", b"dp_group", "epoch", b"epoch", "requests_in_flight", b"requests_in_flight", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 
@@ -1146,3 +1304,91 @@ class WorkerStatus(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus
+
+@typing.final
+class ProbeRequest(google.protobuf.message.Message):
+    """---------------------------------------------------------------------------------------------
+    Recovery
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ProbeRequest = ProbeRequest
+
+@typing.final
+class ProbeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ProbeResponse = ProbeResponse
+
+@typing.final
+class RecoverRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: builtins.int
+    command: global___RecoveryCommand.ValueType
+    def __init__(
+        self,
+        *,
+        command: global___RecoveryCommand.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command"]) -> None: ...
+
+global___RecoverRequest = RecoverRequest
+
+@typing.final
+class RecoverResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    state: global___State.ValueType
+    """The daemon's state afterwards."""
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceResult]:
+        """One for each rank, in order."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___DeviceResult] | None = ...,
+        state: global___State.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["results", b"results", "state", b"state"]) -> None: ...
+
+global___RecoverResponse = RecoverResponse
+
+@typing.final
+class DeviceResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    DEVICE_ID_FIELD_NUMBER: builtins.int
+    OK_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    node: builtins.int
+    device_id: builtins.int
+    ok: builtins.bool
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        node: builtins.int = ...,
+        device_id: builtins.int = ...,
+        ok: builtins.bool = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_id", b"device_id", "message", b"message", "node", b"node", "ok", b"ok", "rank", b"rank"]) -> None: ...
+
+global___DeviceResult = DeviceResult

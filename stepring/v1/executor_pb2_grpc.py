@@ -83,7 +83,7 @@ class ExecutorServicer(object):
         could not be parsed
         DEADLINE_EXCEEDED   no Open came within 10 s
         RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-        UNAVAILABLE         the daemon is not ready, has failed, or has drained
+        UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
 
         With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
@@ -216,6 +216,21 @@ class AdminStub(object):
                 request_serializer=stepring_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=stepring_dot_v1_dot_executor__pb2.Status.FromString,
                 _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/stepring.v1.Admin/WatchEvents',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.Event.FromString,
+                _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/stepring.v1.Admin/Probe',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.ProbeResponse.FromString,
+                _registered_method=True)
+        self.Recover = channel.unary_unary(
+                '/stepring.v1.Admin/Recover',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.RecoverRequest.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.RecoverResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -228,6 +243,29 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchEvents(self, request, context):
+        """The present state, and then every change. A watcher that falls 256 events behind skips ahead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Probe(self, request, context):
+        """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
+        blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recover(self, request, context):
+        """Sends a recovery command to every rank of every node, and waits for their results.
+        FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -235,6 +273,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=stepring_dot_v1_dot_executor__pb2.GetStatusRequest.FromString,
                     response_serializer=stepring_dot_v1_dot_executor__pb2.Status.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.WatchEventsRequest.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.Event.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.ProbeRequest.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.ProbeResponse.SerializeToString,
+            ),
+            'Recover': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recover,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.RecoverRequest.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.RecoverResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +317,87 @@ class Admin(object):
             '/stepring.v1.Admin/GetStatus',
             stepring_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
             stepring_dot_v1_dot_executor__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/stepring.v1.Admin/WatchEvents',
+            stepring_dot_v1_dot_executor__pb2.WatchEventsRequest.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepring.v1.Admin/Probe',
+            stepring_dot_v1_dot_executor__pb2.ProbeRequest.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.ProbeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recover(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepring.v1.Admin/Recover',
+            stepring_dot_v1_dot_executor__pb2.RecoverRequest.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.RecoverResponse.FromString,
             options,
             channel_credentials,
             insecure,

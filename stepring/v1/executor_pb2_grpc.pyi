@@ -13,6 +13,10 @@ device. A scheduler needs to do only this:
      carry no tokens, so they can be sent before the earlier steps have been answered.
   5. When a result says that a sequence has stopped, send a Cleanup and reuse its blocks.
 
+When a response carries another epoch, the DP group has lost its KV. Wait until WatchEvents says
+that the group is ready, and add the sequences again with all the tokens that they have so far.
+They go on with the same tokens as if nothing had happened.
+
 grpc.health.v1 knows the services "", "readiness" and "stepring.v1.Executor", which are SERVING
 in STATE_READY alone, and "liveness", which is SERVING in every state but STATE_FAILED.
 """
@@ -64,7 +68,7 @@ class ExecutorStub:
                           could not be parsed
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-      UNAVAILABLE         the daemon is not ready, has failed, or has drained
+      UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
 
     With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
@@ -101,7 +105,7 @@ class ExecutorAsyncStub:
                           could not be parsed
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-      UNAVAILABLE         the daemon is not ready, has failed, or has drained
+      UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
 
     With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
@@ -144,7 +148,7 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
                               could not be parsed
           DEADLINE_EXCEEDED   no Open came within 10 s
           RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-          UNAVAILABLE         the daemon is not ready, has failed, or has drained
+          UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
 
         With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
@@ -159,12 +163,56 @@ class AdminStub:
     ]
     """Answers at once in every state, and does not wait for the workers."""
 
+    WatchEvents: grpc.UnaryStreamMultiCallable[
+        stepring.v1.executor_pb2.WatchEventsRequest,
+        stepring.v1.executor_pb2.Event,
+    ]
+    """The present state, and then every change. A watcher that falls 256 events behind skips ahead."""
+
+    Probe: grpc.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.ProbeRequest,
+        stepring.v1.executor_pb2.ProbeResponse,
+    ]
+    """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
+    blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+    """
+
+    Recover: grpc.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.RecoverRequest,
+        stepring.v1.executor_pb2.RecoverResponse,
+    ]
+    """Sends a recovery command to every rank of every node, and waits for their results.
+    FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+    """
+
 class AdminAsyncStub:
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         stepring.v1.executor_pb2.GetStatusRequest,
         stepring.v1.executor_pb2.Status,
     ]
     """Answers at once in every state, and does not wait for the workers."""
+
+    WatchEvents: grpc.aio.UnaryStreamMultiCallable[
+        stepring.v1.executor_pb2.WatchEventsRequest,
+        stepring.v1.executor_pb2.Event,
+    ]
+    """The present state, and then every change. A watcher that falls 256 events behind skips ahead."""
+
+    Probe: grpc.aio.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.ProbeRequest,
+        stepring.v1.executor_pb2.ProbeResponse,
+    ]
+    """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
+    blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+    """
+
+    Recover: grpc.aio.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.RecoverRequest,
+        stepring.v1.executor_pb2.RecoverResponse,
+    ]
+    """Sends a recovery command to every rank of every node, and waits for their results.
+    FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+    """
 
 class AdminServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -174,5 +222,33 @@ class AdminServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[stepring.v1.executor_pb2.Status, collections.abc.Awaitable[stepring.v1.executor_pb2.Status]]:
         """Answers at once in every state, and does not wait for the workers."""
+
+    @abc.abstractmethod
+    def WatchEvents(
+        self,
+        request: stepring.v1.executor_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[stepring.v1.executor_pb2.Event], collections.abc.AsyncIterator[stepring.v1.executor_pb2.Event]]:
+        """The present state, and then every change. A watcher that falls 256 events behind skips ahead."""
+
+    @abc.abstractmethod
+    def Probe(
+        self,
+        request: stepring.v1.executor_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[stepring.v1.executor_pb2.ProbeResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.ProbeResponse]]:
+        """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
+        blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+        """
+
+    @abc.abstractmethod
+    def Recover(
+        self,
+        request: stepring.v1.executor_pb2.RecoverRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[stepring.v1.executor_pb2.RecoverResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.RecoverResponse]]:
+        """Sends a recovery command to every rank of every node, and waits for their results.
+        FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+        """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

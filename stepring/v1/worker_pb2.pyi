@@ -24,36 +24,37 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Call(google.protobuf.message.Message):
-    """Written once to a lane's ring. Every rank answers it with a Reply."""
+    """Written once for all ranks of a mesh: those that share a torch.distributed world. Every rank
+    answers it with a Reply.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ID_FIELD_NUMBER: builtins.int
-    EPOCH_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
-    CHECK_FIELD_NUMBER: builtins.int
+    HOST_STORE_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     ALLOCATE_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
-    RESET_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
+    HALT_FIELD_NUMBER: builtins.int
+    CLEAR_TRANSFERS_FIELD_NUMBER: builtins.int
+    KILL_FIELD_NUMBER: builtins.int
+    KILL_FROZEN_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    DIAGNOSE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used twice, so a late reply cannot answer a newer call."""
-    epoch: builtins.int
-    """The epoch number that the call belongs to; 0 if it belongs to none."""
     timeout: builtins.float
     """Seconds that the daemon waits, from when the call's turn comes."""
-    run: builtins.bytes
-    """A RunRequest as the scheduler sent it. Rank 0 gives run."""
-    abandon: builtins.int
+    load: builtins.str
+    """Joins the mesh at this rendezvous, and loads the weights unless it has them. Gives capacity."""
     @property
-    def check(self) -> global___Spec:
-        """Says whether the spec can work here. Needs only the model's config.json. Gives findings."""
-
-    @property
-    def load(self) -> global___Spec:
-        """Loads the weights and measures the room for KV. Gives capacity."""
+    def host_store(self) -> global___Store:
+        """Opens a TCPStore on rank 0, for a mesh that spans nodes. Gives rendezvous."""
 
     @property
     def allocate(self) -> stepring.v1.executor_pb2.KvInfo:
@@ -62,33 +63,79 @@ class Call(google.protobuf.message.Message):
         """
 
     @property
-    def reset(self) -> global___Nothing:
-        """Drops every sequence."""
+    def run(self) -> global___Round:
+        """The first rank of each DP group that has a request in it gives run."""
+
+    @property
+    def probe(self) -> global___Nothing:
+        """A forward pass that belongs to no scheduler."""
+
+    @property
+    def leave(self) -> global___Nothing:
+        """Follows a halt: drops all sequences, restarts the device and closes the collectives."""
 
     @property
     def hold(self) -> global___Nothing:
-        """On the control lane, to skip queued work. Ranks share collectives, so all must skip the same
-        calls: hold stops each from starting another and gives the last that it started, and abandon
-        lets them go on, skipping this epoch's calls whose id is above the given one.
+        """-- The control lane.
+
+        These skip the queued work of a scheduler that has gone. Ranks share collectives, so all must
+        skip the same calls: hold stops each from starting another and gives last_started, and
+        abandon lets them go on.
         """
+
+    @property
+    def abandon(self) -> global___Abandon: ...
+    @property
+    def halt(self) -> global___Halt:
+        """-- The recovery lane.
+
+        Skips every step until the next leave.
+        """
+
+    @property
+    def clear_transfers(self) -> global___Nothing: ...
+    @property
+    def kill(self) -> global___Ranks:
+        """-- The keeper lane, which each node's daemon answers for its ranks.
+
+        Answers once these are dead.
+        """
+
+    @property
+    def kill_frozen(self) -> global___Nothing:
+        """Kills the workers that a signal has stopped."""
+
+    @property
+    def start(self) -> global___Nothing:
+        """Starts a worker for each rank that has none."""
+
+    @property
+    def diagnose(self) -> global___Nothing:
+        """Gives report."""
 
     def __init__(
         self,
         *,
         id: builtins.int = ...,
-        epoch: builtins.int = ...,
         timeout: builtins.float = ...,
-        check: global___Spec | None = ...,
-        load: global___Spec | None = ...,
+        host_store: global___Store | None = ...,
+        load: builtins.str = ...,
         allocate: stepring.v1.executor_pb2.KvInfo | None = ...,
-        run: builtins.bytes = ...,
-        reset: global___Nothing | None = ...,
+        run: global___Round | None = ...,
+        probe: global___Nothing | None = ...,
+        leave: global___Nothing | None = ...,
         hold: global___Nothing | None = ...,
-        abandon: builtins.int = ...,
+        abandon: global___Abandon | None = ...,
+        halt: global___Halt | None = ...,
+        clear_transfers: global___Nothing | None = ...,
+        kill: global___Ranks | None = ...,
+        kill_frozen: global___Nothing | None = ...,
+        start: global___Nothing | None = ...,
+        diagnose: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "hold", b"hold", "load", b"load", "reset", b"reset", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "check", b"check", "epoch", b"epoch", "hold", b"hold", "id", b"id", "load", b"load", "reset", b"reset", "run", b"run", "timeout", b"timeout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["check", "load", "allocate", "run", "reset", "hold", "abandon"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "probe", b"probe", "run", b"run", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "probe", b"probe", "run", b"run", "start", b"start", "timeout", b"timeout"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "hold", "abandon", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 
@@ -98,40 +145,271 @@ class Reply(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
-    FINDINGS_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     LAST_STARTED_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for an error that the worker reports unasked."""
+    rendezvous: builtins.str
     run: builtins.bytes
     """A RunResponse with only its outcome set."""
     last_started: builtins.int
+    message: builtins.str
+    """For people: what a recovery command did."""
     stepped: builtins.bool
     """The run was a step, and it has a result."""
     @property
     def failure(self) -> global___Failure: ...
     @property
-    def findings(self) -> global___Findings: ...
-    @property
     def capacity(self) -> stepring.v1.executor_pb2.KvInfo: ...
+    @property
+    def report(self) -> stepring.v1.executor_pb2.RankReport: ...
+    @property
+    def standing(self) -> global___Standing:
+        """After allocate, halt and leave."""
+
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         failure: global___Failure | None = ...,
-        findings: global___Findings | None = ...,
+        rendezvous: builtins.str = ...,
         capacity: stepring.v1.executor_pb2.KvInfo | None = ...,
         run: builtins.bytes = ...,
         last_started: builtins.int = ...,
+        report: stepring.v1.executor_pb2.RankReport | None = ...,
+        message: builtins.str = ...,
         stepped: builtins.bool = ...,
+        standing: global___Standing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "last_started", b"last_started", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "findings", b"findings", "id", b"id", "last_started", b"last_started", "run", b"run", "stepped", b"stepped"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "findings", "capacity", "run", "last_started"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "standing", b"standing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "standing", b"standing", "stepped", b"stepped"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message"] | None: ...
 
 global___Reply = Reply
+
+@typing.final
+class Round(google.protobuf.message.Message):
+    """At most one request for each DP group of the mesh."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Request(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        GROUP_FIELD_NUMBER: builtins.int
+        EPOCH_FIELD_NUMBER: builtins.int
+        BODY_FIELD_NUMBER: builtins.int
+        group: builtins.int
+        """Counts from the mesh's first."""
+        epoch: builtins.int
+        body: builtins.bytes
+        """A RunRequest as the scheduler sent it. Empty to drop every sequence."""
+        def __init__(
+            self,
+            *,
+            group: builtins.int = ...,
+            epoch: builtins.int = ...,
+            body: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group"]) -> None: ...
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    passes: builtins.int
+    """The most forward passes that any of them can need."""
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Round.Request]: ...
+    def __init__(
+        self,
+        *,
+        requests: collections.abc.Iterable[global___Round.Request] | None = ...,
+        passes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["passes", b"passes", "requests", b"requests"]) -> None: ...
+
+global___Round = Round
+
+@typing.final
+class Abandon(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    epoch: builtins.int
+    """Its requests of this epoch and earlier ones are skipped, in calls with an id above `after`."""
+    after: builtins.int
+    def __init__(
+        self,
+        *,
+        group: builtins.int = ...,
+        epoch: builtins.int = ...,
+        after: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "epoch", b"epoch", "group", b"group"]) -> None: ...
+
+global___Abandon = Abandon
+
+@typing.final
+class Halt(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ABORT_FIELD_NUMBER: builtins.int
+    abort: builtins.bool
+    """Also abort the running forward pass, and stop the device."""
+    def __init__(
+        self,
+        *,
+        abort: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort"]) -> None: ...
+
+global___Halt = Halt
+
+@typing.final
+class Standing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INTACT_FIELD_NUMBER: builtins.int
+    REUSABLE_FIELD_NUMBER: builtins.int
+    intact: builtins.bool
+    """It could take steps again, if all its peers could."""
+    reusable: builtins.bool
+    """It can join a new rendezvous. If not, mending its mesh takes a new process."""
+    def __init__(
+        self,
+        *,
+        intact: builtins.bool = ...,
+        reusable: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["intact", b"intact", "reusable", b"reusable"]) -> None: ...
+
+global___Standing = Standing
+
+@typing.final
+class Store(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IP_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    ip: builtins.str
+    port: builtins.int
+    """0 for any."""
+    def __init__(
+        self,
+        *,
+        ip: builtins.str = ...,
+        port: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ip", b"ip", "port", b"port"]) -> None: ...
+
+global___Store = Store
+
+@typing.final
+class Ranks(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ranks", b"ranks"]) -> None: ...
+
+global___Ranks = Ranks
+
+@typing.final
+class Order(google.protobuf.message.Message):
+    """To the fork server, which answers each with an Outcome."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHOOSE_FIELD_NUMBER: builtins.int
+    PRELOAD_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
+    FORK_FIELD_NUMBER: builtins.int
+    @property
+    def choose(self) -> global___Spec:
+        """Chooses the device and the backend. Needs only the model's config.json. Gives findings."""
+
+    @property
+    def preload(self) -> global___Spec:
+        """Imports what the backend needs, so that no worker has to."""
+
+    @property
+    def check(self) -> global___Spec:
+        """Says whether the backend can run the spec. Gives findings."""
+
+    @property
+    def fork(self) -> global___Fork:
+        """Starts a worker. Gives pid."""
+
+    def __init__(
+        self,
+        *,
+        choose: global___Spec | None = ...,
+        preload: global___Spec | None = ...,
+        check: global___Spec | None = ...,
+        fork: global___Fork | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork"] | None: ...
+
+global___Order = Order
+
+@typing.final
+class Fork(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    FDS_FIELD_NUMBER: builtins.int
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def fds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The numbers that the descriptors sent with the order get in the worker."""
+
+    def __init__(
+        self,
+        *,
+        arguments: collections.abc.Iterable[builtins.str] | None = ...,
+        fds: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "fds", b"fds"]) -> None: ...
+
+global___Fork = Fork
+
+@typing.final
+class Outcome(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    @property
+    def findings(self) -> global___Findings: ...
+    def __init__(
+        self,
+        *,
+        findings: global___Findings | None = ...,
+        pid: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["findings", b"findings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "pid", b"pid"]) -> None: ...
+
+global___Outcome = Outcome
 
 @typing.final
 class Nothing(google.protobuf.message.Message):
@@ -227,6 +505,7 @@ class Spec(google.protobuf.message.Message):
     NODES_FIELD_NUMBER: builtins.int
     KV_BYTES_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
+    SCRATCH_DIR_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     BACKEND_OPTIONS_FIELD_NUMBER: builtins.int
     BIND_CPUS_FIELD_NUMBER: builtins.int
@@ -256,7 +535,9 @@ class Spec(google.protobuf.message.Message):
     kv_bytes: builtins.int
     """Bytes of KV on each device, instead of kv_blocks."""
     rendezvous: builtins.str
-    """The mesh's torch.distributed init_method, fresh for this start."""
+    """The mesh's torch.distributed init_method, which the worker fills in from `load`."""
+    scratch_dir: builtins.str
+    """A private folder on this node, for the rendezvous of a mesh that spans no other."""
     backend_options: builtins.str
     """A JSON object of options for the backend."""
     bind_cpus: builtins.bool
@@ -295,12 +576,13 @@ class Spec(google.protobuf.message.Message):
         nodes: builtins.int = ...,
         kv_bytes: builtins.int = ...,
         rendezvous: builtins.str = ...,
+        scratch_dir: builtins.str = ...,
         limits: stepring.v1.executor_pb2.Limits | None = ...,
         backend_options: builtins.str = ...,
         bind_cpus: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "rendezvous", b"rendezvous", "sp", b"sp", "swap_bytes", b"swap_bytes", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Spec = Spec
 

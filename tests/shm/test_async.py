@@ -141,6 +141,19 @@ async def test_a_killed_reader_is_noticed_and_evicted(make_ring, spawn):
 
 
 @on_uvloop
+async def test_a_new_process_takes_a_dead_readers_place_at_the_next_message(make_ring, spawn):
+    ring = make_ring()
+    writer = AsyncWriter(ring)
+    for life in range(3):
+        ring.evict(0)
+        await writer.send(b"missed" * 500, 60)
+        writer.readmit(0)
+        await writer.send(b"life %d" % life, 60)
+        child = spawn(ring, "reader = Reader(ring, 0); print(reader.recv(9).decode()); os._exit(0)")
+        assert child.communicate(timeout=9)[0] == f"life {life}\n"
+
+
+@on_uvloop
 async def test_closing_ends_a_wait_on_either_side(make_ring):
     ring = make_ring(readers=2)
     writer, first, second = AsyncWriter(ring), AsyncReader(ring, 0), AsyncReader(ring, 1)

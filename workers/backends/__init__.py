@@ -26,9 +26,12 @@ def find(name: str) -> type[Backend]:
     return backend
 
 
+def choose(findings: Findings) -> None:
+    findings.spec.backend = findings.spec.backend or default_for(findings.spec.device)
+
+
 def check(findings: Findings) -> None:
-    spec = findings.spec
-    spec.backend = spec.backend or default_for(spec.device)
+    choose(findings)
     # On a device stack that is broken, a backend would only fail less clearly.
     if not findings.problems:
-        find(spec.backend).check(findings)
+        find(findings.spec.backend).check(findings)

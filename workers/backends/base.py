@@ -31,6 +31,9 @@ class Backend(ABC):
     make the same calls in the same order, and must sample the same tokens.
     """
 
+    # Whether `leave` and `rejoin` work. If not, mending the mesh takes a new process.
+    can_rejoin = False
+
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """`spec` is the one from `check`."""
         self.spec = spec
@@ -44,6 +47,13 @@ class Backend(ABC):
         Also sets the spec's dtype if it is empty. Reads no weights and takes no device memory.
         """
 
+    @classmethod  # noqa: B027
+    def preload(cls, spec: Spec) -> None:
+        """Imports what `load` would, in the process that workers are forked from.
+
+        It must touch no device.
+        """
+
     @abstractmethod
     def load(self) -> KvInfo:
         """Loads the weights. Returns the block size, and the most device blocks that fit.
@@ -55,7 +65,18 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, device_blocks: int) -> KvInfo:
-        """Makes the KV cache, with all ids below `device_blocks` usable, and warms up."""
+        """Makes the KV cache, with all ids below `device_blocks` usable, and warms up.
+
+        After `rejoin` it is called again, together with the first call of any new peer.
+        """
+
+    def leave(self) -> None:
+        """Closes the collectives, which frees the peers that wait for this rank in one."""
+        raise NotImplementedError
+
+    def rejoin(self) -> None:
+        """Joins the mesh at `spec.rendezvous`, where peers are in `load` or here. Keeps weights."""
+        raise NotImplementedError
 
     def agree(self, tokens: int) -> bool:
         """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.

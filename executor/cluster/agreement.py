@@ -1,0 +1,61 @@
+"""What the nodes of an instance must have in common. Pure functions."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+from executor.plan import VERSION, Plan
+from stepring.v1 import cluster_pb2, executor_pb2, worker_pb2
+
+# From the messages themselves, so that nobody can change one and forget a version number.
+_MESSAGES = b"".join(m.DESCRIPTOR.serialized_pb for m in (executor_pb2, worker_pb2, cluster_pb2))
+PROTOCOL = f"{VERSION}+{hashlib.sha256(_MESSAGES).hexdigest()[:8]}"
+CONFIG = "the model's "
+NOT_THE_MODEL = ("transformers_version", "_name_or_path")
+MAX_NAMED = 4
+MAX_VALUE = 80
+
+
+def facts_of(plan: Plan) -> dict[str, str]:
+    """In the order in which differences are named."""
+    settings, spec = plan.settings, plan.spec
+    config = {key: value for key, value in plan.model.config.items() if key not in NOT_THE_MODEL}
+    facts: dict[str, object] = {
+        "protocol": PROTOCOL,
+        **{CONFIG + key: json.dumps(value, sort_keys=True) for key, value in config.items()},
+        "nodes": settings.nodes,
+        **plan.topology.sizes,
+        "backend": spec.backend,
+        "backend_options": json.dumps(settings.backend_options, sort_keys=True),
+        "device": spec.device,
+        "dtype": spec.dtype,
+        "block_size": spec.block_size or "the default",
+        "max_model_len": spec.max_model_len,
+        "max_step_tokens": spec.limits.max_step_tokens,
+        "max_step_sequences": spec.limits.max_step_sequences,
+    }
+    return {key: str(value) for key, value in facts.items()}
+
+
+def disagreement(
+    ours: Mapping[str, str], our_model: str, our_weights: str, hello: cluster_pb2.Hello
+) -> str:
+    """Names the fields in which a slave differs from the master, with both values."""
+    theirs, node = dict(hello.facts), f"node {hello.node}"
+    if our_weights and hello.weights and theirs == ours:
+        ours = {CONFIG + "weights' fingerprint": our_weights}
+        theirs = dict.fromkeys(ours, hello.weights)
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    if "protocol" in keys:
+        keys = ["protocol"]
+    parts = [
+        f"{key} is {_shown(theirs, key)} on {node} and {_shown(ours, key)} on the master"
+        for key in keys[:MAX_NAMED]
+    ]
+    if any(key.startswith(CONFIG) for key in keys) and hello.model != our_model:
+        parts.insert(0, f"model is {hello.model} on {node} and {our_model} on the master")
+    return "; ".join(parts) + (", and more differs" if keys[MAX_NAMED:] else "")
+
+
+def _shown(facts: Mapping[str, str], key: str) -> str:
+    return facts.get(key, "unset")[:MAX_VALUE]

@@ -1,0 +1,76 @@
+"""Either end of the stream between the master and one slave."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, NoReturn, Protocol, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from executor.tasks import background_tasks
+
+HEARTBEAT_SECONDS = 0.5
+MAX_UNSENT = 1 << 16
+
+Sent = TypeVar("Sent", bound=Message)
+Heard = TypeVar("Heard", bound=Message)
+
+
+class LinkLost(Exception):
+    """The message says how, as a phrase about the other end."""
+
+
+class Wire(Protocol):
+    async def read(self) -> object: ...
+
+    async def write(self, message: Message, /) -> None: ...
+
+
+class Link(Generic[Sent, Heard]):
+    def __init__(self, wire: Wire, heartbeat: Callable[[], Sent], silence: float) -> None:
+        """The link is lost when the other end has said nothing for `silence` seconds."""
+        self._wire = wire
+        self._heartbeat = heartbeat
+        self._silence = silence
+        self._unsent: asyncio.Queue[Sent] = asyncio.Queue(MAX_UNSENT)
+        self._overflowed = False
+
+    def send(self, message: Sent) -> None:
+        # Nothing may follow a message that was dropped.
+        self._overflowed |= self._unsent.full()
+        if not self._overflowed:
+            self._unsent.put_nowait(message)
+
+    def beat(self) -> None:
+        self.send(self._heartbeat())
+
+    async def run(self, hear: Callable[[Heard], None]) -> NoReturn:
+        """Raises LinkLost."""
+        try:
+            async with background_tasks() as spawn:
+                spawn(self._write())
+                spawn(self._keep_beating())
+                while True:
+                    hear(await self.read())
+        except (grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            raise LinkLost("closed its connection") from None
+
+    async def read(self) -> Heard:
+        try:
+            async with asyncio.timeout(self._silence):
+                message = await self._wire.read()
+        except TimeoutError:
+            raise LinkLost(f"has been silent for {self._silence:g} s") from None
+        if not isinstance(message, Message):
+            raise LinkLost("closed its connection")
+        return message  # type: ignore[return-value]
+
+    async def _write(self) -> None:
+        while True:
+            await self._wire.write(await self._unsent.get())
+
+    async def _keep_beating(self) -> None:
+        while not self._overflowed:
+            self.beat()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        raise LinkLost(f"has left {MAX_UNSENT} messages unread")

@@ -1,0 +1,159 @@
+"""A slave: it keeps its own workers, joins the master, and relays calls and replies."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+
+from executor import startup
+from executor.address import Address
+from executor.cluster.agreement import facts_of
+from executor.cluster.link import Link, LinkLost
+from executor.errors import ConfigError, Fault
+from executor.keeper import Keeper
+from executor.lifecycle import Lifecycle, describe
+from executor.node import Node
+from executor.plan import Plan
+from executor.settings import Settings
+from executor.tasks import Spawn
+from stepring.channel import CLIENT_OPTIONS, MAX_MESSAGE_BYTES, async_channel
+from stepring.errors import explain
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.cluster_pb2 import Hello, Loss, MasterMessage, Relayed, SlaveMessage
+from stepring.v1.cluster_pb2_grpc import ClusterStub
+from stepring.v1.worker_pb2 import Reply
+
+REDIAL_SECONDS = 0.25
+# A call is a scheduler's request and a little more.
+OPTIONS = tuple(
+    (dict(CLIENT_OPTIONS) | {"grpc.max_receive_message_length": 2 * MAX_MESSAGE_BYTES}).items()
+)
+
+
+class Slave(Node):
+    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
+        super().__init__(settings, lifecycle)
+        self._master = Address.parse(settings.master or "")
+        self._link: Link[SlaveMessage, MasterMessage] | None = None
+        self._weights = ""
+        self._follows_drain = False
+
+    async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None:
+        spawn(self._fetch_weights(plan))
+        timeout, alone_since = self.settings.load_timeout, time.monotonic()
+        while not self._follows_drain:
+            why = await self._join(plan, keeper)
+            if self._link or not self._weights:
+                self._link, alone_since = None, time.monotonic()
+            if time.monotonic() > alone_since + timeout:
+                raise Fault(f"waited {timeout:g} s for the master at {self._master}: {why}")
+            if self._weights:
+                self._wait(f"waiting for the master at {self._master}: {why}")
+            await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
+        self.lifecycle.over.set()
+
+    async def drain(self) -> None:
+        """Stopped by itself, a slave leaves at once, and the master waits for its return."""
+        if self._follows_drain:
+            await self.lifecycle.over.wait()  # the link's silence is the deadline
+        self.lifecycle.over.set()
+
+    def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None:
+        if self._link:
+            if reply.HasField("standing"):
+                self._link.beat()  # so that the master's status never lags behind its state
+            body = reply.SerializeToString()
+            self._link.send(SlaveMessage(reply=Relayed(mesh=mesh, lane=lane, rank=rank, body=body)))
+
+    def on_loss(self, rank: int, message: str) -> None:
+        if self._link:
+            self._link.beat()
+            self._link.send(SlaveMessage(loss=Loss(rank=rank, message=message)))
+
+    async def _fetch_weights(self, plan: Plan) -> None:
+        self._weights = await startup.fetch_weights(plan, self.progress)
+
+    async def _join(self, plan: Plan, keeper: Keeper) -> str:
+        """One try, and if it succeeds, the link's whole life. Returns why there is none now."""
+        try:
+            slave_ip, master_ip = await _route_to(self._master)
+        except OSError as error:
+            return error.strerror or str(error)
+        # A new channel each time, since the old one may be waiting on a connection that is dead.
+        async with async_channel(str(self._master), self.settings.tls, OPTIONS) as channel:
+            call: Any = ClusterStub(channel).Join()  # type: ignore[call-arg]
+            silence = 2 * self.settings.keepalive
+            link: Link[SlaveMessage, MasterMessage] = Link(call, self._heartbeat, silence)
+            hello = Hello(
+                node=self.settings.node_rank,
+                facts=facts_of(plan),
+                model=self.settings.model,
+                weights=self._weights,
+                status=self.status(),
+                slave_ip=slave_ip,
+                master_ip=master_ip,
+            )
+            try:
+                # If it fails, the read says why.
+                with suppress(grpc.RpcError, asyncio.InvalidStateError):
+                    await asyncio.wait_for(call.write(SlaveMessage(hello=hello)), silence)
+                first = await link.read()
+                self._link = link
+                self._report_losses_since(hello.status)
+                self._hear(keeper, first)
+                await link.run(partial(self._hear, keeper))
+            except TimeoutError:
+                return f"it has not answered in {silence:g} s"
+            except LinkLost as lost:
+                return f"it {lost}"
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    raise ConfigError(
+                        f"the master at {self._master} refused this node: {error.details()}"
+                    ) from None
+                return explain(error)
+
+    def _report_losses_since(self, then: pb.Status) -> None:
+        for before, now in zip(then.workers, self.status().workers, strict=False):
+            if now.state == pb.WORKER_STATE_DEAD != before.state:
+                self.on_loss(now.rank, f"rank {now.rank} died while its node was joining")
+
+    def _heartbeat(self) -> SlaveMessage:
+        return SlaveMessage(heartbeat=self.status())
+
+    def _hear(self, keeper: Keeper, message: MasterMessage) -> None:
+        if message.HasField("call"):
+            keeper.post(message.call.mesh, message.call.lane, message.call.body)
+        elif message.HasField("shutdown"):
+            self._follow(pb.Event(state=pb.STATE_DRAINING, detail=message.shutdown))
+            raise LinkLost("has stopped")
+        else:
+            self._follow(message.heartbeat)
+
+    def _follow(self, event: pb.Event) -> None:
+        if event.state == pb.STATE_DRAINING:
+            self._follows_drain |= self.lifecycle.move(event.state, f"the master {event.detail}")
+        elif event.state == pb.STATE_FAILED or not self.lifecycle.move(
+            event.state, event.detail, event.recovering_groups
+        ):
+            self._wait(f"the master is {describe(event)}")
+
+    def _wait(self, detail: str) -> None:
+        if not self.lifecycle.move(pb.STATE_STARTING, detail):
+            self.lifecycle.move(pb.STATE_RECOVERING, detail)
+
+
+async def _route_to(master: Address) -> tuple[str, str]:
+    """This node's IP address on the way to the master, and the master's."""
+    if master.path:
+        return "127.0.0.1", "127.0.0.1"
+    loop = asyncio.get_running_loop()
+    found = await loop.getaddrinfo(master.host, master.port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    with socket.socket(family, kind) as route:
+        route.connect(address)  # sends nothing
+        return route.getsockname()[0], route.getpeername()[0]

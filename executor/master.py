@@ -1,0 +1,110 @@
+"""Node 0, and so also a daemon that runs alone: it owns the meshes and serves the schedulers."""
+
+import asyncio
+from contextlib import suppress
+
+from executor import startup
+from executor.cluster.roster import Roster
+from executor.commands import Commands
+from executor.group import Group
+from executor.keeper import Keeper
+from executor.lane import CallError
+from executor.lifecycle import Lifecycle
+from executor.mesh import Mesh
+from executor.model import Model
+from executor.node import Node
+from executor.plan import Plan, make_info
+from executor.settings import Settings
+from executor.supervisor import Supervisor
+from executor.tasks import Spawn, background_tasks
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Call, Reply
+
+
+class Master(Node):
+    # From `work` on.
+    _plan: Plan
+    _keeper: Keeper
+    _supervisor: Supervisor
+    commands: Commands
+
+    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
+        super().__init__(settings, lifecycle)
+        self.roster = Roster(settings, lifecycle, self)
+        self.groups: list[Group] = []
+        self.loaded: tuple[Model, pb.Info] | None = None
+        self._meshes: list[Mesh] = []
+
+    async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None:
+        self._plan, self._keeper = plan, keeper
+        for index, ranks in enumerate(plan.topology.meshes):
+            seats = [plan.topology.seats[rank] for rank in ranks]
+            mesh = Mesh(index, seats, self.settings.step_timeout, self._post, self._on_fault)
+            self._meshes.append(mesh)
+            holding = asyncio.Lock()
+            self.groups += [Group(n, mesh, self.lifecycle, holding, spawn) for n in mesh.dp_groups]
+        self._supervisor = Supervisor(plan, self.lifecycle, self._meshes, self.roster, spawn)
+        self.commands = Commands(self._supervisor, self.lifecycle, self.settings, spawn)
+
+        self.roster.expect(plan)
+        self.roster.weights = await startup.fetch_weights(plan, self.progress)
+        self.loaded = plan.model, make_info(plan, await self._supervisor.start())
+        self._supervisor.announce()
+        await asyncio.Future()
+
+    async def drain(self) -> None:
+        """Waits until the schedulers have left, time is up, a second signal comes or a fault."""
+        over = self.lifecycle.over
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout), background_tasks() as spawn:
+                spawn(self._end_when_vacant())
+                await over.wait()
+        over.set()
+        for mesh in self._meshes:
+            mesh.end_epochs(CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self.lifecycle}"))
+        await self.roster.dismiss()
+
+    def status(self) -> pb.Status:
+        status = super().status()
+        status.groups.extend(group.status() for group in self.groups)
+        status.epoch = sum(group.epoch.number for group in self.groups)
+        self.roster.add_to(status)
+        if self.loaded:
+            status.info.CopyFrom(self.loaded[1])
+            status.incidents.extend(self._supervisor.incidents)
+        return status
+
+    def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None:
+        self._meshes[mesh].deliver(lane, rank, reply)
+
+    def on_loss(self, rank: int, message: str) -> None:
+        mesh = self._meshes[self._plan.topology.mesh_of(rank)]
+        mesh.lose([rank], CallError(pb.CODE_UNAVAILABLE, message, [rank]))
+
+    def on_node_joined(self, node: int, living: set[int]) -> None:
+        for mesh in self._meshes:
+            mesh.regain_node(node, living)
+
+    def on_node_lost(self, node: int, message: str) -> None:
+        for mesh in self._meshes:
+            if node in mesh.nodes:
+                mesh.lose_node(node, CallError(pb.CODE_UNAVAILABLE, message))
+
+    def _post(self, mesh: Mesh, lane: str, call: bytes) -> None:
+        for node in mesh.nodes:
+            if node:
+                self.roster.post(node, mesh.index, lane, call)
+            else:
+                self._keeper.post(mesh.index, lane, call)
+
+    def _on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
+        if self.settings.on_fault == "pause" and not self.lifecycle.is_stopping:
+            self._supervisor.record(mesh, error)
+            self.commands.pause_after(error)
+        else:
+            self._supervisor.on_fault(mesh, error, call)
+
+    async def _end_when_vacant(self) -> None:
+        for group in self.groups:
+            await group.vacant.wait()
+        self.lifecycle.over.set()

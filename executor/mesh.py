@@ -1,0 +1,94 @@
+"""A mesh: the ranks that share collectives, and so fail and are mended together."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from executor.lane import CallError, Lane
+from executor.rounds import Rounds
+from executor.topology import Seat
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Call, Failure, Reply
+
+BOOT_ID = secrets.randbits(64)
+# A rank sees a closed connection before its daemon sees the death that closed it.
+CAUSE_DELAY = 0.1
+
+
+class Mesh:
+    def __init__(
+        self,
+        index: int,
+        seats: Sequence[Seat],
+        step_timeout: float,
+        post: Callable[["Mesh", str, bytes], None],
+        on_fault: Callable[["Mesh", CallError, Call | None], None],
+    ) -> None:
+        self.index = index
+        self.seats = seats
+        self.ranks = [seat.rank for seat in seats]
+        self.nodes = sorted({seat.node for seat in seats})
+        self.dp_groups = sorted({seat.dp_group for seat in seats})
+        self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
+        self.is_sound = False
+        self._on_fault = on_fault
+
+        # Ranks without a worker, and among them those whose node is out of reach too.
+        self.absent = dict.fromkeys(self.ranks, CallError(pb.CODE_UNAVAILABLE, "not started"))
+        self.unreachable: dict[int, CallError] = {}
+        self._lanes = {
+            name: Lane(self.ranks, partial(post, self, name), absent)
+            for name, absent in (
+                ("step", self.absent),
+                ("control", self.absent),
+                ("recovery", self.absent),
+                ("keeper", self.unreachable),
+            )
+        }
+        self.steps, self.control, self.recovery, self.keeper = self._lanes.values()
+        leaders = self.ranks[:: len(seats) // len(self.dp_groups)]
+        self.rounds = Rounds(self.steps, leaders, step_timeout, self.on_step_error)
+
+    def deliver(self, lane: str, rank: int, reply: Reply) -> None:
+        if reply.HasField("failure") and reply.failure.kind == Failure.KIND_NETWORK:
+            loop = asyncio.get_running_loop()
+            loop.call_later(CAUSE_DELAY, self._lanes[lane].deliver, rank, reply)
+        else:
+            self._lanes[lane].deliver(rank, reply)
+
+    def lose(self, ranks: Iterable[int], error: CallError) -> None:
+        self.absent.update(dict.fromkeys(ranks, error))
+        if self.end_epochs(error):
+            self._on_fault(self, error, None)
+        for lane in self._lanes.values():
+            lane.give_up_on_absent()
+
+    def lose_node(self, node: int, error: CallError) -> None:
+        ranks = [seat.rank for seat in self.seats if seat.node == node]
+        self.unreachable.update(dict.fromkeys(ranks, error))
+        self.lose(ranks, error)
+
+    def regain_node(self, node: int, living: set[int]) -> None:
+        for seat in self.seats:
+            if seat.node == node:
+                self.unreachable.pop(seat.rank, None)
+                if seat.rank in living:
+                    self.absent.pop(seat.rank, None)
+
+    def on_step_error(self, error: CallError, call: Call) -> None:
+        behind = CallError(pb.CODE_ABORTED, f"a request before this one failed: {error}")
+        if error.code != pb.CODE_RESOURCE_EXHAUSTED and self.end_epochs(behind):
+            self._on_fault(self, error, call)
+
+    def end_epochs(self, error: CallError) -> bool:
+        """Fails the steps in flight, and takes no more. Returns whether the mesh was sound."""
+        if not self.is_sound:
+            return False
+        self.is_sound = False
+        for group, epoch in enumerate(self.epochs):
+            epoch.number += 1
+            self.rounds.drop_queued(group, error)
+        self.steps.fail_all(error)
+        self.control.fail_all(error)
+        return True

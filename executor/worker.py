@@ -1,0 +1,99 @@
+"""One worker process, as its daemon sees it."""
+
+import asyncio
+import os
+import signal
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from executor.child import Child
+from executor.topology import Seat, Topology
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Standing
+
+SAMPLE_SECONDS = 0.3
+STACK_SECONDS = 0.05
+STACK_TRIES = 20
+MAX_STACK_BYTES = 8192
+
+
+@dataclass(eq=False)
+class Worker:
+    seat: Seat
+    process: Child
+    stack_fd: int  # a file that it writes its stacks to on SIGUSR1
+    state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_frozen(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def note(self, standing: Standing) -> None:
+        if standing.intact:
+            self.state = pb.WORKER_STATE_READY
+        elif self.state == pb.WORKER_STATE_READY:
+            self.state = pb.WORKER_STATE_RECOVERING
+
+    def status(self) -> pb.WorkerStatus:
+        return pb.WorkerStatus(
+            rank=self.seat.rank,
+            pid=self.process.pid,
+            state=self.state,
+            device_id=self.seat.device_id,
+            log_lines_lost=self.process.output.lost,
+            node=self.seat.node,
+            dp_group=self.seat.dp_group,
+        )
+
+    async def report(self) -> pb.RankReport:
+        """Tells slow from stuck, and takes its threads' stacks."""
+        with suppress(psutil.NoSuchProcess), ExitStack() as stack:
+            # Its own descriptor closes if it dies meanwhile.
+            stack.callback(os.close, fd := os.dup(self.stack_fd))
+            process = psutil.Process(self.process.pid)
+            process.cpu_percent()
+            await asyncio.sleep(SAMPLE_SECONDS)
+            busy, frozen = process.cpu_percent(), self.is_frozen
+            if frozen:
+                activity = "stuck: a signal has stopped it"
+            elif busy < 5:
+                activity = "stuck or idle: it is using no CPU"
+            else:
+                activity = f"slow: it is using {busy:.0f}% of a core"
+            return pb.RankReport(activity=activity, stack=await self._stack(fd, frozen))
+        return pb.RankReport(activity="dead")
+
+    async def _stack(self, fd: int, frozen: bool) -> str:
+        os.ftruncate(fd, 0)
+        os.lseek(fd, 0, os.SEEK_SET)
+        # It can write only while it runs.
+        self.process.signal(signal.SIGUSR1, signal.SIGCONT)
+        size = 0
+        for _ in range(STACK_TRIES):
+            await asyncio.sleep(STACK_SECONDS)
+            if 0 < size == (size := os.fstat(fd).st_size):
+                break
+        if frozen:
+            self.process.signal(signal.SIGSTOP)
+        # The main thread comes last.
+        text = os.pread(fd, MAX_STACK_BYTES, max(0, size - MAX_STACK_BYTES))
+        return text.decode(errors="replace")
+
+
+def mindie_flags(seat: Seat, topology: Topology, label: str) -> list[str]:
+    flags: dict[str, object] = {
+        "local_rank": seat.local_rank,
+        "local_world_size": len(topology.on_node(seat.node)),
+        "npu_num_per_dp": topology.sizes["tp"] * topology.sizes["cp"],
+        "npu_device_id": seat.device_id,
+        "parent_pid": os.getpid(),
+        "shm_name_prefix": label,
+    }
+    if topology.nodes > 1:
+        flags |= {"global_rank": seat.rank, "global_world_size": len(topology.seats)}
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]

@@ -1,0 +1,28 @@
+"""What the fork server and its workers each do first."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent_pid: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_PDEATHSIG, signal.SIGKILL) != 0:
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    # The parent may have died before the call above.
+    if os.getppid() != parent_pid:
+        sys.exit(f"process {parent_pid} is not this one's parent")
+
+
+def prepare(parent_pid: int) -> None:
+    die_with(parent_pid)
+    # Ignored and blocked signals survive an exec.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable()
+    # Otherwise a torch_npu that cannot load would break `import torch` for every device.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
