@@ -9,12 +9,42 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+MOE_FAMILIES = ("granitemoe", "mixtral", "qwen3_moe")
+
+_MOE_CONFIGS = {
+    "granitemoe": {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "embedding_multiplier": 1.5,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.25,
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+}
 
 
 def smollm2() -> Path:
+    return _download(SMOLLM2)
+
+
+def granite() -> Path:
+    return _download(GRANITE)
+
+
+def _download(name):
     patterns = ["*.json", "*.safetensors"]
-    return Path(snapshot_download(SMOLLM2, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def tiny_checkpoint(folder: Path, family: str, **config) -> Path:
@@ -33,6 +63,7 @@ def tiny_checkpoint(folder: Path, family: str, **config) -> Path:
         "bos_token_id": None,
         "eos_token_id": None,
         "dtype": "float32",
+        **_MOE_CONFIGS.get(family, {}),
     } | config
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -42,10 +73,12 @@ def tiny_checkpoint(folder: Path, family: str, **config) -> Path:
 
 
 def _weights(family, config):
-    random = np.random.default_rng(FAMILIES.index(family))
+    random = np.random.default_rng((FAMILIES + MOE_FAMILIES).index(family))
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    attention_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
+    attention_bias = family not in ("mistral", "mixtral", "qwen2") and config.get(
+        "attention_bias", False
+    )
     mlp_bias = family == "llama" and config.get("mlp_bias", False)
     weights = {}
 
@@ -57,6 +90,28 @@ def _weights(family, config):
     def norm(name, size):
         weights[f"{name}.weight"] = random.normal(1, 0.2, size)
 
+    def mlp(name, width, gate="gate_proj", up="up_proj", down="down_proj"):
+        linear(f"{name}.{gate}", width, hidden, mlp_bias)
+        linear(f"{name}.{up}", width, hidden, mlp_bias)
+        linear(f"{name}.{down}", hidden, width, mlp_bias, gain=2)
+
+    def experts(layer):
+        """Under the names that each family has on the hub."""
+        count = config.get("num_experts") or config["num_local_experts"]
+        block = f"{layer}.mlp" if family == "qwen3_moe" else f"{layer}.block_sparse_moe"
+        router = "router.layer" if family == "granitemoe" else "gate"
+        linear(f"{block}.{router}", count, hidden, gain=2)
+        if family == "granitemoe":
+            for name, shape in ("input", (2 * inner, hidden)), ("output", (hidden, inner)):
+                stacked = random.normal(0, 1.3 / shape[1] ** 0.5, (count, *shape))
+                weights[f"{block}.{name}_linear.weight"] = stacked
+        elif family == "mixtral":
+            for expert in range(count):
+                mlp(f"{block}.experts.{expert}", inner, "w1", "w3", "w2")
+        else:
+            for expert in range(count):
+                mlp(f"{block}.experts.{expert}", config["moe_intermediate_size"])
+
     linear("model.embed_tokens", config["vocab_size"], hidden, gain=2)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
@@ -67,12 +122,14 @@ def _weights(family, config):
             bias = attention_bias or family == "qwen2"
             linear(f"{layer}.self_attn.{name}_proj", size, hidden, bias, gain=1.4)
         linear(f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
-        if family == "qwen3":
+        if family in ("qwen3", "qwen3_moe"):
             norm(f"{layer}.self_attn.q_norm", head)
             norm(f"{layer}.self_attn.k_norm", head)
-        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias, gain=2)
+        off_step = (index + 1) % config.get("decoder_sparse_step", 1)
+        if family in FAMILIES or off_step or index in config.get("mlp_only_layers", ()):
+            mlp(f"{layer}.mlp", inner)
+        else:
+            experts(layer)
     norm("model.norm", hidden)
     if not config.get("tie_word_embeddings"):
         linear("lm_head", config["vocab_size"], hidden, gain=2)

@@ -12,7 +12,10 @@ near_ties: list[float] = []
 
 class Reference:
     def __init__(self, model_dir):
-        self.model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32).eval()
+        # The default kernel for experts takes only some widths.
+        self.model = AutoModelForCausalLM.from_pretrained(
+            model_dir, dtype=torch.float32, experts_implementation="eager"
+        ).eval()
         self.model.generation_config = GenerationConfig()
 
     @torch.no_grad()

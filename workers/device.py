@@ -56,11 +56,11 @@ def _cuda_problems(device_ids: Sequence[int]) -> list[str]:
     ]
 
 
-def select(device: str, device_id: int) -> torch.device:
-    """Makes the device this process's own."""
+def select(device: str, device_id: int, local_workers: int = 1) -> torch.device:
+    """Makes the device this process's own. Of the cpu, it takes one worker's share."""
     if device == "cpu":
         if not os.environ.get("OMP_NUM_THREADS"):
-            torch.set_num_threads(memory.usable_cores())
+            torch.set_num_threads(memory.usable_cores(workers=local_workers))
         # oneDNN and torch each keep a kernel for every batch size that they meet. At their default
         # of 1024 that holds gigabytes of heap, and making a kernel anew takes about a millisecond.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

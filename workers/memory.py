@@ -9,6 +9,8 @@ import psutil
 
 SELF = Path("/proc/self")
 
+_NODE_CORES = len(os.sched_getaffinity(0))  # before this worker is bound to its part of them
+
 # The limit's file, the usage's file and the prefix in memory.stat, in cgroup v2 and in v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -43,9 +45,13 @@ def cpu_quota(process: Path = SELF) -> float:
     return cores
 
 
-def usable_cores(process: Path = SELF) -> int:
-    """Rounded down, because threads that outrun the quota are all stopped until its next period."""
-    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota(process))))
+def usable_cores(process: Path = SELF, workers: int = 1) -> int:
+    """For one of the node's `workers`, whether or not they are bound to cores of their own.
+
+    Rounded down, because threads that outrun the quota are all stopped until its next period.
+    """
+    share = min(_NODE_CORES, cpu_quota(process)) / workers
+    return max(1, int(min(len(os.sched_getaffinity(0)), share)))
 
 
 def format_bytes(count: float) -> str:

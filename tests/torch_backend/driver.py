@@ -22,7 +22,7 @@ def check(model_dir, **settings):
 def unloaded(model_dir, local_workers=1, **settings):
     findings = check(model_dir, **settings)
     assert not findings.problems
-    return TorchBackend(findings.spec, Placement(0, local_workers, 0, local_workers, 0))
+    return TorchBackend(findings.spec, Placement(0, 1, 0, local_workers, 0))
 
 
 def start(model_dir, kv_blocks=128, **settings):

@@ -69,12 +69,23 @@ def test_no_limits(tmp_path):
     assert memory.usable_cores(folder) == len(os.sched_getaffinity(0))
 
 
+@pytest.mark.parametrize(
+    ("workers", "bound_to", "quota", "threads"),
+    [(1, 16, 99, 16), (4, 16, 99, 4), (4, 4, 99, 4), (4, 4, 9, 2), (3, 6, 99, 5), (40, 1, 99, 1)],
+)
+def test_workers_share_the_cores(monkeypatch, workers, bound_to, quota, threads):
+    monkeypatch.setattr(memory, "_NODE_CORES", 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to))
+    monkeypatch.setattr(memory, "cpu_quota", lambda _: quota)
+    assert memory.usable_cores(workers=workers) == threads
+
+
 def test_threads_follow_the_usable_cores_unless_set(monkeypatch):
-    monkeypatch.setattr(memory, "usable_cores", lambda: 2)
+    monkeypatch.setattr(memory, "usable_cores", lambda workers: 4 // workers)
     device.select("cpu", 0)
     assert torch.get_num_threads() == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
-    device.select("cpu", 0)
+    device.select("cpu", 0, local_workers=2)
     assert torch.get_num_threads() == 2
 
 

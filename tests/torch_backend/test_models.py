@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.checkpoints import FAMILIES, smollm2, tiny_checkpoint
+from tests.checkpoints import FAMILIES, MOE_FAMILIES, smollm2, tiny_checkpoint
 from tests.reference import TOLERANCE, Reference
 from tests.torch_backend.driver import dense, edit_config, generate, sequence, start
 from workers.backends.torch.config import read_config
@@ -20,7 +20,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 9}
 FIRST_SLIDES = {"layer_types": ["sliding_attention", "full_attention"]}
 
 OPTIONS = {
-    **{family: (family, {}) for family in FAMILIES},
+    **{family: (family, {}) for family in FAMILIES + MOE_FAMILIES},
     "tied": ("llama", {"tie_word_embeddings": True}),
     "attention bias": ("llama", {"attention_bias": True}),
     "qwen3 attention bias": ("qwen3", {"attention_bias": True}),
@@ -49,6 +49,18 @@ OPTIONS = {
     "max_window_layers": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "layer_types": ("qwen3", SLIDING | FIRST_SLIDES),
     "mistral layer_types": ("mistral", {"sliding_window": 9} | FIRST_SLIDES),
+    "granite, tied and biased": (
+        "granitemoe",
+        {"tie_word_embeddings": True, "attention_bias": True},
+    ),
+    "multipliers that llama lacks": ("llama", {"residual_multiplier": 0.5, "logits_scaling": 2}),
+    "mixtral window": ("mixtral", {"sliding_window": 9}),
+    "what mixtral lacks": ("mixtral", {"norm_topk_prob": False, "attention_bias": True}),
+    "one expert a token": ("mixtral", {"num_experts_per_tok": 1}),
+    "raw gates": ("qwen3_moe", {"norm_topk_prob": False}),
+    "mlp_only_layers": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "decoder_sparse_step": ("qwen3_moe", {"decoder_sparse_step": 2, "attention_bias": True}),
+    "a window on every layer": ("qwen3_moe", SLIDING | {"max_window_layers": 28}),
 }
 
 
@@ -97,6 +109,16 @@ def test_sharded_bfloat16_files_as_transformers_saves_them(tmp_path):
     assert_matches(tmp_path, start(tmp_path))
 
 
+@pytest.mark.parametrize("as_on_the_hub", [True, False])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_experts_as_transformers_saves_them(tmp_path, family, as_on_the_hub):
+    model = Reference(tiny_checkpoint(tmp_path / "source", family)).model
+    model.save_pretrained(tmp_path, save_original_format=as_on_the_hub)
+    names = load_file(tmp_path / "model.safetensors")
+    assert any(name.endswith("gate_up_proj") for name in names) != as_on_the_hub
+    assert_matches(tmp_path, start(tmp_path))
+
+
 def test_tied_weights_stored_as_the_head(tmp_path):
     path = tiny_checkpoint(tmp_path, "llama", tie_word_embeddings=True) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -110,7 +132,7 @@ def test_a_stored_head_wins_over_tying(tmp_path):
     assert_matches(tmp_path, start(tmp_path))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + MOE_FAMILIES)
 def test_absent_keys_have_transformers_defaults(tmp_path, family):
     bare = {"model_type": family, "num_attention_heads": 64}
     if family.startswith("qwen"):
@@ -118,13 +140,16 @@ def test_absent_keys_have_transformers_defaults(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps(bare))
     ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
     shared = "vocab_size hidden_size intermediate_size rms_norm_eps tie_word_embeddings"
+    shared += " num_hidden_layers num_local_experts num_experts_per_tok moe_intermediate_size"
+    shared += " norm_topk_prob decoder_sparse_step embedding_multiplier attention_multiplier"
+    shared += " residual_multiplier logits_scaling"
     for key in shared.split():
-        assert getattr(ours, key) == getattr(theirs, key), key
+        assert getattr(ours, key) == getattr(theirs, key, getattr(ours, key)), key
     assert ours.kv_heads == theirs.num_key_value_heads
-    assert ours.head_size == getattr(theirs, "head_dim", 64)
+    assert ours.head_size == (getattr(theirs, "head_dim", None) or theirs.hidden_size // 64)
     assert ours.rope_parameters.rope_theta == theirs.rope_parameters["rope_theta"]
     assert ours.rope_parameters.max_position_embeddings == theirs.max_position_embeddings
-    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 32
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * len(ours.windows)
     window = getattr(theirs, "sliding_window", None)
     assert ours.windows == [window if kind == "sliding_attention" else None for kind in kinds]
 

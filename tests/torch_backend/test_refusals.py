@@ -1,6 +1,7 @@
 """What cannot run is refused with its name, and a remedy."""
 
 import json
+import math
 import re
 
 import pytest
@@ -57,9 +58,38 @@ def test_model_option(folder, config, named):
 
 
 @pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe"}, "Qwen2Moe"),
+        (
+            {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+            "layer_types differ",
+        ),
+    ],
+)
+def test_option_of_a_model_with_experts(tmp_path, config, named):
+    edit_config(tiny_checkpoint(tmp_path, "qwen3_moe"), **config)
+    [problem] = check(tmp_path).problems
+    assert named in problem
+
+
+def test_a_missing_expert(tmp_path):
+    path = tiny_checkpoint(tmp_path, "mixtral") / "model.safetensors"
+    tensors, name = load(path.read_bytes()), "model.layers.1.block_sparse_moe.experts.3.w3.weight"
+    del tensors[name]
+    save_file(tensors, path)
+    with pytest.raises(ConfigError, match=f"{name} is in no weight file"):
+        unloaded(tmp_path).load()
+
+
+@pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"tp": 2}, "--tp"),
+        ({"tp": 5}, "4 attention heads. Lower --tp"),
+        ({"ep": 2}, "0 experts. Lower --ep"),
         ({"backend_options": '{"a": 1}'}, "--backend-options"),
         ({"dtype": "int8"}, "int8"),
     ],
@@ -158,6 +188,19 @@ def test_too_many_blocks_says_how_many_fit(folder, host):
     assert unloaded(folder, kv_blocks=most).load().device_blocks == most
     with pytest.raises(OutOfMemoryError, match=f"lower --kv-blocks to {most}\\b"):
         unloaded(folder, kv_blocks=most + 1).load()
+
+
+def test_kv_bytes_fix_the_cache_or_say_how_many_fit(folder, host):
+    host(GIB)
+    most = unloaded(folder).load()
+    assert unloaded(folder, kv_bytes=5 * most.layout.block_bytes + 1).load().device_blocks == 5
+    with pytest.raises(ConfigError, match=f"takes {most.layout.block_bytes}. Raise --kv-gib"):
+        unloaded(folder, kv_bytes=100).load()
+    with pytest.raises(OutOfMemoryError, match=r"for 1\.00 GiB of KV") as caught:
+        unloaded(folder, kv_bytes=GIB).load()
+    advised = float(re.search(r"lower --kv-gib to ([\d.]+)", str(caught.value))[1])
+    blocks = unloaded(folder, kv_bytes=math.ceil(advised * GIB)).load().device_blocks
+    assert 0 <= most.device_blocks - blocks <= 1
 
 
 @pytest.mark.parametrize(

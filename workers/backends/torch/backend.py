@@ -1,5 +1,6 @@
 """The Backend interface over the built-in model."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -13,10 +14,14 @@ from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
+from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.kv_cache import KvCache, KvShape
 from workers.backends.torch.model import Model, activation_bytes, weight_bytes
+from workers.backends.torch.pools import PoolAttention, PooledBatch
+from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
 from workers.errors import ConfigError
+from workers.groups import Groups
 from workers.sequence import Row, Sampled, Sequence
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -27,20 +32,19 @@ class TorchBackend(Backend):
     @classmethod
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
-        if spec.tp > 1:
-            problems.append(
-                f"the torch backend does not support tensor parallelism (tp {spec.tp}). Use --tp 1"
-            )
         if spec.backend_options not in ("", "{}"):
             problems.append(
                 f"the torch backend takes no options, and got {spec.backend_options}. "
                 "Remove --backend-options"
             )
         try:
-            stored = read_config(Path(spec.model_dir)).dtype
+            config = read_config(Path(spec.model_dir))
         except ConfigError as error:
             problems.append(str(error))
             stored = None
+        else:
+            problems.extend(unsplittable(config, spec))
+            stored = config.dtype
         spec.dtype = spec.dtype or (stored if stored and spec.device != "cpu" else "float32")
         if spec.dtype not in _DTYPES:
             problems.append(
@@ -51,53 +55,87 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def load(self) -> KvInfo:
         spec, model_dir, dtype = self.spec, Path(self.spec.model_dir), _DTYPES[self.spec.dtype]
-        self._device = device.select(spec.device, self.placement.device_id)
+        place = self.placement
+        self._device = device.select(spec.device, place.device_id, place.local_world_size)
+        # First, so that no rank fails while another waits for it, and all measure memory at once.
+        self.groups = Groups(spec, place)
+        self.groups.connect(spec.rendezvous, self._device)
+
         config = read_config(model_dir)
         weights = Weights(model_dir, dtype, self._device)
-        block_size = spec.block_size or _DEFAULT_BLOCK_SIZE
-        self._shape = KvShape(
-            config.num_hidden_layers, block_size, config.kv_heads, config.head_size, dtype
-        )
-        attention = Attention(config.num_attention_heads, self._shape, self._device)
+        shard = Shard.of(config, self.groups)
+        self._attention = self._make_attention(config, shard, dtype)
+        self._windows = set(config.windows)
+        self._dispatcher = Dispatcher(self.groups, self._device)
 
-        budget = self._budget(config, attention)
+        budget = self._budget(config, shard)
         budget.check_swap(memory.available_host_bytes())
-        size = weight_bytes(config, weights)
+        size = weight_bytes(config, weights, shard)
         blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
         print(f"loading {memory.format_bytes(size)} of {spec.dtype} weights", flush=True)
-        self._model = Model(config, weights, attention)
+        self._model = Model(config, weights, shard, self.groups, self._dispatcher)
         if spec.device != "cpu":  # its allocator rounds up
             blocks = budget.blocks(max(size, budget.free - device.memory_info(self._device)[0]))
-        return self._shape.info(blocks)
+        return self._attention.kv.info(blocks)
 
-    def _budget(self, config: ModelConfig, attention: Attention) -> Budget:
-        tokens = self.spec.limits.max_step_tokens
+    def _make_attention(self, config: ModelConfig, shard: Shard, dtype: torch.dtype) -> Attention:
+        pools, scale = self.groups.pools.size, config.attention_scale
+        block_size = math.ceil((self.spec.block_size or _DEFAULT_BLOCK_SIZE) / pools) * pools
+        heads, kv_heads = map(len, shard.heads)
+        kv = KvShape(config.num_hidden_layers, block_size, kv_heads, config.head_size, dtype)
+        if pools == 1:
+            return Attention(heads, kv, self._device, scale)
+        sources = [shard.heads]
+        if self.spec.sp > 1:
+            sources = split_heads(config.num_attention_heads, config.kv_heads, self.spec.sp)
+        return PoolAttention(sources, kv, self.groups, self._device, scale)
+
+    def _budget(self, config: ModelConfig, shard: Shard) -> Budget:
+        kv, tokens = self._attention.kv, self.spec.limits.max_step_tokens
         rows = min(self.spec.limits.max_step_sequences, tokens)
-        layers = activation_bytes(config, tokens)
-        layers += attention.scratch_bytes(tokens, rows, self.spec.max_model_len)
-        logits = rows * config.vocab_size * self._shape.dtype.itemsize
+        layers = activation_bytes(config, shard, self.groups, tokens)
+        layers += self._attention.scratch_bytes(tokens, rows, self.spec.max_model_len)
+        # Logits that come in shards are gathered, and then joined.
+        logits = min(self.groups.dp.size, 3) * rows * config.vocab_size * kv.dtype.itemsize
         # A sum, because an allocator may keep what the layers have freed.
         step = layers + logits + sampling.scratch_bytes(rows, config.vocab_size)
         free, total = device.memory_info(self._device)
         workers = self.placement.local_world_size
-        return Budget(self.spec, free, total, workers, step, self._shape.block_bytes)
+        return Budget(self.spec, free, total, workers, step, kv.block_bytes, kv.pools)
 
     @torch.inference_mode()
     def allocate(self, device_blocks: int) -> KvInfo:
-        self._cache = KvCache(self._shape, device_blocks, self._device)
+        self._cache = KvCache(self._attention.kv, device_blocks, self._device)
         self.forward_dummy()
-        return self._shape.info(device_blocks)
+        return self._attention.kv.info(device_blocks)
+
+    @torch.inference_mode()
+    def agree(self, tokens: int) -> bool:
+        return self._dispatcher.agree(tokens)
 
     @torch.inference_mode()
     def forward(self, rows: list[Row]) -> Sampled:
-        batch = Batch.of(rows, self._shape.block_size, self._device)
-        hidden = self._model.embed(batch.token_ids)
-        self._model.run_layers(hidden, rows, batch, self._cache)
+        batch = (
+            PooledBatch(rows, self._attention, self._windows)
+            if isinstance(self._attention, PoolAttention)
+            else Batch(rows, self._attention, self._windows)
+        )
+        hidden = self._model.embed(batch)
+        self._model.run_layers(hidden, batch, self._cache)
         sequences = [row.sequence for row in rows if row.samples]
         if not sequences:
             return Sampled([])
-        logits = self._model.logits(hidden.index_select(0, batch.sampling))
-        return sampling.sample(logits, sequences)
+        return self._sample(self._model.logits(batch.sampling_rows(hidden)), sequences)
+
+    def _sample(self, logits: Tensor, sequences: list[Sequence]) -> Sampled:
+        """One rank decides for its DP group, since another's hardware may round differently."""
+        group = self.groups.dp
+        decides = group.index == 0
+        sampled = sampling.sample(logits, sequences) if decides else Sampled([0] * len(sequences))
+        if group.size > 1:
+            token_ids = torch.tensor(sampled.token_ids, device=self._device)
+            sampled.token_ids = group.broadcast(token_ids).tolist()
+        return sampled
 
     def forward_dummy(self) -> None:
         nobody = Sequence(

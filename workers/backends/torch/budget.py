@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stepring.v1.worker_pb2 import Spec
-from workers.errors import OutOfMemoryError
+from workers.errors import ConfigError, OutOfMemoryError
 from workers.memory import format_bytes
 
 _RUNTIME_BYTES = 512 << 20  # for what an accelerator's libraries allocate on first use
@@ -16,7 +16,8 @@ class Budget:
     total: int
     local_workers: int
     step: int  # the temporaries of the largest step
-    block: int
+    block: int  # this rank's slice of one
+    pools: int
 
     @property
     def fraction(self) -> float:
@@ -38,10 +39,10 @@ class Budget:
             )
 
     def blocks(self, weights: int) -> int:
-        """The spec's kv_blocks, or else as many as fit beside `weights` bytes."""
+        """What the spec asks for, or else as many as fit beside `weights` bytes."""
         spare = 1  # the dummy batch's
         fitting = min((self.allowed - weights - self.step) // self.block - spare, 2**32 - 1)
-        wanted = self.spec.kv_blocks
+        wanted = self._wanted()
         if fitting >= max(wanted, 1):
             return wanted or fitting
 
@@ -52,12 +53,16 @@ class Budget:
             lacking = "the weights"
             remedies += ["set --dtype bfloat16"] if self.spec.dtype == "float32" else []
             remedies.append("use a smaller model")
-        elif fitting < 1:
+        elif fitting < (self.pools if self.spec.kv_blocks else 1):
             lacking = "a step and one KV block"
             remedies.append("lower --max-step-tokens, --max-step-sequences or --max-model-len")
+        elif self.spec.kv_blocks:
+            lacking = f"{self.spec.kv_blocks} KV blocks, since only {fitting // self.pools} fit"
+            remedies.insert(0, f"lower --kv-blocks to {fitting // self.pools}")
         else:
-            lacking = f"{wanted} KV blocks, since only {fitting} fit"
-            remedies.insert(0, f"lower --kv-blocks to {fitting}")
+            room = fitting * self.block
+            lacking = f"{format_bytes(self.spec.kv_bytes)} of KV, since {format_bytes(room)} fit"
+            remedies.insert(0, f"lower --kv-gib to {room * 10**6 // 2**30 / 10**6}")
         raise OutOfMemoryError(
             f"not enough memory on {self.spec.device} for {lacking}: the weights take "
             f"{format_bytes(weights)}, the largest step {format_bytes(self.step)} and a block "
@@ -65,3 +70,12 @@ class Budget:
             f"{self.fraction:g} gives this worker {format_bytes(self.allowed)}. "
             f"Free some memory, or {', or '.join(remedies)}"
         )
+
+    def _wanted(self) -> int:
+        """kv_blocks counts whole blocks on each device, and a block id names a slice of one."""
+        if 0 < self.spec.kv_bytes < self.block:
+            raise ConfigError(
+                f"--kv-gib gives {self.spec.kv_bytes} bytes, and one KV block takes {self.block}. "
+                "Raise --kv-gib"
+            )
+        return self.spec.kv_blocks * self.pools or self.spec.kv_bytes // self.block

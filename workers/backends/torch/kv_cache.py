@@ -1,4 +1,4 @@
-"""The paged KV cache. Token i of block b lives in slot b * block_size + i of every layer."""
+"""The paged KV cache. In every layer, block b has a run of slots for the tokens of this pool."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,21 @@ from workers.device import buffer
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
-    """Of the layers and heads that this rank holds."""
+    """Of the layers, heads and tokens that this rank holds."""
 
     layers: int
     block_size: int
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    # Token i of a block is in pool i % pools, which divides the block size.
+    pools: int = 1
+    pool: int = 0
+
+    @property
+    def slots(self) -> int:
+        """For each block."""
+        return self.block_size // self.pools
 
     @property
     def slot_bytes(self) -> int:
@@ -26,7 +34,7 @@ class KvShape:
 
     @property
     def block_bytes(self) -> int:
-        return self.layers * self.block_size * self.slot_bytes
+        return self.layers * self.slots * self.slot_bytes
 
     def info(self, device_blocks: int) -> KvInfo:
         layout = KvLayout(
@@ -43,7 +51,7 @@ class KvShape:
 class KvCache:
     def __init__(self, shape: KvShape, device_blocks: int, device: torch.device) -> None:
         self.spare_block = device_blocks  # for dummy batches; no scheduler knows of it
-        size = (shape.layers, device_blocks + 1, shape.block_size * 2 * shape.kv_heads)
+        size = (shape.layers, device_blocks + 1, shape.slots * 2 * shape.kv_heads)
         slots = buffer(device, (*size, shape.head_size), shape.dtype)
         self._blocks = slots.flatten(2)
         # Each is (slots, key heads then value heads, head size). With a token's keys and values

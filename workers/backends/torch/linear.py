@@ -1,4 +1,4 @@
-"""Matrix products with weights, in the fastest form that plain torch has for the device."""
+"""Matrix products in the fastest form that plain torch has for the device, and their glue."""
 
 import torch
 from torch import Tensor
@@ -25,3 +25,15 @@ class Linear:
             rows, self._weight, self._bias, "none", [], ""
         )
         return product
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return functional.silu(gate).mul_(up)
+
+
+def padded(tensor: Tensor, length: int, dim: int = 0) -> Tensor:
+    """Contiguous, with zeros after it up to `length`: a collective needs one shape on all ranks."""
+    if missing := length - tensor.shape[dim]:
+        tensor = functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing))
+    return tensor.contiguous()

@@ -1,36 +1,46 @@
-"""The decoder that Llama, Mistral, Qwen2 and Qwen3 have in common."""
+"""The decoder that all the families have in common, as one rank holds it."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from workers.backends.torch.attention import Attention, Plan
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig
+from workers.backends.torch.dispatch import Dispatcher
+from workers.backends.torch.experts import SparseMlp
 from workers.backends.torch.kv_cache import KvCache
-from workers.backends.torch.linear import Linear
+from workers.backends.torch.linear import swiglu
+from workers.backends.torch.projections import Span, SplitInputs, SplitOutputs
 from workers.backends.torch.rope import Rope, rotate
+from workers.backends.torch.shard import Shard, scaled
+from workers.backends.torch.vocabulary import Vocabulary, matrix_count
 from workers.backends.torch.weights import Weights
-from workers.sequence import Row
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from workers.groups import Group, Groups
 
 
 class Norm:
-    def __init__(self, config: ModelConfig, weight: Tensor) -> None:
-        self._weight, self._epsilon = weight, config.rms_norm_eps
+    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+        self._weight = weights.read(f"{name}.weight", config.hidden_size)
+        self._epsilon = config.rms_norm_eps
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return torch.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
 
 
 class SelfAttention:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        heads, kv_heads, size = config.num_attention_heads, config.kv_heads, config.head_size
-        self._heads, self._kv_heads, self._size = heads, kv_heads, size
-        hidden = config.hidden_size
-        outputs = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
-        self._qkv = _fused(weights, name, hidden, outputs, config.has_qkv_bias)
-        self._out = _fused(weights, name, heads * size, {"o_proj": hidden}, config.has_output_bias)
+    def __init__(
+        self, config: ModelConfig, weights: Weights, shard: Shard, name: str, tp: Group
+    ) -> None:
+        hidden, size = config.hidden_size, config.head_size
+        heads, kv_heads = map(len, shard.heads)
+        self._rotated, self._size = heads + kv_heads, size
+        queries = Span(config.num_attention_heads * size, scaled(shard.heads.queries, size))
+        kv = Span(config.kv_heads * size, scaled(shard.heads.kv, size))
+        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self._qkv = SplitOutputs(weights, outputs, hidden, config.has_qkv_bias)
+        bias = config.has_output_bias
+        self._out = SplitInputs(weights, f"{name}.o_proj", hidden, queries, bias, tp)
         self._epsilon = config.rms_norm_eps
         self._qk_gain = None
         if config.has_qk_norm:
@@ -38,105 +48,118 @@ class SelfAttention:
             self._qk_gain = torch.cat([query.expand(heads, size), key.expand(kv_heads, size)])
 
     def __call__(
-        self, hidden: Tensor, turns: tuple[Tensor, Tensor], slots: Tensor, plan: Plan, cache: Tensor
+        self,
+        hidden: Tensor,
+        turns: tuple[Tensor, Tensor],
+        batch: Batch,
+        window: int | None,
+        cache: Tensor,
     ) -> Tensor:
         qkv = self._qkv(hidden).view(hidden.shape[0], -1, self._size)
-        qk = qkv[:, : self._heads + self._kv_heads]
+        qk = qkv[:, : self._rotated]
         if self._qk_gain is not None:
             qk.copy_(torch.rms_norm(qk, (self._size,), None, self._epsilon) * self._qk_gain)
         rotate(qk, turns)
-        cache.index_copy_(0, slots, qkv[:, self._heads :])
-        return self._out(plan.attend(qkv[:, : self._heads], cache))
+        return self._out(batch.attend(qkv, window, cache))
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.has_mlp_bias
-        self._gate_up = _fused(weights, name, hidden, {"gate_proj": inner, "up_proj": inner}, bias)
-        self._down = _fused(weights, name, inner, {"down_proj": hidden}, bias)
+    def __init__(
+        self, config: ModelConfig, weights: Weights, shard: Shard, name: str, tp: Group
+    ) -> None:
+        hidden, bias = config.hidden_size, config.has_mlp_bias
+        inner = Span(config.intermediate_size, shard.mlp_width)
+        outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self._gate_up = SplitOutputs(weights, outputs, hidden, bias)
+        self._down = SplitInputs(weights, f"{name}.down_proj", hidden, inner, bias, tp)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        gate, up = self._gate_up(hidden).chunk(2, dim=1)
-        return self._down(torch.nn.functional.silu(gate).mul_(up))
+        return self._down(swiglu(self._gate_up(hidden)))
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        shard: Shard,
+        index: int,
+        tp: Group,
+        dispatcher: Dispatcher,
+    ) -> None:
         name = f"model.layers.{index}"
         self.window = config.windows[index]
-        self.attention_norm, self.mlp_norm = (
-            Norm(config, weights.read(f"{name}.{part}_layernorm.weight", config.hidden_size))
-            for part in ("input", "post_attention")
+        self.attention_norm = Norm(config, weights, f"{name}.input_layernorm")
+        self.attention = SelfAttention(config, weights, shard, f"{name}.self_attn", tp)
+        self.mlp_norm = Norm(config, weights, f"{name}.post_attention_layernorm")
+        self.mlp = (
+            SparseMlp(config, weights, shard, name, dispatcher)
+            if index in config.sparse_layers
+            else Mlp(config, weights, shard, f"{name}.mlp", tp)
         )
-        self.attention = SelfAttention(config, weights, f"{name}.self_attn")
-        self.mlp = Mlp(config, weights, f"{name}.mlp")
 
 
 class Model:
-    def __init__(self, config: ModelConfig, weights: Weights, attention: Attention) -> None:
-        self._dtype, self._attention = weights.dtype, attention
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        shard: Shard,
+        groups: Groups,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._config, self._dtype = config, weights.dtype
         self._rope = Rope(config.rope_parameters, config.head_size, weights.device)
         # The head comes first, while there is most room for the copies that loading it takes.
-        embedding, head = _vocabulary_names(config, weights)
-        matrix = weights.read(head, config.vocab_size, config.hidden_size)
-        self._head = Linear(matrix)
-        if embedding != head or weights.device.type == "cpu":  # where the head may be repacked
-            del matrix
-            matrix = weights.read(embedding, config.vocab_size, config.hidden_size, widen=False)
-        self._embedding = matrix
-        self._norm = Norm(config, weights.read("model.norm.weight", config.hidden_size))
+        self._vocabulary = Vocabulary(config, weights, shard.vocabulary, groups.dp)
+        self._norm = Norm(config, weights, "model.norm")
         self._layers = []
         count = config.num_hidden_layers
         for index in range(count):
-            self._layers.append(Layer(config, weights, index))
+            self._layers.append(Layer(config, weights, shard, index, groups.tp, dispatcher))
             if 4 * (index + 1) // count > 4 * index // count:
                 print(f"loaded {index + 1} of {count} layers", flush=True)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embedding.index_select(0, token_ids).to(self._dtype)
+    def embed(self, batch: Batch) -> Tensor:
+        hidden = batch.own(self._vocabulary.embed(batch.token_ids))
+        return _times(hidden, self._config.embedding_multiplier)
 
-    def run_layers(self, hidden: Tensor, rows: list[Row], batch: Batch, kv: KvCache) -> None:
-        """Updates `hidden` in place, and writes the rows' KV."""
-        turns = self._rope.turns(batch.positions, self._dtype)
-        windows = {layer.window for layer in self._layers}
-        plans = {window: Plan(self._attention, rows, window) for window in windows}
+    def run_layers(self, hidden: Tensor, batch: Batch, kv: KvCache) -> None:
+        """Updates `hidden` in place, and writes the batch's KV."""
+        turns = self._rope.turns(batch.own(batch.positions), self._dtype)
+        gain = self._config.residual_multiplier
         for layer, cache in zip(self._layers, kv.layers, strict=True):
             normed = layer.attention_norm(hidden)
-            hidden += layer.attention(normed, turns, batch.slots, plans[layer.window], cache)
-            hidden += layer.mlp(layer.mlp_norm(hidden))
+            hidden.add_(layer.attention(normed, turns, batch, layer.window, cache), alpha=gain)
+            hidden.add_(layer.mlp(layer.mlp_norm(hidden)), alpha=gain)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden))
+        return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
 
 
-def weight_bytes(config: ModelConfig, weights: Weights) -> int:
+def weight_bytes(config: ModelConfig, weights: Weights, shard: Shard) -> int:
     """The most that a Model will hold, known before any tensor is read."""
-    embedding, head = _vocabulary_names(config, weights)
-    twice = embedding == head and weights.device.type == "cpu"
-    elements = weights.element_count() + twice * config.vocab_size * config.hidden_size
-    return elements * weights.dtype.itemsize
+    sparse, layers = len(config.sparse_layers), config.num_hidden_layers
+    rows = matrix_count(config, weights) * len(shard.vocabulary) + 1
+    # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
+    rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
+    rows += (layers - sparse) * 3 * len(shard.mlp_width)
+    rows += sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
+    # Each row may have an element of a bias.
+    return rows * (config.hidden_size + 1) * weights.dtype.itemsize
 
 
-def activation_bytes(config: ModelConfig, tokens: int) -> int:
+def activation_bytes(config: ModelConfig, shard: Shard, groups: Groups, tokens: int) -> int:
     """The most that a layer holds at once. Counted in float32, which norms use in any case."""
-    heads = 8 * config.num_attention_heads + 4 * config.kv_heads
-    widest = max(heads * config.head_size, 3 * config.intermediate_size)
-    return 4 * tokens * (5 * config.hidden_size + widest)
+    hidden, own = config.hidden_size, math.ceil(tokens / groups.cp.size)
+    heads = 8 * len(shard.heads.queries) + 4 * len(shard.heads.kv)
+    widest = own * max(heads * config.head_size, 3 * len(shard.mlp_width))
+    if config.sparse_layers:  # one expert may get every token of every DP group
+        routed = groups.mesh.size * math.ceil(tokens / groups.dp.size)
+        each = 5 * hidden + 3 * len(shard.expert_width) + 8 * config.num_local_experts
+        widest = max(widest, routed * each)
+    return 4 * ((tokens + 4 * own) * hidden + widest)
 
 
-def _vocabulary_names(config: ModelConfig, weights: Weights) -> tuple[str, str]:
-    """Of the embedding and the head. If they are tied, a checkpoint needs only one of them."""
-    if config.tie_word_embeddings and _HEAD not in weights:
-        return _EMBEDDING, _EMBEDDING
-    if config.tie_word_embeddings and _EMBEDDING not in weights:
-        return _HEAD, _HEAD
-    return _EMBEDDING, _HEAD
-
-
-def _fused(weights: Weights, name: str, inputs: int, outputs: dict[str, int], bias: bool) -> Linear:
-    """One product for projections of the same input, with their outputs side by side."""
-
-    def joined(kind: str, *tail: int) -> Tensor:
-        return torch.cat([weights.read(f"{name}.{p}.{kind}", n, *tail) for p, n in outputs.items()])
-
-    return Linear(joined("weight", inputs), joined("bias") if bias else None)
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor.mul_(factor)

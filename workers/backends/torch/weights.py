@@ -1,6 +1,7 @@
 """Finds a model's safetensors files and reads checked tensors from them."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +41,24 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def element_count(self) -> int:
-        return sum(math.prod(tensor.get_shape()) for _, tensor in self._tensors.values())
+    def first_of(self, names: Sequence[str]) -> str:
+        """The name under which this checkpoint has a tensor."""
+        for name in names:
+            if name in self._tensors:
+                return name
+        raise ConfigError(
+            f"the tensor {' or '.join(names)} is in no weight file of {self._model_dir}. "
+            "Check that config.json belongs to these weights, or download the model again"
+        )
 
-    def read(self, name: str, *shape: int, widen: bool = True) -> Tensor:
-        """A copy on the device. Without `widen`, a tensor stored in fewer bits keeps them."""
-        if name not in self._tensors:
-            raise ConfigError(
-                f"the tensor {name} is in no weight file of {self._model_dir}. "
-                "Check that config.json belongs to these weights, or download the model again"
-            )
-        path, stored = self._tensors[name]
+    def read(
+        self, name: str, *shape: int, part: Sequence[range] = (), widen: bool = True
+    ) -> Tensor:
+        """A copy on the device, of `part` of the leading axes. The rest is not read.
+
+        Without `widen`, a tensor stored in fewer bits keeps them.
+        """
+        path, stored = self._tensors[self.first_of([name])]
         if stored.get_dtype() not in _STORED_TYPES:
             raise ConfigError(
                 f"the tensor {name} in {path} has the type {stored.get_dtype()}, and the torch "
@@ -61,7 +69,7 @@ class Weights:
                 f"the tensor {name} in {path} has the shape {stored.get_shape()}, but config.json "
                 f"implies {list(shape)}. Use the config.json that belongs to these weights"
             )
-        source: Tensor = stored[:]
+        source: Tensor = stored[tuple(slice(axis.start, axis.stop) for axis in part) or slice(None)]
         dtype = self.dtype if widen or source.itemsize >= self.dtype.itemsize else source.dtype
         # Always a copy: the source maps the file, which may be replaced while the model runs.
         tensor = source.to(self.device, dtype, copy=True)

@@ -1,0 +1,47 @@
+"""Brings the tokens of a whole mesh to its experts, and the results back.
+
+Every rank sees every token, and adds the term of the shards that it holds. So no size depends on
+the routing, and DP groups need to agree only once a pass. One rank alone routes a token: ranks
+that round differently could otherwise break a near-tie between experts in different ways.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from workers.backends.torch.linear import padded
+from workers.groups import Groups
+
+
+class Dispatcher:
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self._busiest = 0  # the most tokens that a DP group has in this pass
+
+    def agree(self, tokens: int) -> bool:
+        counts = self._groups.mesh.gather(torch.tensor([tokens], device=self._device))
+        self._busiest = int(counts.max())
+        return self._busiest > 0
+
+    def run(
+        self,
+        hidden: Tensor,
+        route: Callable[[Tensor], Tensor],
+        compute: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """`hidden` and the result are the same on the ranks of a TP group."""
+        tp, ep, etp = self._groups.tp, self._groups.ep, self._groups.etp
+        if tp.size == self._groups.mesh.size:  # every rank has every token already
+            return tp.sum(compute(hidden, tp.broadcast(route(hidden))))
+
+        tokens, width = hidden.shape
+        each = math.ceil(max(tokens / tp.size, self._busiest / self._groups.dp.size))
+        sent = torch.cat([hidden, route(hidden)], dim=1)[tp.index * each :][:each]
+        # Padding has no gate, and so costs no product. EP groups are the ones that cross nodes,
+        # so they get the small end of both trips.
+        everyone = etp.gather(ep.gather(padded(sent, each))).flatten(0, 2)
+        terms = compute(everyone[:, :width], everyone[:, width:])
+        own = ep.sum_scatter(etp.sum_scatter(terms.view(etp.size, ep.size, each, width)))
+        return tp.gather(own).flatten(0, 1)[:tokens]

@@ -1,0 +1,49 @@
+"""The two halves of tensor parallelism: a product split by output feeds one split by input."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workers.backends.torch.linear import Linear
+from workers.backends.torch.weights import Weights
+from workers.groups import Group
+
+
+class Span(NamedTuple):
+    """An axis of a stored matrix, and this rank's part of it."""
+
+    size: int
+    own: range
+
+
+class SplitOutputs(Linear):
+    """One product for projections of the same input, with this rank's outputs side by side."""
+
+    def __init__(self, weights: Weights, outputs: dict[str, Span], inputs: int, bias: bool) -> None:
+        def joined(kind: str, *tail: int) -> Tensor:
+            return torch.cat(
+                [
+                    weights.read(f"{name}.{kind}", span.size, *tail, part=[span.own])
+                    for name, span in outputs.items()
+                ]
+            )
+
+        super().__init__(joined("weight", inputs), joined("bias") if bias else None)
+
+
+class SplitInputs:
+    """Takes this rank's inputs, and gives every rank of the group the whole output."""
+
+    def __init__(
+        self, weights: Weights, name: str, outputs: int, inputs: Span, bias: bool, group: Group
+    ) -> None:
+        part = [range(outputs), inputs.own]
+        self._linear = Linear(
+            weights.read(f"{name}.weight", outputs, inputs.size, part=part),
+            weights.read(f"{name}.bias", outputs) if bias and group.index == 0 else None,
+        )
+        self._group = group
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._group.sum(self._linear(rows))

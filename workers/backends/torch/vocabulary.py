@@ -1,0 +1,56 @@
+"""The embedding and the head, split by token id over the ranks of a DP group."""
+
+import torch
+from torch import Tensor
+
+from workers.backends.torch.config import ModelConfig
+from workers.backends.torch.linear import Linear, padded
+from workers.backends.torch.shard import split
+from workers.backends.torch.weights import Weights
+from workers.groups import Group
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Vocabulary:
+    def __init__(self, config: ModelConfig, weights: Weights, own: range, group: Group) -> None:
+        self._own, self._group, self._dtype = own, group, weights.dtype
+        self._widths = [len(part) for part in split(range(config.vocab_size), group.size)]
+        shape = config.vocab_size, config.hidden_size
+        embedding, head = _names(config, weights)
+        matrix = weights.read(head, *shape, part=[own])
+        self._head = Linear(matrix)
+        if matrix_count(config, weights) == 2:
+            del matrix
+            matrix = weights.read(embedding, *shape, part=[own], widen=False)
+        self._embedding = matrix
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._embedding.index_select(0, token_ids).to(self._dtype)
+        wanted = token_ids - self._own.start
+        held = wanted.clamp(0, len(self._own) - 1)
+        rows = self._embedding.index_select(0, held).to(self._dtype)
+        return self._group.sum(rows.masked_fill_((held != wanted)[:, None], 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._head(hidden)
+        if self._group.size == 1:
+            return logits
+        parts = self._group.gather(padded(logits, self._widths[0], dim=1))
+        return torch.cat([part[:, :n] for part, n in zip(parts, self._widths, strict=True)], dim=1)
+
+
+def matrix_count(config: ModelConfig, weights: Weights) -> int:
+    """Tied matrices are one, except on the cpu, where the head may be repacked."""
+    embedding, head = _names(config, weights)
+    return 1 if embedding == head and weights.device.type != "cpu" else 2
+
+
+def _names(config: ModelConfig, weights: Weights) -> tuple[str, str]:
+    """Of the embedding and the head. If they are tied, a checkpoint needs only one of them."""
+    if config.tie_word_embeddings and _HEAD not in weights:
+        return _EMBEDDING, _EMBEDDING
+    if config.tie_word_embeddings and _EMBEDDING not in weights:
+        return _HEAD, _HEAD
+    return _EMBEDDING, _HEAD
