@@ -27,21 +27,22 @@ CPU = torch.device("cpu")
 KINDS = ("tp", "cp", "dp", "ep", "etp")
 
 
-class InLockstep(TorchBackend):
-    """Agrees with the other DP groups as the runner does."""
+class Started:
+    """A loaded backend that agrees with the other DP groups as the runner does."""
 
-    def step(self, rows):
-        assert self.spec.dp == 1 or self.agree(sum(row.count for row in rows))
-        return super().forward(rows)
-
-    def start(self):
+    def __init__(self, spec, placement):
+        self._backend = TorchBackend(spec, placement)
         self.kv = self.allocate(self.load().device_blocks)
-        self.forward = self.step
-        return self
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def forward(self, rows):
+        assert self.spec.dp == 1 or self.agree(sum(row.count for row in rows))
+        return self._backend.forward(rows)
 
     def idle(self):
         """Until no DP group has work. Returns how many dummy passes that took."""
-        del self.forward
         passes = 0
         while self.spec.dp > 1 and self.agree(0):
             self.forward_dummy()
@@ -55,7 +56,7 @@ def serve(spec, placement, lengths=(1, 2, 7, 33, 70), chunk=30):
     Each DP group has other prompts, and later ones have fewer. Returns each sequence's tokens with
     the logprobs of its last four, and the number of dummy passes.
     """
-    backend = InLockstep(spec, placement).start()
+    backend = Started(spec, placement)
     group, size = placement.rank // (spec.tp * spec.cp), backend.kv.block_size
     rng = random.Random(group)
     free = rng.sample(range(backend.kv.device_blocks), backend.kv.device_blocks)
@@ -73,9 +74,8 @@ def serve(spec, placement, lengths=(1, 2, 7, 33, 70), chunk=30):
         return sequence(prompt, table, id, **options)
 
     def run(sequences, count):
-        for id, entries in generate(
-            backend, sequences, count, lambda: rng.randint(1, chunk)
-        ).items():
+        by_id = generate(backend, sequences, count, lambda: rng.randint(1, chunk))
+        for id, entries in by_id.items():
             logprobs.setdefault(id, []).extend(entries)
 
     soil(free)
@@ -127,11 +127,9 @@ def count_work(spec, placement, length):
 
     count(Weights, "read", "read", lambda result, *_: result.nbytes)
     count(Weights, "read", "read of experts", lambda t, _, name, *s: t.nbytes * ("experts" in name))
-    backend = InLockstep(spec, placement).start()
-    config, weights = (
-        read_config(Path(spec.model_dir)),
-        Weights(Path(spec.model_dir), torch.float32, CPU),
-    )
+    backend = Started(spec, placement)
+    folder = Path(spec.model_dir)
+    config, weights = read_config(folder), Weights(folder, torch.float32, CPU)
     counts["budgeted"] = weight_bytes(config, weights, Shard.of(config, backend.groups))
     for kind in Attention, PoolAttention:
         count(kind, "mix", "keys", lambda _, self, queries, keys, *rest: keys.shape[2])
@@ -141,7 +139,6 @@ def count_work(spec, placement, length):
     backend.idle()
     return counts | {
         "kv bytes": backend.read_blocks(blocks[:-1]).nbytes,
-        "kv heads": backend.kv.layout.kv_heads,
         "block size": backend.kv.block_size,
         "blocks": backend.kv.device_blocks,
     }
@@ -155,7 +152,7 @@ def refusal(spec, placement):
 
 
 def serve_across_a_rebuild(spec, placement):
-    backend = InLockstep(spec, placement).start()
+    backend = Started(spec, placement)
     running = sequence(range(100, 120), [3, 1])
     generate(backend, [running], 3)
     backend.groups.close()
