@@ -98,7 +98,7 @@ class Commands:
         lost = {rank: why for mesh in self._meshes for rank, why in mesh.absent.items()}
         return outcomes | lost
 
-    def _pause(self, why: str, abort: bool) -> Coroutine[None, None, Outcomes]:
+    def _pause(self, why: str, abort: bool) -> Coroutine[Any, Any, Outcomes]:
         """Takes effect at once. The coroutine tells the ranks."""
         self._lifecycle.move(pb.STATE_PAUSED, why)
         self._supervisor.stop_recovering()

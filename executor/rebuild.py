@@ -38,7 +38,7 @@ async def load(mesh: Mesh, settings: Settings, store_ip: str) -> list[KvInfo]:
     await mesh.keeper.call(Call(start=Nothing()), settings.load_timeout)
     rendezvous = f"{mesh.index}-{secrets.token_hex(8)}"
     if len(mesh.nodes) > 1:
-        store = Store(ip=store_ip, port=settings.rendezvous_port)
+        store = Store(ip=store_ip, port=settings.rendezvous_port or 0)
         replies = await mesh.steps.call(Call(host_store=store), settings.load_timeout)
         rendezvous = replies[0].rendezvous
     replies = await mesh.steps.call(Call(load=rendezvous), settings.load_timeout)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from stepring.async_client import AsyncClient, AsyncStepStream
     from stepring.client import Client, StepStream
     from stepring.errors import StepringError
-    from stepring.scheduler.driver import Scheduler
+    from stepring.scheduler.scheduler import Scheduler
     from stepring.scheduler.request import Output
     from stepring.text import TextCodec
     from stepring.tls import Tls
@@ -33,7 +33,7 @@ _HOMES = {
     "Client": "client",
     "Output": "scheduler.request",
     "Sampling": "v1.executor_pb2",
-    "Scheduler": "scheduler.driver",
+    "Scheduler": "scheduler.scheduler",
     "StepStream": "client",
     "StepringError": "errors",
     "TextCodec": "text",

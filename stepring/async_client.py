@@ -1,7 +1,7 @@
 """The asyncio client. It has the blocking client's methods, and belongs to one event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -11,7 +11,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.channel import DEFAULT_ADDRESS, async_channel
 from stepring.errors import StepringError, not_healthy, translated
-from stepring.ledger import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT, Ledger, Message
+from stepring.ledger import (
+    CALL_TIMEOUT,
+    RECOVER_TIMEOUT,
+    RETRY_SECONDS,
+    STEP_TIMEOUT,
+    Ledger,
+    Message,
+)
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
@@ -98,6 +105,26 @@ class AsyncClient:
     async def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
         with self._calling():
             return await self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
+
+    async def events(self) -> AsyncGenerator[pb.Event, None]:
+        """The daemon's state now, and then every change. Keepalives end it if the daemon hangs."""
+        with self._calling():
+            call = self._admin.WatchEvents(pb.WatchEventsRequest())
+            try:
+                async for event in call:
+                    yield event
+            finally:
+                call.cancel()
+
+    async def probe(self, timeout: float = STEP_TIMEOUT) -> None:
+        with self._calling():
+            await self._admin.Probe(pb.ProbeRequest(), timeout=timeout)
+
+    async def recover(
+        self, command: pb.RecoveryCommand.ValueType, timeout: float = RECOVER_TIMEOUT
+    ) -> pb.RecoverResponse:
+        with self._calling():
+            return await self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
 
     async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         with self._calling():

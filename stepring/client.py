@@ -13,7 +13,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.channel import DEFAULT_ADDRESS, blocking_channel
 from stepring.errors import StepringError, not_healthy, translated
-from stepring.ledger import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT, Ledger, Message
+from stepring.ledger import (
+    CALL_TIMEOUT,
+    RECOVER_TIMEOUT,
+    RETRY_SECONDS,
+    STEP_TIMEOUT,
+    Ledger,
+    Message,
+)
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
@@ -105,6 +112,26 @@ class Client:
     def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
         with translated(self.address):
             return self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
+
+    def events(self, timeout: float | None = None) -> Iterator[pb.Event]:
+        """The daemon's state now, and then every change. Keepalives end it if the daemon hangs."""
+        with translated(self.address):
+            call = self._admin.WatchEvents(pb.WatchEventsRequest(), timeout=timeout)
+            try:
+                yield from call
+            finally:
+                call.cancel()
+
+    def probe(self, timeout: float = STEP_TIMEOUT) -> None:
+        """Raises unless every rank can run a forward pass."""
+        with translated(self.address):
+            self._admin.Probe(pb.ProbeRequest(), timeout=timeout)
+
+    def recover(
+        self, command: pb.RecoveryCommand.ValueType, timeout: float = RECOVER_TIMEOUT
+    ) -> pb.RecoverResponse:
+        with translated(self.address):
+            return self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
 
     def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         """`service` is "readiness" or "liveness"."""

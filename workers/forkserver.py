@@ -5,6 +5,7 @@ runs its checks in a child.
 """
 
 import fcntl
+import gc
 import importlib
 import os
 import socket
@@ -44,6 +45,8 @@ class Orders:
             outcome: Outcome = getattr(self, name)(getattr(order, name))
             for fd in self._fds:
                 os.close(fd)
+            # A worker's collections then neither scan nor copy the pages of these modules.
+            gc.freeze()
             # The daemon would take an empty message for the end.
             outcome.findings.SetInParent()
             self._daemon.send(outcome.SerializeToString())

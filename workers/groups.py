@@ -1,6 +1,5 @@
 """A mesh's process groups, and the collectives that gloo, NCCL and HCCL have in common."""
 
-import socket
 from datetime import timedelta
 from urllib.parse import urlsplit
 
@@ -141,7 +140,7 @@ class Groups:
 
 
 def _store(rendezvous: str, mesh: Group) -> Store:
-    """As torch would make it from an init_method, but that would listen on every interface."""
+    """For TCP only a client: `Rendezvous.host` has opened the store."""
     url = urlsplit(rendezvous)
     if url.scheme == "file":
         store = FileStore(rendezvous.removeprefix("file://"), mesh.size)
@@ -149,17 +148,4 @@ def _store(rendezvous: str, mesh: Group) -> Store:
         return store
     if url.scheme != "tcp" or not url.hostname or not url.port:
         raise ConfigError(f"the rendezvous {rendezvous!r} is not file://PATH or tcp://HOST:PORT")
-    hosts = mesh.index == 0
-    listener = _listen(url.hostname, url.port) if hosts else None
-    return TCPStore(url.hostname, url.port, mesh.size, hosts, TIMEOUT, master_listen_fd=listener)
-
-
-def _listen(host: str, port: int) -> int:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family).detach()
-    except OSError as error:
-        raise WorkerError(
-            f"cannot listen for the other ranks on {host} port {port}: {error.strerror}. "
-            "Check that the address is this node's, or change --rendezvous-port"
-        ) from None
+    return TCPStore(url.hostname, url.port, timeout=TIMEOUT)

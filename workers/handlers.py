@@ -1,5 +1,6 @@
 """One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -86,6 +87,7 @@ class Handlers:
         if self._capacity and self._backend.can_rejoin:
             self._joined = False
             self._backend.leave()
+            gc.collect()  # a failed pass's traceback can keep a connection open
         elif self._standing().intact:
             self._runner.reset()
         self._gate.open()

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
-import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stepring.v1.worker_pb2 import Spec, Store
 from workers.errors import ConfigError
@@ -22,7 +22,7 @@ class Rendezvous:
         self._store: object = None
 
     def host(self, where: Store) -> str:
-        """Left to itself, torch would listen on every interface. It reuses this store instead."""
+        """Left to itself, torch would listen on every interface. Ranks use this store instead."""
         self._store = None
         family = socket.AF_INET6 if ":" in where.ip else socket.AF_INET
         try:
@@ -33,7 +33,7 @@ class Rendezvous:
                 "Nodes must reach each other without NAT; or choose another --rendezvous-port"
             ) from None
         port = listener.getsockname()[1]
-        self._store = torch.distributed.TCPStore(
+        self._store = TCPStore(
             where.ip,
             port,
             is_master=True,

@@ -15,6 +15,7 @@ COMMANDS = {
     "health": "exit 0 if a daemon is healthy, and 1 if it is not",
     "status": "show a daemon's state, model and workers",
     "generate": "generate text through a daemon, with the reference scheduler",
+    "recover": "pause, restart or resume a daemon's devices, with MindIE's recovery commands",
 }
 
 

@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import json
+import logging
 import os
 import secrets
 import sys
@@ -12,7 +13,7 @@ import grpc
 import uvloop
 
 from executor.cli.prompts import Prompt, read_prompts
-from executor.cli.target import add_target, ranged
+from executor.cli.target import add_target, ranged, tls_of
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
 
@@ -47,16 +48,28 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     )
     add("--seed", metavar="N", type=ranged(int, 0, 2**64 - 1), help="default: random for each")
     add("--ignore-eos", action="store_true", help="go on past the end of the text")
+    add(
+        "--reconnect-timeout",
+        metavar="S",
+        type=ranged(float, 0, 10**6),
+        default=30,
+        help="seconds to wait for a daemon that has gone away to come back; default 30",
+    )
     add("--json", action="store_true", help="print a JSON line for each input, in order")
     flags = parser.parse_args(arguments)
+    logging.basicConfig(format="stepring generate: %(message)s")
     prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
     return uvloop.run(_generate_all(flags, prompts))
 
 
 async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -> int:
     async with (
-        AsyncClient(flags.target) as client,
-        Scheduler(client, name=f"stepring generate (pid {os.getpid()})") as scheduler,
+        AsyncClient(flags.target, tls_of(flags)) as client,
+        Scheduler(
+            client,
+            name=f"stepring generate (pid {os.getpid()})",
+            reconnect_timeout=flags.reconnect_timeout,
+        ) as scheduler,
         background_tasks() as spawn,
     ):
         needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())

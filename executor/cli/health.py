@@ -2,8 +2,8 @@ import argparse
 from collections.abc import Sequence
 from contextlib import suppress
 
-from executor.cli.target import add_target, ranged
-from stepring import Client, StepringError
+from executor.cli.target import add_target, connect, ranged
+from stepring import StepringError
 from stepring.v1.executor_pb2 import State
 
 TIMEOUT = 2.0
@@ -11,18 +11,22 @@ TIMEOUT = 2.0
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add_target(parser)
-    parser.add_argument("--live", action="store_true", help="ask if it is alive, ready or not")
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--live", action="store_true", help="ask if it is alive, ready or not")
+    depth.add_argument("--deep", action="store_true", help="also run a forward pass on every rank")
     parser.add_argument(
         "--wait", metavar="S", type=ranged(float, 0, 10**6), help="keep asking for S seconds"
     )
     flags = parser.parse_args(arguments)
     service, word = ("liveness", "live") if flags.live else ("readiness", "ready")
 
-    with Client(flags.target) as client:
+    with connect(flags) as client:
         if flags.wait:
             with suppress(StepringError):
                 client.wait_healthy(flags.wait, service)
         if client.is_healthy(service, TIMEOUT):
+            if flags.deep:
+                client.probe()
             print(word)
             return 0
         status = client.status(TIMEOUT)

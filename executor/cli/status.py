@@ -1,22 +1,22 @@
 import argparse
 import json
+import textwrap
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from executor.cli.table import print_pairs, print_table
-from executor.cli.target import add_target
-from stepring import Client
+from executor.cli.target import add_target, connect
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add_target(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     flags = parser.parse_args(arguments)
-    with Client(flags.target) as client:
+    with connect(flags) as client:
         status = _as_dict(client.status())
     if flags.json:
         print(json.dumps(status, indent=2))
@@ -32,6 +32,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
             **info["model"]
         )
         pairs["backend"] = f"{info['backend']} on {info['device']}, {info['model']['dtype']}"
+        sizes = {"dp": info["dp_groups"]} | (info["parallel"] or {})
+        if layout := ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1):
+            pairs["layout"] = layout
         pairs["kv"] = (
             "{device_blocks} blocks of {block_size} tokens, {host_blocks} for swap".format(
                 **info["kv"]
@@ -44,8 +47,22 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
             for group in status["groups"]
         ]
     )
+    if len(status["nodes"]) > 1:
+        print_table(status["nodes"])
     print_table(status["workers"])
+    for incident in status["incidents"]:
+        _print_incident(incident, with_stacks=incident is status["incidents"][-1])
     return 0
+
+
+def _print_incident(incident: dict[str, Any], with_stacks: bool) -> None:
+    when, seconds = datetime.fromtimestamp(incident["time"]), incident["recovery_seconds"]
+    outcome = "not yet mended" if seconds is None else f"mended in {seconds:.1f} s"
+    print(f"\nfault at {when:%F %T}, {outcome}: {incident['cause']}")
+    for report in incident["ranks"]:
+        print("  rank {rank} is {activity}, and {last_step}".format(**report))
+        if with_stacks:
+            print(textwrap.indent(report["stack"].rstrip(), "    "))
 
 
 def _as_dict(message: Message) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from executor.address import Address
+from stepring import Client, Tls
 from stepring.channel import DEFAULT_ADDRESS
 
 Number = TypeVar("Number", int, float)
@@ -19,6 +20,26 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS,
         help=f"the daemon's host:port or unix:PATH (default STEPRING_TARGET, or {DEFAULT_ADDRESS})",
     )
+    for name, what in (
+        ("cert", "this client's PEM certificate, for mutual TLS"),
+        ("key", "the PEM key of --tls-cert"),
+        ("ca", "the PEM certificate of the CA that signed the daemon's"),
+    ):
+        variable = f"STEPRING_TLS_{name.upper()}"
+        parser.add_argument(
+            f"--tls-{name}",
+            metavar="FILE",
+            default=os.environ.get(variable),
+            help=f"{what} (default {variable})",
+        )
+
+
+def tls_of(flags: argparse.Namespace) -> Tls | None:
+    return Tls.from_paths(flags.tls_cert, flags.tls_key, flags.tls_ca)
+
+
+def connect(flags: argparse.Namespace) -> Client:
+    return Client(flags.target, tls_of(flags))
 
 
 def ranged(kind: type[Number], low: float, high: float) -> Callable[[str], Number]:

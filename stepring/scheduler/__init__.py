@@ -1,1 +1,1 @@
-"""The reference scheduler. `blocks` and `planner` do no I/O; `driver` runs them on a stream."""
+"""The reference scheduler. `blocks` and `planner` do no I/O; a `driver` runs them on a stream."""

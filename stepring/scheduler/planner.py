@@ -2,6 +2,9 @@
 
 It plans ahead of results. Workers feed each sampled token back themselves and skip rows whose
 sequence has stopped, so a step can be planned as if all the steps before it had succeeded.
+
+A request may be what kills the workers. So each fault is a strike against all that were running,
+and a request with two strikes is a suspect: it runs alone until it gets further, or strikes out.
 """
 
 import itertools
@@ -10,6 +13,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import grpc
 
 from stepring.errors import StepringError
 from stepring.scheduler.blocks import BlockPool
@@ -20,6 +25,9 @@ REASONS: dict[int, Literal["stop", "length"]] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
 }
+SUSPECT_STRIKES = 2
+# Two, since a recompute gives one token without a decode step.
+TOKENS_TO_CLEAR = 2
 
 
 @dataclass
@@ -28,6 +36,7 @@ class Counters:
     prefix_hit_tokens: int = 0
     preemptions: int = 0
     swaps: int = 0  # preemptions that kept their KV on the host
+    recomputes: int = 0  # requests that lost their KV to a fault
 
 
 class Planner:
@@ -38,23 +47,23 @@ class Planner:
         max_step_tokens: int | None = None,
         iterations: int = 1,
         prefix_caching: bool = True,
+        max_strikes: int = 4,
     ) -> None:
-        limits = info.limits
         self.counters = Counters()
-        self.blocks = BlockPool(info.kv.device_blocks)
-        self.host_blocks = BlockPool(info.kv.host_blocks)
-        self._info = info
-        self._block_size = info.kv.block_size
-        self._max_tokens = min(max_step_tokens or limits.max_step_tokens, limits.max_step_tokens)
-        self._max_running = min(limits.max_step_sequences, self._max_tokens)
-        self._iterations = min(iterations, limits.max_iterations)
+        self.info = info
+        self._wanted_tokens = max_step_tokens
+        self._wanted_iterations = iterations
         self._prefix_caching = prefix_caching
+        self._max_strikes = max_strikes
+        self._suspects: set[int] = set()
+        self._owes_dummy = False
         self._ids = itertools.count(1)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._gone: list[int] = []  # not yet cleaned up
         # For each step in flight, its rows' request ids and how far each will be computed.
         self._in_flight: deque[list[tuple[int, int]]] = deque()
+        self.adopt(info)
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -63,13 +72,43 @@ class Planner:
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
+    def adopt(self, info: pb.Info) -> None:
+        """Starts on a new lease, perhaps of a daemon that was restarted with other settings."""
+        old, new, limits = self.info.model, info.model, info.limits
+        if (old.name, old.vocab_size) != (new.name, new.vocab_size):
+            message = f"the daemon now serves {new.name}, and no longer {old.name}"
+            raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
+        self.info = info
+        self._block_size = info.kv.block_size
+        self._max_tokens = min(
+            self._wanted_tokens or limits.max_step_tokens, limits.max_step_tokens
+        )
+        self._max_running = min(limits.max_step_sequences, self._max_tokens)
+        self._iterations = min(self._wanted_iterations, limits.max_iterations)
+        self._admit_below = math.inf
+        self.lose_kv()
+        room = min(new.max_model_len, info.kv.device_blocks * self._block_size + 1)
+        for request in list(self._waiting.values()):
+            request.digests = []
+            if request.max_length > room:
+                message = f"the daemon now has room for {room} tokens, not {request.max_length}"
+                self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+
+    def admit_no_newer(self) -> None:
+        """Requests that come from now on wait for the next lease."""
+        self._admit_below = min(self._admit_below, next(self._ids))
+
     def add(
         self,
         prompt: Sequence[int],
         sampling: pb.Sampling,
         deliver: Callable[[Output | StepringError], None],
     ) -> int:
-        max_length = length_limit(prompt, sampling, self._info)
+        max_length = length_limit(prompt, sampling, self.info)
         bounded = pb.Sampling()
         bounded.CopyFrom(sampling)
         bounded.max_tokens = max_length - len(prompt)
@@ -78,6 +117,7 @@ class Planner:
         return request.id
 
     def abort(self, request_id: int) -> None:
+        self._suspects.discard(request_id)
         if request := self._waiting.pop(request_id, None):
             self.host_blocks.give_back(request.host_blocks)
         elif request := self._running.get(request_id):
@@ -86,6 +126,15 @@ class Planner:
     def plan(self) -> list[pb.Step | pb.Cleanup]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""
         step, rows = pb.Step(), list[tuple[int, int]]()
+        if self._owes_dummy:
+            # A step that succeeds tells the daemon that it is not in a crash loop.
+            self._owes_dummy, step.dummy = False, True
+            self._in_flight.append(rows)
+            return [step]
+        if self._suspects and self._suspects.isdisjoint(self._running):
+            if self._in_flight:
+                return []
+            self._requeue_running()
         prefilling = any(each.planned < len(each.token_ids) - 1 for each in self._running.values())
         # Extra iterations would keep a prompt waiting.
         step.iterations = 1 if prefilling or self._waiting else self._iterations
@@ -113,8 +162,7 @@ class Planner:
         """Takes the result of the oldest step in flight."""
         for error in result.refused:
             if request := self._running.get(error.sequence_id):
-                self._retire(request)
-                request.deliver(StepringError.from_proto(error))
+                self._fail(request, StepringError.from_proto(error))
         reasons = {each.sequence_id: REASONS[each.reason] for each in result.stopped}
         logprobs: dict[int, list[pb.Logprobs]] = {}
         for entry in result.logprobs:
@@ -126,26 +174,54 @@ class Planner:
             if request := self._running.get(id_):
                 request.token_ids += tokens
                 self._cache_blocks(request, computed=min(end, len(request.token_ids) - 1))
+                if request.strikes and (
+                    len(request.token_ids) >= request.length_at_strike + TOKENS_TO_CLEAR
+                ):
+                    request.strikes = 0
+                    self._suspects.discard(id_)
                 if id_ in reasons:
-                    self._retire(request)
+                    self.abort(id_)
                 if tokens:
                     request.deliver(Output(tokens, logprobs.get(id_, []), reasons.get(id_)))
 
-    def lose_kv(self, error: StepringError) -> None:
-        """A step failed as a whole: fails the running requests, and trusts no block any more."""
-        for request in list(self._running.values()):
-            self._retire(request)
-            request.deliver(error)
+    def lose_kv(self, fault: StepringError | None = None) -> None:
+        """Trusts no block any more. `fault` is given if the running requests may have caused it."""
+        self.counters.recomputes += len(self._running)
+        if fault:
+            for request in list(self._running.values()):
+                self._strike(request, fault)
+        self._requeue_running()
         for request in self._waiting.values():
             request.planned, request.host_blocks = 0, []
         self._in_flight.clear()
-        self.blocks = BlockPool(self.blocks.size)
-        self.host_blocks = BlockPool(self.host_blocks.size)
+        self._gone.clear()
+        self.blocks = BlockPool(self.info.kv.device_blocks)
+        self.host_blocks = BlockPool(self.info.kv.host_blocks)
 
     def fail_all(self, error: StepringError) -> None:
-        self.lose_kv(error)
-        while self._waiting:
-            self._waiting.popitem(last=False)[1].deliver(error)
+        for request in [*self._running.values(), *self._waiting.values()]:
+            self._fail(request, error)
+
+    def _fail(self, request: Request, error: StepringError) -> None:
+        self.abort(request.id)
+        request.deliver(error)
+
+    def _strike(self, request: Request, fault: StepringError) -> None:
+        request.strikes += 1
+        request.length_at_strike = len(request.token_ids)
+        if request.strikes >= self._max_strikes:
+            message = f"the request was running at {request.strikes} faults in a row; the last: "
+            self._fail(request, StepringError(grpc.StatusCode.ABORTED, f"{message}{fault}"))
+            self._owes_dummy = True
+        elif request.strikes >= SUSPECT_STRIKES:
+            self._suspects.add(request.id)
+
+    def _requeue_running(self) -> None:
+        requests = [*self._running.values(), *self._waiting.values()]
+        for request in list(self._running.values()):
+            self._retire(request)
+        requests.sort(key=lambda request: (request.id not in self._suspects, request.id))
+        self._waiting = OrderedDict((request.id, request) for request in requests)
 
     def _add_row(
         self, step: pb.Step, rows: list[tuple[int, int]], request: Request, budget: int
@@ -172,6 +248,8 @@ class Planner:
         if not self._waiting or len(self._running) >= self._max_running:
             return None
         request = next(iter(self._waiting.values()))
+        if request.id >= self._admit_below or (self._suspects and self._running):
+            return None
         length = len(request.token_ids)
         hits = []
         if self._prefix_caching and not request.host_blocks:

@@ -33,6 +33,8 @@ class Request:
     host_blocks: list[int] = field(default_factory=list)  # hold its KV while it is swapped out
     digests: list[bytes] = field(default_factory=list)
     cached_blocks: int = 0  # leading blocks that the prefix cache has been told of
+    strikes: int = 0  # faults in a row that struck while it was running
+    length_at_strike: int = 0
 
     def digests_of(self, blocks: int, block_size: int) -> list[bytes]:
         while (start := len(self.digests) * block_size) < blocks * block_size:

@@ -94,9 +94,10 @@ requests = st.fixed_dictionaries(
     st.integers(1, 4),
     st.integers(1, 20),
     st.integers(1, 5),
+    st.sets(st.integers(0, 20), max_size=3),
 )
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
-    requests, info, depth, max_step_tokens, iterations
+    requests, info, depth, max_step_tokens, iterations, faults
 ):
     planner = Planner(info, max_step_tokens=max_step_tokens, iterations=iterations)
     runner, results = make_runner(info), deque()
@@ -113,7 +114,10 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
                 response = runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
                 assert not response.HasField("error")
                 results.extend([response.result] * response.HasField("result"))
-        if results:
+        if tick in faults:
+            planner.lose_kv(StepringError(None, "a worker died"))
+            runner, results = make_runner(info), deque()
+        elif results:
             planner.apply(results.popleft())
         else:
             assert not len(planner), "it has work, and is waiting for nothing"
@@ -145,7 +149,7 @@ def test_a_block_is_shared_only_after_its_step_has_succeeded():
     assert computed_tokens_of_a_new_request()[1] == 0
     planner.apply(runner.run(pb.RunRequest(step=first)).result)
     assert computed_tokens_of_a_new_request()[1] == 8
-    planner.lose_kv(StepringError(None, "a step failed"))
+    planner.lose_kv()
     assert computed_tokens_of_a_new_request()[1] == 0
 
 
@@ -162,3 +166,44 @@ def test_a_block_is_shared_only_after_its_step_has_succeeded():
 def test_a_request_that_can_never_run_is_refused_at_once(prompt, max_tokens, text):
     with pytest.raises(StepringError, match=text):
         Planner(make_info(4)).add(prompt, pb.Sampling(max_tokens=max_tokens), print)
+
+
+@pytest.mark.parametrize("only_when_decoding", [False, True])
+def test_a_request_that_breaks_every_step_is_failed_alone(only_when_decoding):
+    info, prompts = make_info(16), [[1, 2], [7, 7, 7], [3], [4, 5]]
+    planner, runner, outputs = Planner(info), make_runner(info), [[] for _ in prompts]
+    ids = [
+        planner.add(prompt, pb.Sampling(max_tokens=12), output.append)
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    faults = 0
+    while messages := planner.plan():
+        *cleanups, step = messages
+        if isinstance(step, pb.Cleanup):
+            break
+        decodes = ids[1] not in [each.id for each in step.new_sequences]
+        if ids[1] in step.sequence_ids and (decodes or not only_when_decoding):
+            faults += 1
+            planner.lose_kv(StepringError(None, "a worker died"))
+            runner = make_runner(info)
+        else:
+            for cleanup in cleanups:
+                runner.run(pb.RunRequest(cleanup=cleanup))
+            planner.apply(runner.run(pb.RunRequest(step=step)).result)
+
+    assert faults == 4
+    assert "4 faults in a row; the last: a worker died" in str(outputs.pop(1)[-1])
+    for prompt, parts in zip(prompts[:1] + prompts[2:], outputs, strict=True):
+        assert [t for part in parts for t in part.token_ids] == expected_output(prompt, 12, None)
+
+
+def test_a_restarted_daemon_with_less_room_or_another_model_is_noticed():
+    planner, outputs = Planner(make_info(16)), []
+    planner.add([1] * 30, pb.Sampling(max_tokens=1), outputs.append)
+    planner.add([1], pb.Sampling(max_tokens=1), outputs.append)
+    planner.adopt(make_info(4))
+    assert (len(planner), str(*outputs)) == (1, "the daemon now has room for 17 tokens, not 31")
+    other = make_info(4)
+    other.model.name = "another"
+    with pytest.raises(StepringError, match="now serves another"):
+        planner.adopt(other)

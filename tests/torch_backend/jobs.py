@@ -22,6 +22,8 @@ from workers.backends.torch.vocabulary import Vocabulary
 from workers.backends.torch.weights import Weights
 from workers.errors import OutOfMemoryError, WorkerError
 from workers.groups import Groups
+from workers.rendezvous import Rendezvous
+from stepring.v1.worker_pb2 import Store
 
 CPU = torch.device("cpu")
 KINDS = ("tp", "cp", "dp", "ep", "etp")
@@ -192,7 +194,10 @@ def rebuild(spec, placement, rendezvous):
         return {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
 
     at_first, rounds = held(), []
+    meeting = Rendezvous(spec, placement.rank)
     for address in rendezvous:
+        if placement.rank == 0 and address.startswith("tcp"):
+            meeting.host(Store(ip="127.0.0.1", port=int(address.rpartition(":")[2])))
         groups.connect(address, CPU)
         handle, addresses = id(groups.ep.handle), listening()
         groups.connect(address, CPU)

@@ -15,6 +15,8 @@ from workers import device
 from workers.backends.base import Placement
 from workers.errors import WorkerError
 from workers.groups import Groups
+from workers.rendezvous import Rendezvous
+from stepring.v1.worker_pb2 import Store
 
 
 @pytest.fixture(scope="module")
@@ -65,4 +67,4 @@ def test_a_rendezvous_that_cannot_work_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(WorkerError, match=f"port {port}.*in use.*--rendezvous-port"):
-            groups.connect(f"tcp://127.0.0.1:{port}", jobs.CPU)
+            Rendezvous(Spec(), 0).host(Store(ip="127.0.0.1", port=port))

@@ -29,6 +29,9 @@ _DEFAULT_BLOCK_SIZE = 16
 
 
 class TorchBackend(Backend):
+    can_rejoin = True
+    _cache: KvCache  # from `allocate` on
+
     @classmethod
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
@@ -105,9 +108,20 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def allocate(self, device_blocks: int) -> KvInfo:
-        self._cache = KvCache(self._attention.kv, device_blocks, self._device)
+        if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
+            vars(self).pop("_cache", None)  # there is no room for two
+            self._cache = KvCache(self._attention.kv, device_blocks, self._device)
+        if self.spec.dp > 1:
+            self.agree(1)
         self.forward_dummy()
         return self._attention.kv.info(device_blocks)
+
+    def leave(self) -> None:
+        self.groups.close()
+
+    @torch.inference_mode()
+    def rejoin(self) -> None:
+        self.groups.connect(self.spec.rendezvous, self._device)
 
     @torch.inference_mode()
     def agree(self, tokens: int) -> bool:
