@@ -7,10 +7,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from executor.errors import ConfigError
 
 SIZES = ("tp", "dp", "cp", "sp", "ep", "etp")
+MAX_SIZE = 1024
 MAX_WORKERS_ON_A_NODE = 64
 WORLDS_TO_TRY = 16
 
@@ -112,7 +114,7 @@ def make_topology(layout: Layout, shape: Shape | None) -> Topology:
 
 def broken_rules(layout: Layout, shape: Shape | None) -> Iterator[str]:
     tp, world, nodes = layout.tp, layout.world, layout.nodes
-    ranks = f"dp {layout.dp} x cp {layout.cp} x tp {tp} = {world}"
+    ranks = _ranks(layout)
     per_node, spare = divmod(world, nodes)
     if layout.sp not in (1, tp):
         yield f"sp {layout.sp} must be 1 or equal tp, which is {tp}"
@@ -129,31 +131,40 @@ def broken_rules(layout: Layout, shape: Shape | None) -> Iterator[str]:
         yield from _device_rules(layout.device_ids, per_node, world, ranks)
     if shape and 0 < shape.heads < tp:
         yield f"tp {tp} must not pass the model's {shape.heads} attention heads"
+    yield from _expert_rules(layout, shape)
 
+
+def nearest(layout: Layout, shape: Shape | None) -> Layout | None:
+    """The working layout that changes the fewest sizes, and those by the smallest factor."""
+    ranked = sorted(_candidates(layout, shape), key=partial(_distance, layout, shape))
+    return next((each for each in ranked if not any(broken_rules(each, shape))), None)
+
+
+def _expert_rules(layout: Layout, shape: Shape | None) -> Iterator[str]:
     ep, etp = _expert_sizes(layout, shape)
     if not _has_experts(layout, shape):
         if ep * etp > 1:
             yield f"ep {ep} and etp {etp} must both be 1, since the model has no experts"
-    elif ep * etp != world:
-        yield f"ep {ep} x etp {etp} must equal the number of ranks ({ranks})"
+    elif ep * etp != layout.world:
+        yield f"ep {ep} x etp {etp} must equal the number of ranks ({_ranks(layout)})"
     elif shape and ep > shape.experts:
         yield f"ep {ep} must not pass the model's {shape.experts} experts"
     elif shape and 0 < shape.expert_width < etp:
         yield f"etp {etp} must not pass an expert's width of {shape.expert_width}"
 
 
-def nearest(layout: Layout, shape: Shape | None) -> Layout | None:
-    """The working layout that changes the fewest sizes, and those by the smallest factor."""
+def _distance(layout: Layout, shape: Shape | None, other: Layout) -> tuple[float, ...]:
+    """Among equals, one with as many ranks wins, and then one that keeps what the user chose."""
     filled = dict(zip(("ep", "etp"), _expert_sizes(layout, shape), strict=True))
+    changed = _changes(layout, other)
+    factors = (new / filled.get(name, getattr(layout, name)) for name, new in changed.items())
+    stretch = round(sum(abs(math.log(each)) for each in factors), 6)
+    chosen = sum((getattr(layout, name) or 1) > 1 for name in changed)
+    return len(changed), stretch, other.world != layout.world, chosen
 
-    def distance(other: Layout) -> tuple[int, float, int]:
-        changed = _changes(layout, other)
-        factors = (new / filled.get(name, getattr(layout, name)) for name, new in changed.items())
-        chosen = sum((getattr(layout, name) or 1) > 1 for name in changed)
-        return len(changed), round(sum(abs(math.log(each)) for each in factors), 6), chosen
 
-    ranked = sorted(_candidates(layout), key=distance)
-    return next((each for each in ranked if not any(broken_rules(each, shape))), None)
+def _ranks(layout: Layout) -> str:
+    return f"dp {layout.dp} x cp {layout.cp} x tp {layout.tp} = {layout.world}"
 
 
 def _device_rules(ids: Ranks | None, per_node: int, world: int, ranks: str) -> Iterator[str]:
@@ -179,19 +190,33 @@ def _expert_sizes(layout: Layout, shape: Shape | None) -> tuple[int, int]:
     return ep, layout.etp or max(1, layout.world // ep)
 
 
-def _candidates(layout: Layout) -> Iterator[Layout]:
+def _candidates(layout: Layout, shape: Shape | None) -> Iterator[Layout]:
     every = range(layout.nodes, layout.nodes * MAX_WORKERS_ON_A_NODE + 1, layout.nodes)
-    worlds = {*sorted(every, key=lambda world: abs(world - layout.world))[:WORLDS_TO_TRY]}
+    near = sorted(every, key=lambda world: abs(world - layout.world))[:WORLDS_TO_TRY]
+    worlds = {*near, layout.nodes}
     if ids := layout.device_ids:
         worlds = {len(ids), len(ids) * layout.nodes}
     for world in sorted(worlds & set(every)):
-        splits = [(ep, world // ep) for ep in _divisors(world)] + [(1, 1)]
-        # A size that the user left unset stays so, if that can work.
-        experts = splits + [(layout.ep and ep, layout.etp and etp) for ep, etp in splits]
+        if (base := _with_nearest_experts(layout, shape, world)) is None:
+            continue
         for tp in _divisors(world):
-            choices = itertools.product(_divisors(world // tp), {1, tp}, dict.fromkeys(experts))
-            for cp, sp, (ep, etp) in choices:
-                yield replace(layout, tp=tp, dp=world // tp // cp, cp=cp, sp=sp, ep=ep, etp=etp)
+            for cp, sp in itertools.product(_divisors(world // tp), {1, tp}):
+                if max(tp, cp, dp := world // tp // cp) <= MAX_SIZE:
+                    yield replace(base, tp=tp, dp=dp, cp=cp, sp=sp)
+
+
+def _with_nearest_experts(layout: Layout, shape: Shape | None, world: int) -> Layout | None:
+    """The rules for experts depend only on the world, so their sizes are chosen apart."""
+    splits = [(ep, world // ep) for ep in _divisors(world)] + [(1, 1)]
+    # A size that the user left unset stays so, if that can work.
+    experts = splits + [(layout.ep and ep, layout.etp and etp) for ep, etp in splits]
+    options = (
+        replace(layout, tp=world, dp=1, cp=1, ep=ep, etp=etp)
+        for ep, etp in experts
+        if max(ep or 1, etp or 1) <= MAX_SIZE
+    )
+    working = (each for each in options if not any(_expert_rules(each, shape)))
+    return min(working, key=partial(_distance, layout, shape), default=None)
 
 
 def _divisors(number: int) -> list[int]:
