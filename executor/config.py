@@ -1,96 +1,125 @@
-"""Builds the settings from their three sources: a flag beats a variable, which beats the file."""
+"""Builds the settings from their three sources: a flag beats a variable, which beats the files."""
 
 import difflib
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
-
+from executor.draft import Draft, Entry, File, Source, flag_of, read_bytes
 from executor.errors import ConfigError
+from executor.mindie.translate import open_json, translate
 from executor.settings import Settings
+from executor.topology import make_topology
 
 PREFIX = "STEPRING_"
 NOT_SETTINGS = ("STEPRING_CONFIG", "STEPRING_TARGET")
 # Kubernetes gives every pod such variables for each Service, and one may well be named stepring.
 SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_\w+)")
-
-
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    value: object
-    origin: str  # the name as the user wrote it, and where
+# No TOML starts so. The first bytes skipped are those of a byte-order mark and of UTF-16.
+JSON_START = re.compile(rb"(?:[\xef\xbb\xbf\xfe\xff\0\s]|#.*)*+(?:[{/]|\[[\0\s]*\{)")
 
 
 def load_settings(
     flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
 ) -> Settings:
     """Raises a ConfigError with every problem, each under the name that the user gave."""
-    file = file or environ.get("STEPRING_CONFIG")
-    entries = [
-        *(_from_file(Path(file)) if file else ()),
-        *_from_environ(environ),
-        *(Entry(key, value, flag_of(key)) for key, value in flags.items()),
-    ]
-    winners = {entry.key: entry for entry in entries}
-    try:
-        return Settings.model_validate({key: entry.value for key, entry in winners.items()})
-    except ValidationError as error:
-        problems = [line for each in error.errors() for line in _explain(each, winners)]
-        raise ConfigError(*problems) from None
+    return approve(*read_settings(flags, environ, file))
 
 
-def flag_of(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def read_settings(
+    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
+) -> tuple[Settings, Draft]:
+    """Goes as far as it can. The draft has the problems, and the keys that they have spoiled."""
+    draft = Draft()
+    _offer_environ(draft, environ)
+    for key, value in flags.items():
+        _offer(draft, Entry(key, value, flag_of(key), Source.FLAG))
+    with draft.collecting(*Settings.model_fields):
+        root = None
+        if name := file or environ.get("STEPRING_CONFIG"):
+            path = Path(name)
+            data = read_bytes(path, "--config" if file else "STEPRING_CONFIG")
+            if JSON_START.match(data):
+                root = open_json(draft, path, data)
+            else:
+                _offer_toml(draft, path, data)
+        translate(draft, root, environ)
+    _choose_kv_size(draft)
+
+    values = {key: value for key in draft.entries if (value := draft.value(key)) is not None}
+    if "model" not in values and "model" not in draft.spoiled:
+        draft.problems.append(f"no model is set: give --model, {PREFIX}MODEL or a config file")
+        draft.spoiled.add("model")
+    settings = Settings.model_construct(**{"model": "", **values})
+    draft.problems += map(draft.explain, settings.conflicts(unknown=draft.spoiled))
+    return settings, draft
+
+
+def approve(settings: Settings, draft: Draft) -> Settings:
+    """What `serve` needs beyond `check`: to be one of the nodes."""
+    if problems := [*draft.problems, *filter(None, [draft.stranger])]:
+        raise ConfigError(*problems)
+    if any(entry.translated for entry in draft.entries.values()):
+        # Start-up would find these too, but no longer knows the user's names for the sizes.
+        try:
+            make_topology(settings.layout, None)
+        except ConfigError as error:
+            raise ConfigError(*map(draft.explain, error.problems)) from None
+    return settings
 
 
 def suggestion(word: str, names: Iterable[str]) -> str:
     return f"the nearest is {difflib.get_close_matches(word, list(names), n=1, cutoff=0)[0]}"
 
 
-def _from_file(path: Path) -> Iterator[Entry]:
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    spellings: dict[str, str] = {}
-    for name, value in table.items():
-        key = name.replace("-", "_")
-        if spellings.setdefault(key, name) != name:
-            raise ConfigError(f"{path} has both {spellings[key]} and {name}; keep one")
-        yield Entry(key, value, f"{name} in {path}")
+def _offer(draft: Draft, entry: Entry) -> None:
+    if entry.key in Settings.model_fields:
+        draft.offer(entry)
+        return
+    if entry.source is Source.VARIABLE:
+        variables = [PREFIX + name.upper() for name in Settings.model_fields]
+        hint = suggestion(entry.origin, [*variables, *NOT_SETTINGS])
+    else:
+        hint = suggestion(entry.key.lower(), Settings.model_fields)
+    draft.problems.append(f"{entry.origin} is not a setting; {hint}")
 
 
-def _from_environ(environ: Mapping[str, str]) -> Iterator[Entry]:
+def _offer_environ(draft: Draft, environ: Mapping[str, str]) -> None:
+    if table := environ.get("RANK_TABLE_FILE", "").strip():
+        draft.offer(Entry("rank_table", table, "RANK_TABLE_FILE", Source.VARIABLE))
     in_a_pod = "KUBERNETES_SERVICE_HOST" in environ
     for name, value in environ.items():
         key = name.removeprefix(PREFIX).lower()
         injected = in_a_pod and SERVICE_LINK.fullmatch(name) and key not in Settings.model_fields
         if name.startswith(PREFIX) and value and name not in NOT_SETTINGS and not injected:
-            yield Entry(key, value.strip(), name)
+            _offer(draft, Entry(key, value.strip(), name, Source.VARIABLE))
 
 
-def _explain(error: ErrorDetails, entries: Mapping[str, Entry]) -> list[str]:
-    message = error["msg"].removeprefix("Value error, ")
-    if not error["loc"]:
-        return message.splitlines()
-    key = str(error["loc"][0])
-    if error["type"] == "missing":
-        return [f"no {key} is set: give {flag_of(key)}, {PREFIX}{key.upper()} or a config file"]
-    entry = entries[key]
-    if error["type"] != "extra_forbidden":
-        return [f"{entry.origin}: {message} (got {entry.value!r})"]
-    if entry.origin.startswith(PREFIX):
-        variables = [PREFIX + name.upper() for name in Settings.model_fields]
-        hint = suggestion(entry.origin, [*variables, *NOT_SETTINGS])
-    else:
-        hint = suggestion(key.lower(), Settings.model_fields)
-    return [f"{entry.origin} is not a setting; {hint}"]
+def _offer_toml(draft: Draft, path: Path, data: bytes) -> None:
+    try:
+        table = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    file = File(path, "stepring's TOML", list(table))
+    draft.files.append(file)
+    spellings: dict[str, str] = {}
+    for name, value in table.items():
+        key = name.replace("-", "_")
+        if spellings.setdefault(key, name) != name:
+            raise ConfigError(f"{path} has both {spellings[key]} and {name}; keep one")
+        if key in Settings.model_fields:
+            file.read.add(name)
+        value = value.strip() if isinstance(value, str) else value
+        _offer(draft, Entry(key, value, f"{name} in {path}", Source.FILE, (file, name)))
+
+
+def _choose_kv_size(draft: Draft) -> None:
+    """Two keys say one thing, so the stronger source wins. From the same source, they conflict."""
+    if {"kv_blocks", "kv_gib"} <= draft.entries.keys():
+        rivals = draft.entries["kv_blocks"], draft.entries["kv_gib"]
+        weaker, stronger = sorted(rivals, key=lambda entry: entry.source)
+        if weaker.source < stronger.source:
+            draft.withdraw(weaker.key, by=stronger.origin)

@@ -1,7 +1,7 @@
 """The settings of `serve`. Each is a flag, a TOML key and a STEPRING_* variable."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import fields
 from typing import Annotated, Literal, Self
 
@@ -16,22 +16,26 @@ from pydantic import (
 )
 
 from executor.address import Address
-from executor.topology import Layout
+from executor.topology import MAX_SIZE, Layout
 from stepring import StepringError, Tls
 from stepring.channel import DEFAULT_ADDRESS
 
 INT32_MAX = 2**31 - 1
+MAX_STEP_SEQUENCES = 2048
 
 
-def _split_commas(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
+def split_commas(value: object) -> object:
+    """A list may also be written as "1, 2," or, with one item, as that item."""
+    if isinstance(value, str):
+        return value.strip().removesuffix(",").split(",")
+    return [value] if isinstance(value, int) else value
 
 
 def _parse_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _not_boolean(value: object) -> object:
+def not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
@@ -48,14 +52,13 @@ def _valid_address(text: str) -> str:
     return text
 
 
-Count = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(_not_boolean)]
-Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_not_boolean)]
-Size = Annotated[Count, Field(le=1024)]
-Gibibytes = Annotated[float, Field(ge=0, le=2**20), BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(not_boolean)]
+Index = Annotated[int, Field(ge=0, le=INT32_MAX), BeforeValidator(not_boolean)]
+Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(not_boolean)]
+Size = Annotated[Count, Field(le=MAX_SIZE)]
+Gibibytes = Annotated[float, Field(ge=0, le=2**20), BeforeValidator(not_boolean)]
 AddressText = Annotated[str, AfterValidator(_valid_address)]
-DeviceIds = Annotated[
-    tuple[Annotated[int, Field(ge=0, le=INT32_MAX)], ...], BeforeValidator(_split_commas)
-]
+DeviceIds = Annotated[tuple[Index, ...], Field(min_length=1), BeforeValidator(split_commas)]
 
 
 class Settings(BaseModel):
@@ -103,10 +106,12 @@ class Settings(BaseModel):
     )
 
     nodes: Annotated[Count, Field(le=256)] = Field(1, description="how many nodes run the model")
-    node_rank: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] = Field(
-        0, description="which of them this is; 0 is the master"
-    )
+    node_rank: Index = Field(0, description="which of them this is; 0 is the master")
     master: AddressText | None = Field(None, description="the master's --listen, for a slave")
+    rank_table: str | None = Field(
+        None,
+        description="MindIE's rank table, for the nodes and devices; by default RANK_TABLE_FILE",
+    )
     rendezvous_port: Annotated[Count, Field(le=65535)] | None = Field(
         None, description="where ranks on different nodes meet; by default any free port"
     )
@@ -120,9 +125,11 @@ class Settings(BaseModel):
     kv_gib: Annotated[Gibibytes, Field(gt=0)] | None = Field(
         None, description="GiB of KV on each device, instead of --kv-blocks"
     )
-    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        None,
-        description="share of memory to use; by default 0.9 of a device, or half of free RAM",
+    memory_fraction: Annotated[float, Field(gt=0, le=1), BeforeValidator(not_boolean)] | None = (
+        Field(
+            None,
+            description="share of memory to use; by default 0.9 of a device, or half of free RAM",
+        )
     )
     swap_gib: Gibibytes = Field(0, description="GiB of host memory for each worker's swap space")
 
@@ -130,7 +137,7 @@ class Settings(BaseModel):
         None, description="most tokens in a sequence; by default the model's limit"
     )
     max_step_tokens: Count = Field(2048, description="most tokens computed in one step")
-    max_step_sequences: Annotated[Count, Field(le=2048)] = Field(
+    max_step_sequences: Annotated[Count, Field(le=MAX_STEP_SEQUENCES)] = Field(
         256, description="most sequences in one step"
     )
 
@@ -162,12 +169,18 @@ class Settings(BaseModel):
     def layout(self) -> Layout:
         return Layout(**{field.name: getattr(self, field.name) for field in fields(Layout)})
 
+    def conflicts(self, unknown: Set[str] = frozenset()) -> Iterator[str]:
+        """What is wrong between settings. A rule that needs an `unknown` one is left out."""
+        if not unknown & {"insecure", "tls_cert", "tls_key", "tls_ca"}:
+            yield from self._open_doors()
+        if not unknown & {"nodes", "node_rank", "master"}:
+            yield from self._node_problems()
+        if self.kv_blocks and self.kv_gib:
+            yield "kv_blocks and kv_gib both size the KV cache; set only one"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        problems = [*self._open_doors(), *self._node_problems()]
-        if self.kv_blocks and self.kv_gib:
-            problems.append("kv_blocks and kv_gib both size the KV cache; set only one")
-        if problems:
+        if problems := list(self.conflicts()):
             raise ValueError("\n".join(problems))
         return self
 

@@ -1,71 +1,244 @@
+"""Prints the plan as far as it can be known, with every problem. It may run on any machine."""
+
 import argparse
 import json
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import structlog
 import uvloop
 
-from executor.cli.flags import parse_flags, settings_from
-from executor.cli.table import print_pairs, print_table
+from executor import hub
+from executor.cli.flags import draft_from, parse_flags
+from executor.cli.table import print_pairs, print_table, print_wrapped
+from executor.draft import LAYOUT, Draft
 from executor.errors import ConfigError, Fault
-from executor.plan import make_seats
+from executor.model import Model, read_model
 from executor.pool import Pool
 from executor.settings import Settings
 from executor.startup import inspect
+from executor.topology import Topology, make_topology
+from stepring import StepringError
+from stepring.v1.worker_pb2 import Findings, Spec
+
+TLS = {"tls_cert", "tls_key", "tls_ca"}
+SUMMARY = ("model", "architecture", "max_model_len", "backend", "device", "dtype", "listen")
+
+
+@dataclass
+class Inspection:
+    """Each step adds what it learns, and is left out if it lacks what it needs."""
+
+    settings: Settings
+    draft: Draft
+    elsewhere: bool = False  # this machine is not the node that would serve
+    model: Model | None = None
+    topology: Topology | None = None
+    spec: Spec | None = None
+    fault: Fault | None = None
+
+    async def run(self) -> None:
+        self._try_address()
+        self._try_tls()
+        for step in self._read_model, self._lay_out, self._ask_worker:
+            try:
+                await step()
+            except ConfigError as error:
+                self.draft.problems += map(self.draft.explain, error.problems)
+            except Fault as fault:
+                self.fault = fault
+
+    def _try_address(self) -> None:
+        draft, address = self.draft, self.settings.address
+        if draft.stranger:
+            self.elsewhere = True
+            draft.notes.append(f"this is the master's view. `serve` {draft.stranger}")
+        elif "listen" not in draft.spoiled:
+            try:
+                address.ensure_free()
+            except ConfigError as error:
+                self.elsewhere = self.settings.nodes > 1 and not address.is_local
+                if self.elsewhere:
+                    draft.notes.append(f"if this machine is to be the node itself: {error}")
+                else:
+                    draft.problems += map(draft.explain, error.problems)
+            except Fault as in_use:
+                # No problem: it may be the very daemon that these settings are to replace.
+                draft.notes.append(str(in_use))
+
+    def _try_tls(self) -> None:
+        # A set that lacks a file is among the problems already.
+        if all(getattr(self.settings, key) for key in TLS) and (tls := self.settings.tls):
+            try:
+                tls.server_credentials()
+            except StepringError as error:
+                entries = [self.draft.entries[key] for key in sorted(TLS)]
+                named = [each.origin for each in entries if str(each.value) in str(error)]
+                self.draft.problems.append(f"{error} ({'; '.join(named)})" if named else str(error))
+
+    async def _read_model(self) -> None:
+        if "model" in self.draft.spoiled:
+            return
+        name, entry = self.settings.model, self.draft.entries["model"]
+        if (self.elsewhere or entry.translated) and _is_absent_folder(name):
+            self.draft.notes.append(
+                f"{name} ({entry.origin}) is not on this machine, and `serve` needs it. The "
+                "model's limits, its experts, the device and the backend were not checked"
+            )
+        else:
+            self.model = await _read_config(self.settings)
+
+    async def _lay_out(self) -> None:
+        if self.draft.spoiled & {*LAYOUT, "rank_table"}:
+            return
+        layout = self.settings.layout
+        if self.model:
+            self.topology = make_topology(layout, self.model.shape)
+        else:
+            etp = layout.etp or self.draft.etp_if_experts
+            self.topology = make_topology(replace(layout, etp=etp), None)
+
+    async def _ask_worker(self) -> None:
+        settings, draft = self.settings, self.draft
+        if not (self.model and self.topology and settings.node_rank < settings.nodes):
+            return
+        if self.elsewhere:
+            draft.notes.append("the device and the backend can be checked only on a node")
+        elif not draft.spoiled & {"backend", "backend_options", "device", "dtype"}:
+            findings = await _probe(settings, self.model, self.topology)
+            self.spec = findings.spec
+            draft.notes += findings.notes
+            draft.problems += map(draft.explain, findings.problems)
+
+    def report(self) -> dict[str, Any]:
+        """What is not known is None, or empty."""
+        settings, draft, model, topology = self.settings, self.draft, self.model, self.topology
+        chosen = self.spec or settings
+        return {
+            "model": settings.model or None,
+            "architecture": model and model.architecture,
+            "max_model_len": model.max_model_len if model else settings.max_model_len,
+            "backend": chosen.backend or None,
+            "device": chosen.device or None,
+            "dtype": chosen.dtype or None,
+            "listen": None if "listen" in draft.spoiled else settings.listen,
+            "nodes": topology and topology.nodes,
+            "node_rank": None if draft.stranger or not topology else settings.node_rank,
+            "sizes": topology.sizes if topology else {},
+            "lockstep": topology and topology.lockstep,
+            "ranks": [
+                asdict(seat) | ({"host": draft.hosts.get(seat.node)} if draft.hosts else {})
+                for seat in (topology.seats if topology else ())
+            ],
+            "groups": topology.groups if topology else {},
+            "settings": {
+                key: {"value": getattr(settings, key), "from": draft.entries[key].origin}
+                for key in Settings.model_fields
+                if key in settings.model_fields_set and key not in draft.spoiled
+            },
+            "files": [
+                {
+                    "path": str(file.path),
+                    "kind": file.kind,
+                    "used": file.used,
+                    "unused": file.unused,
+                    "overridden": file.overridden,
+                }
+                for file in draft.files
+            ],
+            "notes": draft.notes,
+            "problems": [*draft.problems, *([str(self.fault)] if self.fault else [])],
+        }
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     flags = parse_flags(parser, arguments)
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    try:
-        report = uvloop.run(_report(settings_from(flags)))
-    except ConfigError as error:
-        report = {"problems": error.problems}
-    except Fault as fault:
-        if not flags.json:
-            raise
-        print(json.dumps({"problems": [str(fault)]}, indent=2))
-        return fault.exit_code
-
+    inspection = Inspection(*draft_from(flags))
+    uvloop.run(inspection.run())
+    report = inspection.report()
     if flags.json:
         print(json.dumps(report, indent=2))
-        return ConfigError.exit_code if report["problems"] else 0
-    for note in report.pop("notes", ()):
-        print(f"note: {note}")
-    if problems := report.pop("problems"):
-        raise ConfigError(*problems)
-    ranks = report.pop("ranks")
-    print_pairs({key.replace("_", " "): value for key, value in report.items()})
-    print_table(ranks)
-    return 0
+    else:
+        _print_report(report)
+    if inspection.draft.problems:
+        return ConfigError.exit_code
+    return inspection.fault.exit_code if inspection.fault else 0
 
 
-async def _report(settings: Settings) -> dict[str, Any]:
-    """Only a worker may import torch, so a short-lived one is asked. It loads nothing."""
-    seats = make_seats(settings)
-    pool = Pool(seats[:1], on_loss=lambda _: None)
-    async with pool.running():
-        model, findings = await inspect(settings, pool, progress=lambda _: None)
-    spec, problems, notes = findings.spec, list(findings.problems), list(findings.notes)
+def _is_absent_folder(model: str) -> bool:
     try:
-        settings.address.ensure_free()
-    except ConfigError as error:
-        problems += error.problems
-    except Fault as in_use:
-        # No problem: it may be the very daemon that these settings are to replace.
-        notes.append(str(in_use))
-    return {
-        "model": settings.model,
-        "architecture": model.architecture,
-        "max_model_len": model.max_model_len,
-        "backend": spec.backend,
-        "device": spec.device,
-        "dtype": spec.dtype,
-        "listen": settings.listen,
-        "ranks": [asdict(seat) | {"dp_group": 0} for seat in seats],
-        "notes": notes,
-        "problems": problems,
-    }
+        return model.startswith(("/", ".", "~")) and not Path(model).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False  # reading the model will say why
+
+
+async def _read_config(settings: Settings) -> Model:
+    folder = await hub.fetch(
+        settings.model, hub.CONFIG_FILES, settings.load_timeout, lambda _: None
+    )
+    return read_model(folder, settings.max_model_len)
+
+
+async def _probe(settings: Settings, model: Model, topology: Topology) -> Findings:
+    """Only a worker may import torch, so a short-lived one is asked. It loads nothing."""
+    pool = Pool(list(topology.seats[:1]), on_loss=lambda _: None)
+    async with pool.running():
+        return (await inspect(settings, pool, progress=lambda _: None))[1]
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    """The files come first, so that the plan and the problems end up on the screen."""
+    for file in report["files"]:
+        _print_file(file)
+    if report["files"] and report["settings"]:
+        values = report["settings"].items()
+        print_pairs({key: f"{_plain(each['value'])}  ({each['from']})" for key, each in values})
+        print()
+    if report["ranks"]:
+        _print_plan(report)
+    for note in report["notes"]:
+        print(f"\nnote: {note}")
+    sys.stdout.flush()
+    for problem in report["problems"]:
+        print(f"stepring check: {problem}", file=sys.stderr)
+
+
+def _print_file(file: dict[str, Any]) -> None:
+    print(f"{file['path']}: {file['kind']}")
+    ignored = [key for key in file["unused"] if key not in file["overridden"]]
+    for heading, keys in ("used", file["used"]), ("not used", ignored):
+        if keys:
+            print(f"  {heading}")
+        parts = sorted((key.rpartition(".") for key in keys), key=lambda part: part[0])
+        for parent, members in groupby(parts, key=lambda part: part[0]):
+            print_wrapped([*([f"{parent}:"] if parent else []), *(x[2] for x in members)], indent=4)
+    for key, by in file["overridden"].items():
+        print(f"  {key.rpartition('.')[2]} gives way to {by}")
+    print()
+
+
+def _print_plan(report: dict[str, Any]) -> None:
+    pairs = {key.replace("_", " "): report[key] for key in SUMMARY if report[key]}
+    if report["nodes"] > 1:
+        here = "" if report["node_rank"] is None else f"; this is node {report['node_rank']}"
+        pairs["nodes"] = f"{report['nodes']}{here}"
+    pairs["sizes"] = ", ".join(f"{name} {size}" for name, size in report["sizes"].items())
+    if report["lockstep"]:
+        pairs["lockstep"] = "experts span the DP groups, so all of them enter every forward pass"
+    print_pairs(pairs)
+    print_table([{k: "?" if v is None else v for k, v in r.items()} for r in report["ranks"]])
+    if shown := [kind for kind in report["groups"] if report["sizes"][kind] > 1]:
+        print()
+    for kind in shown:
+        groups = ["{" + _plain(group) + "}" for group in report["groups"][kind]]
+        print_wrapped([f"{kind + ' groups':<11}", *groups])
+
+
+def _plain(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

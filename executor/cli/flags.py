@@ -4,8 +4,10 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from executor.config import flag_of, load_settings, suggestion
+from executor.config import approve, read_settings, suggestion
+from executor.draft import Draft, flag_of
 from executor.errors import ConfigError
+from executor.logs import log, logging_to_stderr
 from executor.settings import Settings
 
 
@@ -13,7 +15,9 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     """A wrong flag is a ConfigError like any other, so that systemd does not try it again."""
     parser.epilog = "Each flag is also a key in the TOML file and a STEPRING_* variable."
     parser.exit_on_error = False
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    parser.add_argument(
+        "--config", metavar="FILE", help="stepring's TOML, or MindIE's config.json or flat map"
+    )
     for key, field in Settings.model_fields.items():
         has_default = not field.is_required() and field.default not in (None, {})
         parser.add_argument(
@@ -34,6 +38,17 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     return flags
 
 
-def settings_from(flags: argparse.Namespace) -> Settings:
+def draft_from(flags: argparse.Namespace) -> tuple[Settings, Draft]:
     given = {key: value for key, value in vars(flags).items() if key in Settings.model_fields}
-    return load_settings(given, os.environ, flags.config)
+    return read_settings(given, os.environ, flags.config)
+
+
+def settings_from(flags: argparse.Namespace) -> Settings:
+    """For `serve`. Logs what a person might not expect, such as a rank table in use."""
+    settings, draft = draft_from(flags)
+    approve(settings, draft)
+    if draft.notes:
+        with logging_to_stderr(settings.log_format):
+            for note in draft.notes:
+                log.warning(note)
+    return settings

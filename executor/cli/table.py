@@ -1,6 +1,9 @@
 """Aligned plain text."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+
+WIDTH = 100
 
 
 def print_pairs(pairs: Mapping[str, object]) -> None:
@@ -12,6 +15,13 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
         print()
         header = [name.replace("_", " ").upper() for name in rows[0]]
         _print_aligned([header, *(row.values() for row in rows)])
+
+
+def print_wrapped(words: Iterable[str], indent: int = 0) -> None:
+    wrapper = textwrap.TextWrapper(
+        WIDTH, " " * indent, " " * (indent + 4), break_long_words=False, break_on_hyphens=False
+    )
+    print(wrapper.fill(" ".join(words)))
 
 
 def _print_aligned(rows: Iterable[Iterable[object]]) -> None:

@@ -26,6 +26,27 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert load_settings({}, {}, str(file)) == Settings(model="m", tp=2, device_ids=(3, 4))
 
 
+@pytest.mark.parametrize("ids", ["3", '"3"', "[3]", '"3,"', '[" 3"]'])
+def test_ways_to_write_one_device(tmp_path, ids):
+    (tmp_path / "a.toml").write_text(f"device_ids = {ids}")
+    assert load_settings({"model": "m"}, {}, str(tmp_path / "a.toml")).device_ids == (3,)
+
+
+def test_the_stronger_source_sizes_the_kv_cache():
+    settings = load_settings({"model": "m", "kv_blocks": "8"}, {"STEPRING_KV_GIB": "1"})
+    assert (settings.kv_blocks, settings.kv_gib) == (8, None)
+    assert "set only one" in problems_of({"kv_blocks": "8", "kv_gib": "1"})
+
+
+def test_a_bad_value_hides_no_other_problem_and_invents_none():
+    problems = problems_of({"dtype": "int3", "listen": "0.0.0.0:1", "nodes": "x", "node_rank": "1"})
+    assert [each.split(":")[0] for each in problems.splitlines()] == [
+        "--dtype",
+        "--nodes",
+        "listen",
+    ]
+
+
 @pytest.mark.parametrize(
     ("content", "text"),
     [
@@ -71,3 +92,11 @@ def test_a_misspelt_flag_is_a_config_error():
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in Settings.model_fields if f"`{key}`" not in manual] == []
+
+
+def test_the_manual_has_every_default():
+    lines = (ROOT / "docs/configuration.md").read_text().splitlines()
+    rows = dict(line.split(" | ")[:2] for line in lines if line.startswith("| `"))
+    for key, field in Settings.model_fields.items():
+        if isinstance(field.default, int | float | str):
+            assert rows[f"| `{key}`"] == f"`{str(field.default).lower()}`", key

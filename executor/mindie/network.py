@@ -1,0 +1,97 @@
+"""Where nodes listen, and how they trust each other."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from executor.address import Address
+from executor.draft import Draft, Entry, Source
+from executor.errors import ConfigError
+from executor.mindie.document import PORT, SWITCH, TEXT, TEXTS, Section
+from stepring.channel import DEFAULT_ADDRESS
+
+MINDIE_PORT = 1120
+TLS = ("tls_cert", "tls_key", "tls_ca")
+WILDCARDS = ("0.0.0.0", "::")
+
+
+def offer_addresses(draft: Draft, section: Section | None, named_by: str) -> None:
+    """Every node listens at its own host on one port, where the slaves also find the master."""
+    port = _port(draft, section)
+    node = draft.value("node_rank") or 0
+    for key, at, source in ("listen", node, Source.DEFAULT), ("master", 0, Source.RANK_TABLE):
+        if at in draft.hosts:
+            address = str(Address(draft.hosts[at], port))
+            origin = f"node {at}'s address in {named_by}"
+            draft.offer(Entry(key, address, origin, source, translated=True))
+
+    listen, master = draft.value("listen"), draft.value("master")
+    if node == 0 and listen and master and not draft.stranger:
+        ours, theirs = Address.parse(listen), Address.parse(master)
+        if ours.port != theirs.port or ours.host not in (theirs.host, *WILDCARDS):
+            draft.notes.append(
+                f"this master listens on {listen}, but its slaves look for it at {master} unless "
+                "they are given --master"
+            )
+
+
+def offer_tls(draft: Draft, section: Section, environ: Mapping[str, str]) -> None:
+    switch = "interNodeTLSEnabled"
+    if draft.value("insecure"):
+        section.override(switch, draft.entries["insecure"].origin)
+    elif all(key in draft.entries for key in TLS):
+        section.override(switch, draft.entries["tls_cert"].origin)
+    elif (enabled := section.get(switch, SWITCH)) is False:
+        _refuse_open_port(draft, section.origin(switch))
+    elif enabled or section.has("interNodeTlsCert"):
+        _offer_files(draft, section, _home(section.file.path, environ))
+
+
+def _port(draft: Draft, section: Section | None) -> int:
+    if section:
+        return section.get("multiNodesInferPort", PORT) or MINDIE_PORT
+    default = Address.parse(DEFAULT_ADDRESS)
+    return Address.parse(draft.value("listen") or DEFAULT_ADDRESS).port or default.port
+
+
+def _refuse_open_port(draft: Draft, switch: str) -> None:
+    """In MindIE the switch opens a port for nodes only. Ours also takes steps and commands."""
+    used = ["listen", "master"] if draft.value("node_rank") else ["listen"]
+    exposed = [text for text in map(draft.value, used) if text and not Address.parse(text).is_local]
+    if exposed and not any(key in draft.entries for key in TLS):
+        raise ConfigError(
+            f"{switch} is off, so anyone who can reach {exposed[0]} could run and control the "
+            "model. On a trusted network, confirm that with --insecure or STEPRING_INSECURE=1; "
+            "otherwise turn it on"
+        )
+
+
+def _offer_files(draft: Draft, section: Section, home: Path) -> None:
+    for name, key in ("interNodeTlsCert", "tls_cert"), ("interNodeTlsPk", "tls_key"):
+        if key in draft.entries:
+            section.override(name, draft.entries[key].origin)
+        else:
+            draft.offer(section.entry(name, key, str(home / section.require(name, TEXT))))
+    name = "interNodeTlsCaFiles"
+    if "tls_ca" in draft.entries:
+        section.override(name, draft.entries["tls_ca"].origin)
+    elif len(files := section.require(name, TEXTS)) == 1:
+        folder = home / (section.get("interNodeTlsCaPath", TEXT) or "")
+        draft.offer(section.entry(name, "tls_ca", str(folder / files[0])))
+    else:
+        raise ConfigError(
+            f"{section.origin(name)} has {len(files)} files, but stepring reads one; put all the "
+            "CA certificates in one PEM file"
+        )
+    if section.content.get("interNodeTlsCrlFiles"):
+        draft.notes.append(
+            f"{section.origin('interNodeTlsCrlFiles')} has no effect: stepring reads no revocation "
+            "lists, and accepts a revoked certificate until it expires"
+        )
+
+
+def _home(config: Path, environ: Mapping[str, str]) -> Path:
+    """Relative paths start at MindIE's installation, which keeps its config.json in conf/."""
+    if installed := environ.get("MIES_INSTALL_PATH"):
+        return Path(installed)
+    folder = config.absolute().parent
+    return folder.parent if folder.name == "conf" else folder
