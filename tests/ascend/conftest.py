@@ -57,7 +57,8 @@ class Machine:
         return file
 
     def check(self, **settings):
-        findings = Findings(spec=Spec(**{"device": "npu", "tp": 1, "device_ids": [0]} | settings))
+        defaults = {"device": "npu", "tp": 1, "dp": 1, "cp": 1, "device_ids": [0]}
+        findings = Findings(spec=Spec(**defaults | settings))
         ascend.check(findings)
         return findings
 

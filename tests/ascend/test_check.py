@@ -118,8 +118,9 @@ def test_hccl_settings_count_with_several_ranks(machine, name, good, bad):
     assert not machine.check(tp=2, device_ids=[0, 1]).problems
     os.environ[name] = bad
     assert not machine.check().problems
-    (problem,) = machine.check(tp=2, device_ids=[0, 1]).problems
-    assert f"{name}={bad}" in problem
+    for size in ("tp", "dp", "cp"):
+        (problem,) = machine.check(**{size: 2}, device_ids=[0, 1]).problems
+        assert f"{name}={bad}" in problem
 
 
 def test_ranks_wait_longer_for_each_other_than_hccl_would(machine):

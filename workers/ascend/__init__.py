@@ -14,6 +14,6 @@ def check(findings: Findings) -> None:
     spec = findings.spec
     findings.problems.extend(devices.problems(spec.device_ids))
     findings.problems.extend(software.problems(with_vllm=software.uses_vllm(spec)))
-    if spec.tp > 1:
+    if spec.dp * spec.cp * spec.tp > 1:
         findings.problems.extend(hccl.problems())
     binding.choose_binder(findings)

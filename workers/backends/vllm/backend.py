@@ -6,7 +6,6 @@ import torch
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling
 from stepring.v1.worker_pb2 import Findings
-from workers import device
 from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import Blocks
@@ -32,8 +31,7 @@ class VllmBackend(Backend):
     def load(self) -> KvInfo:
         weights.verify(self.spec, self.placement)
         environment.prepare(self.spec.device)
-        environment.confine(self.placement)
-        self._device = device.select(self.spec.device, self.placement.device_id)
+        environment.join(self.spec, self.placement)
         # vLLM picks its platform as it is imported, from the environment set up above.
         from workers.backends.vllm.host import Host
 
@@ -53,12 +51,15 @@ class VllmBackend(Backend):
         self._host.settle()
         return kv
 
+    def agree(self, tokens: int) -> bool:
+        return self._host.any_group_has(tokens)
+
     def forward(self, rows: list[Row]) -> Sampled:
         return self._steps.run(rows)
 
     def forward_dummy(self) -> None:
         self._host.worker.execute_dummy_batch()
-        torch.get_device_module(self._device).synchronize()
+        torch.get_device_module(self.spec.device).synchronize()
 
     def release(self, sequence_ids: list[int]) -> None:
         self._steps.release(sequence_ids)

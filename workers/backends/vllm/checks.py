@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from stepring.v1.worker_pb2 import Findings, Spec
-from workers.backends.vllm import environment, options
+from stepring.v1.worker_pb2 import Findings
+from workers.backends.vllm import environment, layout, options
 
 TESTED_RELEASE = "0.23"
 
@@ -23,11 +22,15 @@ def check(findings: Findings) -> None:
             f"vLLM on {spec.device} uses blocks of {forced} tokens, not the {spec.block_size} "
             "of --block-size"
         )
+    if spec.device == "npu" and spec.dtype == "float32":
+        findings.problems.append(
+            "vllm-ascend's attention kernel takes no float32. Use --dtype bfloat16 or float16"
+        )
     if problem := _installation_problem(spec.device):
         findings.problems.append(problem)
     elif chosen := options.chosen(spec):
         findings.problems.extend(options.problems(chosen, _engine_arg_names(spec.device)))
-    findings.problems.extend(_split_problems(spec, config))
+    findings.problems.extend(layout.problems(spec, config))
 
 
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
@@ -67,16 +70,3 @@ def _engine_arg_names(device: str) -> list[str]:
     from vllm.engine.arg_utils import EngineArgs
 
     return [field.name for field in dataclasses.fields(EngineArgs)]
-
-
-def _split_problems(spec: Spec, config: dict[str, Any]) -> Iterator[str]:
-    heads = config.get("num_attention_heads")
-    if not isinstance(heads, int):
-        return
-    kv_heads = config.get("num_key_value_heads") or heads
-    # With more ranks than KV heads, each KV head is copied to several ranks.
-    if heads % spec.tp or (kv_heads % spec.tp and spec.tp % kv_heads):
-        yield (
-            f"vLLM cannot split {heads} attention heads over {kv_heads} KV heads evenly among "
-            f"{spec.tp} ranks. Change --tp"
-        )

@@ -2,6 +2,7 @@
 
 import os
 
+from stepring.v1.worker_pb2 import Spec
 from workers import ascend
 from workers.backends.base import Placement
 
@@ -17,9 +18,14 @@ def prepare(device: str) -> None:
         ascend.hide()
 
 
-def confine(placement: Placement) -> None:
-    """Keeps the ranks of a single node off the network."""
-    if placement.world_size == placement.local_world_size:
+def join(spec: Spec, placement: Placement) -> None:
+    """Tells vLLM this worker's rank, and keeps a mesh that is on one node off the network."""
+    # From this vLLM works out the DP rank, whenever it builds or copies a ParallelConfig.
+    os.environ["RANK"] = str(placement.rank)
+    # These would override a dp of 1.
+    for name in ("VLLM_DP_SIZE", "VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"):
+        os.environ.pop(name, None)
+    if spec.nodes == 1:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -1,5 +1,6 @@
 """Turns what vLLM raises at the start into one sentence."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,13 +27,15 @@ def explained(action: str) -> Iterator[None]:
             ) from error
         if kind == Failure.KIND_OUT_OF_MEMORY:
             raise OutOfMemoryError(
-                f"too little memory to {action}: lower --kv-blocks, --memory-fraction or "
-                f"--max-step-tokens, or raise --tp. vLLM says: {text}"
+                f"too little memory to {action}: lower --kv-blocks, --kv-gib, --memory-fraction "
+                f"or --max-step-tokens, or raise --tp. vLLM says: {text}"
             ) from error
         if kind != Failure.KIND_UNSPECIFIED:
             raise
+        origin = traceback.extract_tb(error.__traceback__)[-1]
         raise ConfigError(
-            f"vLLM cannot {action}; check --model and --backend-options. It says: {text}"
+            f"vLLM cannot {action}; check --model and --backend-options. It says: {text} "
+            f"(at {origin.filename}:{origin.lineno})"
         ) from error
 
 

@@ -6,20 +6,22 @@ import threading
 from typing import Any
 
 import psutil
+import torch
 from vllm import envs
-from vllm.distributed import get_tp_group
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_dp_group, get_tp_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Spec
-from workers import memory, sampling
+from workers import device, memory, sampling
 from workers.backends.base import Placement
-from workers.backends.vllm import options
-from workers.backends.vllm.blocks import RESERVED, Blocks
+from workers.backends.vllm import options, sizing
+from workers.backends.vllm.blocks import Blocks
 from workers.backends.vllm.cache import Cache, refuse_unpaged
-from workers.errors import ConfigError, OutOfMemoryError
+from workers.errors import ConfigError
 
 CPU_MEMORY_FRACTION = 0.9
 # vLLM zeroes its cache, so on the cpu all of it is resident from the start.
@@ -38,30 +40,25 @@ class Host:
         self._placement = placement
         self._config = EngineArgs(**options.engine_args(spec)).create_engine_config()
         refuse_unpaged(self._config.model_config)
+        # Not sooner: the platform has just set variables that a device's allocator reads only once.
+        device.select(spec.device, placement.device_id)
         self._host_bytes_before = memory.available_host_bytes()
         self._resident_before = psutil.Process().memory_info().rss
 
         self.worker = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
-        self.worker.init_worker([self._worker_args()])
-        self.worker.init_device()
-        # Only vLLM's executor uses this queue, and a killed worker would leave it in /dev/shm.
-        get_tp_group().mq_broadcaster = None
+        self._join()
         self.worker.load_model()
         current_platform.update_block_size_for_backend(self._config)
+        if spec.device == "cpu":
+            # Without AVX-512, vLLM's expert layers look for the current config in every pass.
+            self._always = set_current_vllm_config(self._config)
+            self._always.__enter__()
         self._cache = Cache(self._config, self.worker.get_kv_cache_spec())
 
     def measure(self) -> KvInfo:
         spec, kv = self._spec, self._cache.describe()
         room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
-        fit = max(0, room // kv.layout.block_bytes - RESERVED)
-        if fit < (spec.kv_blocks or 1):
-            remedy = "lower --kv-blocks" if fit else "lower --max-step-tokens or --swap-gib"
-            raise OutOfMemoryError(
-                f"{fit} KV blocks of {memory.format_bytes(kv.layout.block_bytes)} fit beside the "
-                f"weights and activations, and at least {spec.kv_blocks or 1} must: {remedy}, "
-                "raise --memory-fraction, or free some memory"
-            )
-        kv.device_blocks = spec.kv_blocks or fit
+        kv.device_blocks = sizing.device_blocks(spec, room, kv.layout.block_bytes)
         return kv
 
     def allocate(self, device_blocks: int) -> tuple[Blocks, KvInfo]:
@@ -80,6 +77,25 @@ class Host:
         gc.collect()
         gc.freeze()
 
+    def any_group_has(self, tokens: int) -> bool:
+        """On the host, so that an idle device stays idle. vLLM's pass exchanges the counts."""
+        total = torch.tensor([tokens])
+        torch.distributed.all_reduce(total, group=get_dp_group().cpu_group)
+        return bool(total)
+
+    def _join(self) -> None:
+        parallel = self._config.parallel_config
+        if self._spec.dp == 1:
+            # DP groups that are worlds of their own must not compile into the same folder.
+            parallel.data_parallel_index = self._placement.local_rank // self._spec.tp
+        self.worker.init_worker([self._worker_args()])
+        self.worker.init_device()
+        # To join, this had to count all DP groups. Elsewhere it is multiplied by their number, and
+        # vllm-ascend would choose its expert kernels for a world that is larger than this one.
+        parallel.world_size = self._spec.tp
+        # Only vLLM's executor uses this queue, and a killed worker would leave it in /dev/shm.
+        get_tp_group().mq_broadcaster = None
+
     def _worker_args(self) -> dict[str, Any]:
         rank, rendezvous = self._placement.rank, self._spec.rendezvous
         if not rendezvous:
@@ -96,7 +112,7 @@ class Host:
             "local_rank": self._placement.device_id,
             "rank": rank,
             "distributed_init_method": rendezvous,
-            "is_driver_worker": rank == 0,
+            "is_driver_worker": rank % self._spec.tp == 0,
             "shared_worker_lock": threading.Lock(),
         }
 
@@ -121,7 +137,8 @@ class Host:
         allowed = int(share * (spec.memory_fraction or CPU_MEMORY_FRACTION))
         loaded = psutil.Process().memory_info().rss - self._resident_before
         room = allowed - loaded - activations - self._sampler_bytes()
-        return room if spec.memory_fraction or spec.kv_blocks else min(room, CPU_DEFAULT_KV_BYTES)
+        chosen = spec.memory_fraction or spec.kv_blocks or spec.kv_bytes
+        return room if chosen else min(room, CPU_DEFAULT_KV_BYTES)
 
     def _sampler_bytes(self) -> int:
         return sampling.scratch_bytes(self._spec.limits.max_step_sequences, self._spec.vocab_size)

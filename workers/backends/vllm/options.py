@@ -14,11 +14,13 @@ _REFUSED = {
     "use --dtype": "dtype",
     "use --max-model-len": "max_model_len",
     "use --block-size": "block_size",
-    "use --kv-blocks": "num_gpu_blocks_override kv_cache_memory_bytes",
+    "use --kv-blocks or --kv-gib": "num_gpu_blocks_override kv_cache_memory_bytes",
     "use --memory-fraction": "gpu_memory_utilization",
     "use --max-step-tokens": "max_num_batched_tokens",
     "use --max-step-sequences": "max_num_seqs",
     "use --tp": "tensor_parallel_size",
+    "use --dp": "data_parallel_size",
+    "use --ep": "enable_expert_parallel",
     "use --swap-gib": "kv_offloading_*",
     "use --bind-cpus": "numa_bind*",
     "stepring starts the workers and joins them itself": (
@@ -96,8 +98,12 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         # vLLM refuses more, and as each row has a token there never are more.
         "max_num_seqs": min(limits.max_step_sequences, limits.max_step_tokens),
         "tensor_parallel_size": spec.tp,
-        # No executor is made, but vLLM's workers look at its name.
-        "distributed_executor_backend": "mp" if spec.tp > 1 else "uni",
+        "data_parallel_size": spec.dp,
+        # Without it, vLLM splits each expert among all ranks.
+        "enable_expert_parallel": spec.ep > 1,
+        # No executor is made. Under this name a worker takes its rank, device and rendezvous as
+        # they are given, and does not expect the other ranks to be on its node.
+        "distributed_executor_backend": "external_launcher",
         "async_scheduling": False,
         "enable_chunked_prefill": True,
         "disable_hybrid_kv_cache_manager": True,
