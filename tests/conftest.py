@@ -14,6 +14,11 @@ from tests.checkpoints import tiny_checkpoint
 def pytest_addoption(parser):
     parser.addoption("--backend", default="torch", help="for tests/conformance: torch or vllm")
     parser.addoption("--device", default="cpu", help="for tests/conformance: cpu, cuda or npu")
+    parser.addoption(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="for tests/conformance: by default float32 on the cpu, and float16 elsewhere",
+    )
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import pytest
 
 from tests.checkpoints import smollm2, tiny_checkpoint
+from tests.conformance.rounding import TOLERANCES, rounded_reference
 from tests.daemon import Daemon, run_daemon
 from tests.reference import Reference
 
 KV_BLOCKS = 24
+# Heads of 128, the size that every accelerator's attention kernels take.
+TINY = {"hidden_size": 512, "head_dim": 128, "max_position_embeddings": 2048}
 MODELS = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 24},
@@ -27,6 +30,7 @@ class Served:
     def __post_init__(self):
         self.info = self.daemon.client.info()
         self.block_size = self.info.kv.block_size
+        self.tolerance = TOLERANCES[self.info.model.dtype]
         self.random = random.Random(0)
 
     def prompt(self, length):
@@ -40,27 +44,40 @@ class Served:
         return [[blocks.pop() for _ in range(count)] for count in counts]
 
 
+@pytest.fixture(scope="package")
+def target(pytestconfig):
+    """The settings that the command line chose."""
+    backend, device, dtype = map(pytestconfig.getoption, ("backend", "device", "dtype"))
+    # Ascend's attention kernels take no float32, and float16 rounds less than bfloat16.
+    dtype = dtype or ("float32" if device == "cpu" else "float16")
+    options = {"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}
+    return {"backend": backend, "device": device, "dtype": dtype, **options}
+
+
 @pytest.fixture(scope="package", params=MODELS)
-def served(request, pytestconfig, tmp_path_factory):
-    name, backend = request.param, pytestconfig.getoption("backend")
+def served(request, target, tmp_path_factory):
+    name = request.param
     folder = (
         smollm2()
         if name == "smollm2"
-        else tiny_checkpoint(
-            tmp_path_factory.mktemp(name), name, max_position_embeddings=2048, **MODELS[name]
-        )
+        else tiny_checkpoint(tmp_path_factory.mktemp(name), name, **TINY, **MODELS[name])
     )
-    with run_daemon(
-        folder,
-        backend=backend,
-        device=pytestconfig.getoption("device"),
-        dtype="float32",
-        kv_blocks=KV_BLOCKS,
-        swap_gib=0.25,
-        max_model_len=2048,
-        **({"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}),
-    ) as daemon:
-        yield Served(daemon, Reference(folder))
+    with (
+        run_daemon(
+            folder, kv_blocks=KV_BLOCKS, swap_gib=0.25, max_model_len=2048, **target
+        ) as daemon,
+        rounded_reference(folder, target["dtype"]) as reference,
+    ):
+        yield Served(daemon, reference)
+
+
+@pytest.fixture(autouse=True)
+def _known_differences(request, served, target):
+    windowed = served.reference.model.config.model_type == "mistral"
+    if windowed and (target["backend"], target["device"]) == ("vllm", "npu"):
+        # It passes the whole window as pre_tokens, which does not count the token itself.
+        reason = "by its source, vllm-ascend 0.23 attends to one token more than the window"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
 @pytest.fixture

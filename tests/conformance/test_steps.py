@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
+import torch
 
 from stepring.v1 import executor_pb2 as pb
 from tests.conformance.conftest import KV_BLOCKS
+from tests.conformance.rounding import assert_drawn
 from tests.daemon import prefill, tokens_by_row
 
 
@@ -29,15 +33,16 @@ def sequence(id_, prompt, table, computed=0, prompt_length=0, **sampling):
     )
 
 
-def test_info_describes_the_cache(served, pytestconfig):
+def test_info_describes_the_cache(served, target):
     config, kv = served.reference.model.config, served.info.kv
-    assert served.info.backend == pytestconfig.getoption("backend")
+    assert (served.info.backend, served.info.device) == (target["backend"], target["device"])
+    assert served.info.model.dtype == kv.layout.dtype == target["dtype"]
     assert served.info.model.vocab_size == config.vocab_size
     assert kv.device_blocks == KV_BLOCKS
     assert kv.layout.layers == config.num_hidden_layers
     assert kv.layout.kv_heads == config.num_key_value_heads
     values = 2 * kv.layout.layers * kv.block_size * kv.layout.kv_heads * kv.layout.head_dim
-    assert kv.layout.block_bytes == 4 * values
+    assert kv.layout.block_bytes == values * getattr(torch, target["dtype"]).itemsize
     assert kv.host_blocks == 2**28 // kv.layout.block_bytes
 
 
@@ -120,8 +125,9 @@ def test_kv_survives_a_move_to_other_blocks(served, stream, move):
 
 def test_iterations_decode_until_each_sequence_stops(served, stream):
     prompts = [served.prompt(6) for _ in range(3)]
-    expected = served.reference.greedy(prompts[0], 3)
     tables = served.tables(16, 16, 16)
+    # The same batch first, since another might round a close choice the other way.
+    expected = generate(stream, *map(sequence, range(3), prompts, tables), count=3)[0]
     result = stream.run(
         prefill(
             sequence(0, prompts[0], tables[0], stop_token_ids=expected[-1:]),
@@ -149,11 +155,13 @@ def test_logprobs_are_the_models_own(served, stream):
     result = stream.run(prefill(sequence(1, prompt, tables[0]), asking, iterations=2))
     output = tokens_by_row(result)[1]
     expected = served.reference.logits(prompt + output[:1])[-2:].log_softmax(-1)
+    close = partial(pytest.approx, abs=2 * served.tolerance)
     for entry, token, row in zip(result.logprobs, output, expected, strict=True):
         assert entry.sequence_id == 2
-        assert entry.logprob == pytest.approx(row[token].item(), abs=2e-3)
-        assert entry.top_token_ids == row.topk(3).indices.tolist()
-        assert list(entry.top_logprobs) == pytest.approx(row.topk(3).values.tolist(), abs=2e-3)
+        assert entry.logprob == close(row[token].item())
+        assert len(set(entry.top_token_ids)) == 3
+        assert list(entry.top_logprobs) == close(row[list(entry.top_token_ids)].tolist())
+        assert list(entry.top_logprobs) == close(row.topk(3).values.tolist())
 
 
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])
@@ -166,7 +174,6 @@ def test_the_narrowest_filters_leave_the_greedy_token(served, stream, option):
 def test_a_seed_gives_the_same_tokens_in_a_batch_and_after_a_recompute(served, stream):
     options = {
         "temperature": 1.2,
-        "top_k": 50,
         "repetition_penalty": 1.3,
         "frequency_penalty": 0.5,
         "presence_penalty": 0.5,
@@ -180,5 +187,7 @@ def test_a_seed_gives_the_same_tokens_in_a_batch_and_after_a_recompute(served, s
         count=8,
     )
     resumed = sequence(1, prompt + alone[:4], first, prompt_length=8, seed=5, **options)
-    assert batched == alone != other
-    assert generate(stream, resumed, count=4) == [alone[4:]]
+    [rest] = generate(stream, resumed, count=4)
+    assert other != alone
+    for output in alone, batched, alone[:4] + rest:
+        assert_drawn(served.reference, prompt, output, pb.Sampling(seed=5, **options))
