@@ -35,9 +35,10 @@ def read_settings(
     _offer_environ(draft, environ)
     for key, value in flags.items():
         _offer(draft, Entry(key, value, flag_of(key), Source.FLAG))
+    name = file or environ.get("STEPRING_CONFIG")
     with draft.collecting(*Settings.model_fields):
         root = None
-        if name := file or environ.get("STEPRING_CONFIG"):
+        if name:
             path = Path(name)
             data = read_bytes(path, "--config" if file else "STEPRING_CONFIG")
             if JSON_START.match(data):
@@ -49,7 +50,8 @@ def read_settings(
 
     values = {key: value for key in draft.entries if (value := draft.value(key)) is not None}
     if "model" not in values and "model" not in draft.spoiled:
-        draft.problems.append(f"no model is set: give --model, {PREFIX}MODEL or a config file")
+        where = f"set model in {name}" if name else "a config file"
+        draft.problems.append(f"no model is set: give --model or {PREFIX}MODEL, or {where}")
         draft.spoiled.add("model")
     settings = Settings.model_construct(**{"model": "", **values})
     draft.problems += map(draft.explain, settings.conflicts(unknown=draft.spoiled))
@@ -98,11 +100,15 @@ def _offer_environ(draft: Draft, environ: Mapping[str, str]) -> None:
 
 def _offer_toml(draft: Draft, path: Path, data: bytes) -> None:
     try:
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        table = tomllib.loads(text)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        # Escaped, the line also shows a space or a quote that only looks like one.
+        at = re.search(r"at line (\d+)", str(error))
+        line = ": " + ascii(text.split("\n")[int(at[1]) - 1].rstrip("\r")[:100]) if at else ""
+        raise ConfigError(f"{path} is not valid TOML: {error}{line}") from None
     file = File(path, "stepring's TOML", list(table))
     draft.files.append(file)
     spellings: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """Prints the plan as far as it can be known, with every problem. It may run on any machine."""
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -194,6 +195,8 @@ async def _probe(settings: Settings, model: Model, topology: Topology) -> Findin
 
 def _print_report(report: dict[str, Any]) -> None:
     """The files come first, so that the plan and the problems end up on the screen."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     for file in report["files"]:
         _print_file(file)
     if report["files"] and report["settings"]:

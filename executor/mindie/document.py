@@ -33,6 +33,7 @@ SLIPS = (
     (r",?\s*[\]}]", "JSON allows no comma after the last item"),
     ("['\u2018\u2019\u201c\u201d]", 'JSON takes only straight double quotes (")'),
     (r"[^\x00-\x7f]", "there is a character that only looks like a space, a comma or a colon"),
+    (r"```", "a Markdown fence was copied with it"),
     (r"True|False|None", "JSON spells these true, false and null"),
     (r"\Z", "the file ends too early"),
 )
@@ -44,7 +45,9 @@ class _Object(dict[str, Any]):
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         pairs = [(name.strip(), value) for name, value in pairs]
         super().__init__(pairs)
-        self.repeated = {name for name, value in pairs if self[name] != value}
+        self.repeated = {
+            name for name, value in pairs if value is not self[name] and value != self[name]
+        }
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,13 @@ def test_tls_files_are_tried(files, check, tmp_path):
     assert "node.key is not the key of" in problems()[0]
 
 
+def test_a_name_that_the_locale_cannot_print(files):
+    flags = "--config", files.config(modelName="模型"), "--listen", "127.0.0.1:0"
+    checked = cli("check", *flags, env={"PYTHONIOENCODING": "ascii"})
+    assert checked.returncode == 0
+    assert r"\u6a21\u578b" in checked.stdout
+
+
 def test_on_a_node_a_worker_is_asked_too(files, tmp_path):
     folder = tiny_checkpoint(tmp_path / "model", "llama", hidden_act="relu")
     config = files.cluster(modelWeightPath=str(folder))

@@ -32,6 +32,12 @@ def test_ways_to_write_one_device(tmp_path, ids):
     assert load_settings({"model": "m"}, {}, str(tmp_path / "a.toml")).device_ids == (3,)
 
 
+def test_an_empty_file_is_named(tmp_path):
+    (tmp_path / "a.toml").touch()
+    with pytest.raises(ConfigError, match=r"or set model in .*a\.toml"):
+        load_settings({}, {}, str(tmp_path / "a.toml"))
+
+
 def test_the_stronger_source_sizes_the_kv_cache():
     settings = load_settings({"model": "m", "kv_blocks": "8"}, {"STEPRING_KV_GIB": "1"})
     assert (settings.kv_blocks, settings.kv_gib) == (8, None)
@@ -54,6 +60,8 @@ def test_a_bad_value_hides_no_other_problem_and_invents_none():
         (b"kv_blocks = true", "must be a number"),
         (b"kv_blocks = 1\nkv-blocks = 2", "has both kv_blocks and kv-blocks"),
         (b"device = cpu", "is not valid TOML"),
+        ("tp = 1\r\ndp =\xa02".encode(), r"line 2, column 5): 'dp =\xa02'"),
+        (b"```toml\ntp = 1\n```", "'```toml'"),
         ("tp = 1".encode("utf-16"), "save it as UTF-8"),
     ],
 )

@@ -93,6 +93,7 @@ def test_either_key_is_enough_for_the_devices(files):
         ({"cpuMemSize": "5GB"}, "cpuMemSize in {}: "),
         ({"tp": 2}, "must equal the 4 devices of npuDeviceIds in {}, as it would with dp 2"),
         ({"dp": 3}, "dp 3 x cp 1 must divide the 4 devices"),
+        ({"tp": float("nan")}, "tp in {}: "),
         ({"tp": 2.5}, "tp in {}: "),
         ({"moe_ep": 3, "moe_tp": 2}, "ep is moe_ep in {}; etp is moe_tp in {}"),
         ({"pp": 2}, "pp in {} turns on pipeline parallelism"),
