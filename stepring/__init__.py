@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from stepring.async_client import AsyncClient, AsyncStepStream
     from stepring.client import Client, StepStream
     from stepring.errors import StepringError
-    from stepring.scheduler.scheduler import Scheduler
     from stepring.scheduler.request import Output
+    from stepring.scheduler.scheduler import Scheduler
     from stepring.text import TextCodec
     from stepring.tls import Tls
     from stepring.v1.executor_pb2 import Sampling

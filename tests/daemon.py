@@ -1,18 +1,20 @@
 """Starts real daemons and commands for the tests and the benchmarks."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from stepring import Client, StepringError
+from stepring import AsyncClient, Client, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 
 ROOT = Path(__file__).parent.parent
@@ -61,11 +63,23 @@ def cli(*arguments, env=None, **options):
 
 
 class Daemon:
-    def __init__(self, process, address, log_file, client):
-        self.process = process
+    def __init__(self, command, env, address, log_file, client, stderr):
         self.address = address
         self.log_file = log_file
         self.client = client
+        self._command, self._env, self._stderr = command, env, stderr
+        self.start()
+
+    def start(self):
+        """Also after it has ended, as systemd would."""
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._env, stderr=self._stderr or log
+            )
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(15)
 
     @property
     def log(self):
@@ -94,6 +108,17 @@ class Daemon:
     def wait_state(self, state):
         wait_for(lambda: self.client.status().state == state)
 
+    def wait_recovered(self, incidents=1):
+        """Gives the last of them."""
+
+        def mended():
+            assert self.process.poll() is None, self.log_file.read_text()
+            status = self.client.status()
+            done = len(status.incidents) >= incidents and status.state == pb.STATE_READY
+            return done and status.incidents[-1]
+
+        return wait_for(mended, START_TIMEOUT)
+
     def exit_code(self):
         return self.process.wait(60)
 
@@ -102,30 +127,75 @@ class Daemon:
 
 
 @contextmanager
-def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, **settings):
+def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=None, **settings):
+    """`tls` is for the daemon and its client alike."""
     # Not pytest's tmp_path, which can be too long for a socket.
     with tempfile.TemporaryDirectory() as folder:
         settings = {"model": model, "listen": f"unix:{folder}/socket"} | settings
+        if tls:
+            settings = {"tls_cert": tls.cert, "tls_key": tls.key, "tls_ca": tls.ca} | settings
         log_file = Path(folder, "log")
-        with log_file.open("w") as log, Client(settings["listen"]) as client:
-            process = subprocess.Popen(
-                [*command, "serve", *as_flags(settings)],
-                env=environment(TMPDIR=folder, **env or {}),
-                stderr=stderr or log,
-            )
+        command = [*command, "serve", *as_flags(settings)]
+        env = environment(TMPDIR=folder, **env or {})
+        with Client(settings["listen"], tls) as client:
+            daemon = Daemon(command, env, settings["listen"], log_file, client, stderr)
             try:
-                daemon = Daemon(process, settings["listen"], log_file, client)
                 if wait:
                     daemon.wait_ready()
                 yield daemon
             finally:
-                process.send_signal(signal.SIGTERM)
+                daemon.process.send_signal(signal.SIGTERM)
+                daemon.process.send_signal(signal.SIGCONT)
                 try:
-                    process.wait(15)
+                    daemon.process.wait(15)
                 finally:
-                    process.kill()
-                    process.wait(15)
-                    print(log_file.read_text()[-5000:])  # pytest shows it if the test failed
+                    daemon.kill()
+                    print(log_file.read_text()[-8000:])  # pytest shows it if the test failed
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextmanager
+def run_nodes(model, *, nodes=2, wait=True, slave=None, **settings):
+    """Gives the master and its slaves, on loopback. `slave` has what differs for those."""
+    settings |= {"model": model, "nodes": nodes, "wait": False}
+    address = settings.pop("listen", None) or free_address()
+    with ExitStack() as stack:
+        daemons = [stack.enter_context(run_daemon(listen=address, **settings))]
+        for rank in range(1, nodes):
+            own = settings | {"node_rank": rank, "master": address} | (slave or {})
+            daemons.append(stack.enter_context(run_daemon(**own)))
+        for daemon in daemons if wait else ():
+            daemon.wait_ready()
+        yield daemons
+
+
+async def complete(scheduler, prompt, **sampling):
+    outputs = scheduler.generate(prompt, Sampling(**sampling), ignore_eos=True)
+    return [token async for output in outputs for token in output.token_ids]
+
+
+def generate(daemon, prompts, count, meanwhile=None, tls=None, **options):
+    """`count` greedy tokens for each prompt. `meanwhile` is called once some have come."""
+
+    async def interrupt(scheduler):
+        while meanwhile and scheduler.counters.steps < 6:
+            await asyncio.sleep(0.001)
+        if meanwhile:
+            await asyncio.to_thread(meanwhile)
+
+    async def run():
+        async with (
+            AsyncClient(daemon.address, tls) as client,
+            Scheduler(client, **options) as scheduler,
+        ):
+            jobs = [complete(scheduler, prompt, max_tokens=count) for prompt in prompts]
+            return (await asyncio.gather(*jobs, interrupt(scheduler)))[:-1]
+
+    return asyncio.run(run())
 
 
 def prefill(*sequences, **fields):

@@ -1,11 +1,11 @@
 """Backends that stand for a device that is not here, and for its faults."""
 
+import ctypes
 import json
 import os
 import signal
 import threading
 import time
-from datetime import timedelta
 from enum import IntEnum
 from pathlib import Path
 
@@ -13,11 +13,14 @@ import torch
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
+from workers.groups import Groups
 from workers.sequence import Sampled
 
 
 class NullBackend(Backend):
-    """A device that takes `step_seconds` a pass and uses no CPU. Each token is the last plus one."""
+    """A device that takes `step_seconds` a pass and no CPU. Each token is the last plus one."""
+
+    can_rejoin = True
 
     def __init__(self, spec, placement):
         super().__init__(spec, placement)
@@ -36,6 +39,12 @@ class NullBackend(Backend):
     def allocate(self, device_blocks):
         self.blocks = torch.zeros(device_blocks, 1024, dtype=torch.uint8)
         return self._describe(device_blocks)
+
+    def leave(self):
+        pass
+
+    def rejoin(self):
+        pass
 
     def forward(self, rows):
         self.forward_dummy()
@@ -71,24 +80,25 @@ class Fault(IntEnum):
     THREAD_CRASH = 505
     DEVICE_ERROR = 506
     ANNOUNCE = 507
+    HANG = 508  # in native code, until the `release` file exists
+    CRASH = 509
 
 
 class FaultyBackend(NullBackend):
-    """Options: `at_load` ("die" or "hang"), `collective`, `ignore_sigterm` and `release`."""
+    """Options: `at_load` ("die" or "hang"), `collective`, `ignore_sigterm` and `release`.
+
+    `at_load` may also be the path of a file, and then holds whatever that file says, if it exists.
+    """
 
     def load(self):
         if self.options.get("ignore_sigterm"):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if self.options.get("collective"):
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            torch.distributed.init_process_group(
-                "gloo",
-                init_method=self.spec.rendezvous,
-                rank=self.placement.rank,
-                world_size=self.placement.world_size,
-                timeout=timedelta(hours=1),
-            )
-        if fault := self.options.get("at_load"):
+        self.groups = Groups(self.spec, self.placement)
+        self.rejoin()
+        fault = self.options.get("at_load", "")
+        if fault.startswith("/"):
+            fault = Path(fault).read_text() if Path(fault).exists() else ""
+        if fault:
             print("opening the device")
             if fault == "die":
                 os.write(2, b"driver says no")
@@ -96,13 +106,20 @@ class FaultyBackend(NullBackend):
             time.sleep(3600)
         return super().load()
 
+    def leave(self):
+        self.groups.close()
+
+    def rejoin(self):
+        if self.options.get("collective"):
+            self.groups.connect(self.spec.rendezvous, torch.device("cpu"))
+
     def forward(self, rows):
         if self.placement.rank == self.placement.world_size - 1:
             for row in rows:
                 if row.sequence.computed == 0:
                     self._misbehave(row.sequence)
         if self.options.get("collective"):
-            torch.distributed.all_reduce(torch.ones(1))
+            self.groups.mesh.sum(torch.ones(1))
         return super().forward(rows)
 
     def _misbehave(self, sequence):
@@ -116,6 +133,11 @@ class FaultyBackend(NullBackend):
                 while not Path(self.options["release"]).exists():
                     if token == Fault.SLEEP:
                         time.sleep(0.05)
+            case Fault.HANG if not Path(self.options["release"]).exists():
+                print("blocked in a kernel")
+                ctypes.CDLL(None).system(b"exec sleep 3600")  # it sleeps through signals
+            case Fault.CRASH:
+                os.kill(os.getpid(), signal.SIGSEGV)
             case Fault.FLOOD:
                 for number in range(100_000):
                     os.write(1, b"line %d %s end\n" % (number, b"x" * 50))

@@ -13,18 +13,16 @@ from typing import Any
 import structlog
 import uvloop
 
-from executor import hub
 from executor.cli.flags import draft_from, parse_flags
 from executor.cli.table import print_pairs, print_table, print_wrapped
 from executor.draft import LAYOUT, Draft
 from executor.errors import ConfigError, Fault
-from executor.model import Model, read_model
-from executor.pool import Pool
+from executor.model import Model
 from executor.settings import Settings
-from executor.startup import inspect
+from executor.startup import probe, read_config
 from executor.topology import Topology, make_topology
 from stepring import StepringError
-from stepring.v1.worker_pb2 import Findings, Spec
+from stepring.v1.worker_pb2 import Spec
 
 TLS = {"tls_cert", "tls_key", "tls_ca"}
 SUMMARY = ("model", "architecture", "max_model_len", "backend", "device", "dtype", "listen")
@@ -91,7 +89,7 @@ class Inspection:
                 "model's limits, its experts, the device and the backend were not checked"
             )
         else:
-            self.model = await _read_config(self.settings)
+            self.model = await read_config(self.settings)
 
     async def _lay_out(self) -> None:
         if self.draft.spoiled & {*LAYOUT, "rank_table"}:
@@ -110,7 +108,7 @@ class Inspection:
         if self.elsewhere:
             draft.notes.append("the device and the backend can be checked only on a node")
         elif not draft.spoiled & {"backend", "backend_options", "device", "dtype"}:
-            findings = await _probe(settings, self.model, self.topology)
+            findings = await probe(settings, self.model, self.topology)
             self.spec = findings.spec
             draft.notes += findings.notes
             draft.problems += map(draft.explain, findings.problems)
@@ -177,20 +175,6 @@ def _is_absent_folder(model: str) -> bool:
         return model.startswith(("/", ".", "~")) and not Path(model).expanduser().exists()
     except (OSError, RuntimeError):
         return False  # reading the model will say why
-
-
-async def _read_config(settings: Settings) -> Model:
-    folder = await hub.fetch(
-        settings.model, hub.CONFIG_FILES, settings.load_timeout, lambda _: None
-    )
-    return read_model(folder, settings.max_model_len)
-
-
-async def _probe(settings: Settings, model: Model, topology: Topology) -> Findings:
-    """Only a worker may import torch, so a short-lived one is asked. It loads nothing."""
-    pool = Pool(list(topology.seats[:1]), on_loss=lambda _: None)
-    async with pool.running():
-        return (await inspect(settings, pool, progress=lambda _: None))[1]
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from stepring.v1.worker_pb2 import Store
 from tests.torch_backend.driver import dense, generate, sequence
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
@@ -23,7 +24,6 @@ from workers.backends.torch.weights import Weights
 from workers.errors import OutOfMemoryError, WorkerError
 from workers.groups import Groups
 from workers.rendezvous import Rendezvous
-from stepring.v1.worker_pb2 import Store
 
 CPU = torch.device("cpu")
 KINDS = ("tp", "cp", "dp", "ep", "etp")

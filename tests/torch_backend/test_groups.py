@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from stepring.v1.worker_pb2 import Failure, Spec
+from stepring.v1.worker_pb2 import Failure, Spec, Store
 from tests.checkpoints import tiny_checkpoint
 from tests.torch_backend import jobs
 from tests.torch_backend.driver import start
@@ -16,7 +16,6 @@ from workers.backends.base import Placement
 from workers.errors import WorkerError
 from workers.groups import Groups
 from workers.rendezvous import Rendezvous
-from stepring.v1.worker_pb2 import Store
 
 
 @pytest.fixture(scope="module")
