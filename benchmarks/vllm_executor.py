@@ -1,0 +1,164 @@
+"""Tokens/s of vLLM's CPU worker under stepring's daemon, and under vLLM's own `mp` executor.
+
+Both engines stay loaded and take turns on the same prompts, with a thread on each of this process's
+cores. Prefill counts in the time. This file is also the program that holds vLLM's engine.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stepring import AsyncClient, Sampling, Scheduler
+from tests.checkpoints import smollm2
+from tests.daemon import ROOT, START_TIMEOUT, run_daemon
+
+BATCHES = (1, 16)
+TOKENS_IN, TOKENS_OUT, ROUNDS = 128, 64, 3
+WARM_UP_TOKENS = 4
+BLOCK_SIZE, KV_BLOCKS, MAX_LENGTH, STEP_TOKENS = 128, 48, 256, 2048
+VOCAB_SIZE = 49152
+# vLLM's queues spin for a second after their last message, which would slow the other engine.
+PAUSE = 1.5
+
+Prompts = list[list[int]]
+# Runs prompts together for so many tokens each. Gives the seconds taken and the tokens made.
+Engine = Callable[[Prompts, int], tuple[float, int]]
+
+
+def measure(vllm_python: Path) -> dict[str, float]:
+    """The median tokens/s of each engine at each batch size, as `ENGINE_batch_N`."""
+    model, cores = smollm2(), sorted(os.sched_getaffinity(0))
+    python = str(Path(vllm_python).absolute())
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": str(len(cores)),
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+    }
+    choose = random.Random(0)
+    rates: dict[str, list[float]] = {}
+    with _stepring(python, model, environment) as ours, _vllm(python, model, environment) as theirs:
+        engines = [("stepring", ours), ("vllm_mp", theirs)]
+        for batch in BATCHES:
+            for turn in range(1 + ROUNDS):
+                prompts = [choose.choices(range(VOCAB_SIZE), k=TOKENS_IN) for _ in range(batch)]
+                count = TOKENS_OUT if turn else WARM_UP_TOKENS
+                engines.reverse()
+                for name, engine in engines:
+                    time.sleep(PAUSE)
+                    seconds, tokens = engine(prompts, count)
+                    if tokens != batch * count:
+                        raise RuntimeError(f"{name} made {tokens} tokens, not {batch * count}")
+                    if turn:
+                        rates.setdefault(f"{name}_batch_{batch}", []).append(tokens / seconds)
+    return {name: statistics.median(values) for name, values in sorted(rates.items())}
+
+
+@contextlib.contextmanager
+def _stepring(python: str, model: Path, environment: dict[str, str]) -> Iterator[Engine]:
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        run_daemon(
+            model,
+            command=[python, "-P", "-m", "executor"],
+            env=environment,
+            backend="vllm",
+            device="cpu",
+            dtype="float32",
+            block_size=BLOCK_SIZE,
+            kv_blocks=KV_BLOCKS,
+            max_model_len=MAX_LENGTH,
+            max_step_tokens=STEP_TOKENS,
+            max_step_sequences=max(BATCHES),
+            backend_options={"enforce_eager": True},
+        ) as daemon,
+    ):
+        yield lambda prompts, count: asyncio.run(_schedule(daemon.address, prompts, count))
+
+
+async def _schedule(address: str, prompts: Prompts, count: int) -> tuple[float, int]:
+    async with AsyncClient(address) as client, Scheduler(client, prefix_caching=False) as scheduler:
+
+        async def complete(prompt: list[int]) -> int:
+            outputs = scheduler.generate(prompt, Sampling(max_tokens=count), ignore_eos=True)
+            return sum([len(output.token_ids) async for output in outputs])
+
+        started = time.perf_counter()
+        tokens = sum(await asyncio.gather(*map(complete, prompts)))
+        return time.perf_counter() - started, tokens
+
+
+@contextlib.contextmanager
+def _vllm(python: str, model: Path, environment: dict[str, str]) -> Iterator[Engine]:
+    near, far = socket.socketpair()
+    near.settimeout(START_TIMEOUT)
+    with far:
+        process = subprocess.Popen(
+            [python, "-m", "benchmarks.vllm_executor", str(model), str(far.fileno())],
+            cwd=ROOT,
+            env=os.environ | environment | {"VLLM_LOGGING_LEVEL": "ERROR"},
+            pass_fds=[far.fileno()],
+            stdout=sys.stderr,
+            start_new_session=True,
+        )
+    try:
+        with near, near.makefile("rw") as lines:
+
+            def run(prompts: Prompts, count: int) -> tuple[float, int]:
+                print(json.dumps([prompts, count]), file=lines, flush=True)
+                if not (answer := lines.readline()):
+                    raise RuntimeError(f"vLLM's engine failed under {python}; its error is above")
+                seconds, tokens = json.loads(answer)
+                return seconds, tokens
+
+            run([[0]], 1)  # returns once the engine has loaded
+            yield run
+        process.wait(60)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait(60)
+
+
+def _hold_engine(model: str, fd: str) -> None:
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(
+        model,
+        distributed_executor_backend="mp",
+        dtype="float32",
+        block_size=BLOCK_SIZE,
+        kv_cache_memory_bytes=1 << 30,
+        num_gpu_blocks_override=KV_BLOCKS + 1,  # it keeps one for itself
+        max_model_len=MAX_LENGTH,
+        max_num_batched_tokens=STEP_TOKENS,
+        max_num_seqs=max(BATCHES),
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        skip_tokenizer_init=True,
+    )
+    with socket.socket(fileno=int(fd)) as peer, peer.makefile("rw") as lines:
+        for prompts, count in map(json.loads, lines):
+            options = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+            requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+            started = time.perf_counter()
+            results = engine.generate(requests, options, use_tqdm=False)
+            seconds = time.perf_counter() - started
+            tokens = sum(len(result.outputs[0].token_ids) for result in results)
+            print(json.dumps([seconds, tokens]), file=lines, flush=True)
+
+
+if __name__ == "__main__":
+    _hold_engine(*sys.argv[1:])
