@@ -86,6 +86,12 @@ class Lane:
         else:
             self._record(pending, rank, reply)
 
+    @property
+    def awaited(self) -> list[int]:
+        """The ranks that have yet to answer the oldest call."""
+        oldest = next(iter(self._pending.values()), None)
+        return [rank for rank in self._ranks if oldest and rank not in oldest.outcomes]
+
     def give_up_on_absent(self) -> None:
         for pending in list(self._pending.values()):
             self._record_absent(pending)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from executor import rebuild
 from executor.cluster.roster import Roster
@@ -20,6 +21,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Failure
 
 KEPT_INCIDENTS = 8
+STRAGGLER_SECONDS = 1.0
 # A mesh that has stood this long is not in a crash loop, even if it had no steps to prove it.
 STABLE_SECONDS = 60.0
 
@@ -109,12 +111,27 @@ class Supervisor:
             await rebuild.clear(mesh, settings.fault_grace, keep_intact=False)
             return await self._load(mesh)
 
-        self._progress(f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})")
-        self._kv = kv = merge_capacity(await _gathered(map(load, self.meshes)))
+        loading = f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})"
+        self._progress(loading)
+        async with background_tasks() as spawn:
+            spawn(self._name_stragglers(loading))
+            self._kv = kv = merge_capacity(await _gathered(map(load, self.meshes)))
         self._progress(f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up")
         made = await _gathered(rebuild.allocate(mesh, settings, kv) for mesh in self.meshes)
         self._mark_sound(self.meshes)
         return merge_capacity(made)
+
+    async def _name_stragglers(self, stage: str) -> None:
+        seats = self._plan.topology.seats
+        while True:
+            await asyncio.sleep(STRAGGLER_SECONDS)
+            late = [seats[rank] for mesh in self.meshes for rank in mesh.steps.awaited]
+            if 0 < len(late) < len(seats):
+                names = (
+                    f"rank {', '.join(str(seat.rank) for seat in same)} on node {node}"
+                    for node, same in groupby(late, key=lambda seat: seat.node)
+                )
+                self._progress(f"{stage}; waiting for {' and '.join(names)}")
 
     async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
         return await rebuild.load(mesh, self._settings, self._roster.ip_of(mesh.nodes))

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
@@ -11,6 +12,7 @@ import grpc
 from stepring.errors import StepringError
 
 VARIABLES = ("STEPRING_TLS_CERT", "STEPRING_TLS_KEY", "STEPRING_TLS_CA")
+NOT_YET_VALID, EXPIRED = 9, 10  # OpenSSL's codes
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,38 @@ class Tls:
             contents = [Path(path).read_bytes() for path in (self.cert, self.key, self.ca)]
         except OSError as error:
             _refuse(f"cannot read {error.filename}: {error.strerror}")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        shower = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        judge = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            context.load_cert_chain(self.cert, self.key, password=self._refuse_password)
+            shower.load_cert_chain(self.cert, self.key, password=self._refuse_password)
         except ssl.SSLError as error:
             if error.reason == "KEY_VALUES_MISMATCH":
                 _refuse(f"{self.key} is not the key of {self.cert}")
             _refuse(f"{self.cert} must be a PEM certificate, and {self.key} its PEM key")
         try:
-            context.load_verify_locations(self.ca)
+            judge.load_verify_locations(self.ca)
         except ssl.SSLError:
             _refuse(f"{self.ca} must be a CA's PEM certificate")
+        try:
+            _show(shower, judge)
+        except ssl.SSLCertVerificationError as error:
+            # Only these: peers may well trust another CA than this end does.
+            if error.verify_code in (NOT_YET_VALID, EXPIRED):
+                _refuse(f"{self.cert} or its CA is out of date: {error.verify_message}")
         return contents
 
     def _refuse_password(self) -> NoReturn:
         _refuse(f"{self.key} is encrypted; write a plain copy with `openssl pkey`")
+
+
+def _show(shower: ssl.SSLContext, judge: ssl.SSLContext) -> None:
+    """A handshake in memory, as far as the judging of the certificate."""
+    judge.check_hostname = False
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client, server = judge.wrap_bio(back, there), shower.wrap_bio(there, back, server_side=True)
+    for end in (client, server, client):
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
 
 
 def _refuse(message: str) -> NoReturn:

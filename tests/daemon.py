@@ -182,7 +182,7 @@ def generate(daemon, prompts, count, meanwhile=None, tls=None, **options):
     """`count` greedy tokens for each prompt. `meanwhile` is called once some have come."""
 
     async def interrupt(scheduler):
-        while meanwhile and scheduler.counters.steps < 6:
+        while meanwhile and scheduler.counters.steps < 6:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         if meanwhile:
             await asyncio.to_thread(meanwhile)

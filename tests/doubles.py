@@ -85,7 +85,8 @@ class Fault(IntEnum):
 
 
 class FaultyBackend(NullBackend):
-    """Options: `at_load` ("die" or "hang"), `collective`, `ignore_sigterm` and `release`.
+    """Options: `at_load` ("die", "hang" or "hang on rank 1"), `collective`,
+    `ignore_sigterm` and `release`.
 
     `at_load` may also be the path of a file, and then holds whatever that file says, if it exists.
     """
@@ -98,7 +99,7 @@ class FaultyBackend(NullBackend):
         fault = self.options.get("at_load", "")
         if fault.startswith("/"):
             fault = Path(fault).read_text() if Path(fault).exists() else ""
-        if fault:
+        if fault and (fault != "hang on rank 1" or self.placement.rank == 1):
             print("opening the device")
             if fault == "die":
                 os.write(2, b"driver says no")

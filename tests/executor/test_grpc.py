@@ -3,7 +3,6 @@ import json
 import queue
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from stepring import AsyncClient, StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2_grpc import ExecutorStub
-from tests.daemon import wait_for
+from tests.daemon import free_address, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import step_of
 
@@ -168,9 +167,7 @@ def test_the_async_client_says_why_another_loop_will_not_do(daemon):
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_grpcurl_works_as_it_is(null):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with null(listen=address):
+    with null(listen=(address := free_address())):
         for method, key, value in (
             ("grpc.health.v1.Health/Check", "status", "SERVING"),
             ("stepring.v1.Admin/GetStatus", "state", "STATE_READY"),

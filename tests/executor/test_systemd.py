@@ -1,9 +1,11 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from executor.config import load_settings
@@ -60,6 +62,9 @@ def test_systemd_hears_status_readiness_the_watchdog_and_the_stop(null, notify_s
         assert lines[-1].startswith("STATUS=ready: serving")
         for _ in range(2):
             read_until("WATCHDOG=1")
-        assert b"NOTIFY_SOCKET" not in Path(f"/proc/{daemon.worker_pids[0]}/environ").read_bytes()
+        fork_server = psutil.Process(daemon.process.pid).children()[0]
+        assert "NOTIFY_SOCKET" not in fork_server.environ()
+        os.kill(daemon.worker_pids[0], signal.SIGKILL)
+        assert any("STATUS=recovering: rank 0" in line for line in read_until("READY=1"))
         daemon.process.terminate()
         assert read_until("STOPPING=1")[-1] == "STATUS=draining: got SIGTERM"

@@ -1,0 +1,95 @@
+"""The caller sees a pause, and then the same tokens: none twice and none missing."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from stepring import AsyncClient, Sampling, Scheduler, StepringError
+from tests.checkpoints import tiny_checkpoint
+from tests.daemon import COMMAND, complete, environment, generate, run_daemon, wait_for
+from tests.doubles import Fault
+from tests.executor.conftest import NULL
+
+PROMPTS = [[3, 1, 4], list(range(40)), [9]]
+
+
+def test_seeded_tokens_survive_each_kind_of_interruption(tmp_path):
+    async def run(interruptions):
+        async def sample(prompt):
+            tokens, options = [], {"temperature": 1, "seed": 7, "frequency_penalty": 0.5}
+            sampling = Sampling(max_tokens=120, **options)
+            async for output in scheduler.generate(prompt, sampling, ignore_eos=True):
+                tokens += output.token_ids
+                if prompt == PROMPTS[0] and len(tokens) % 20 == 0 and interruptions:
+                    interruptions.pop()()
+            return tokens
+
+        async with AsyncClient(daemon.address) as client, Scheduler(client) as scheduler:
+            return await asyncio.gather(*map(sample, PROMPTS)), scheduler.counters.recomputes
+
+    def kill_worker():
+        os.kill(daemon.worker_pids[1], signal.SIGKILL)
+
+    def kill_daemon():
+        daemon.kill()
+        daemon.start()
+
+    def restart_daemon():
+        daemon.process.terminate()
+        assert daemon.exit_code() == 0
+        daemon.start()
+
+    with run_daemon(tiny_checkpoint(tmp_path, "mixtral"), dp=2, kv_blocks=64) as daemon:
+        undisturbed, _ = asyncio.run(run([]))
+        disturbed, recomputes = asyncio.run(run([kill_worker, kill_daemon, restart_daemon]))
+    assert disturbed == undisturbed
+    assert recomputes >= 3
+
+
+def test_a_request_that_kills_workers_every_time_is_failed_alone(trio):
+    async def run():
+        async with AsyncClient(trio.address) as client, Scheduler(client) as scheduler:
+            prompts = [[1], [Fault.CRASH], [100]]
+            jobs = (complete(scheduler, prompt, max_tokens=30) for prompt in prompts)
+            return await asyncio.gather(*jobs, return_exceptions=True)
+
+    first, killer, last = asyncio.run(run())
+    assert (first, last) == (list(range(2, 32)), list(range(101, 131)))
+    assert "4 faults in a row" in str(killer)
+    assert "was killed by SIGSEGV" in str(killer)
+
+
+def test_generate_says_that_it_is_waiting_and_gives_up_in_the_end(tiny_llama):
+    with run_daemon(tiny_llama, backend=NULL, backend_options={"step_seconds": 0.01}) as daemon:
+        assert generate(daemon, [[1]], 99, meanwhile=lambda: os.kill(*daemon.worker_pids, 9)) == [
+            list(range(2, 101))
+        ]
+        steps = daemon.client.status().groups[0].steps
+        flags = ["--target", daemon.address, "--json", "--max-tokens=400", "--reconnect-timeout=1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [*COMMAND, "generate", "a", *flags], env=environment(), **pipes
+        ) as it:
+            wait_for(lambda: daemon.client.status().groups[0].steps > steps + 3)
+            daemon.kill()
+            output, errors = it.communicate(timeout=60)
+    assert it.returncode == 1
+    assert "waiting for DP group 0" in errors
+    assert "gave up after 1 s" in errors
+    assert len(json.loads(output)["token_ids"]) >= 2
+
+
+def test_a_scheduler_that_gets_no_lease_says_why_at_once(trio):
+    async def enter(**options):
+        async with AsyncClient(trio.address) as client, Scheduler(client, **options):
+            pass
+
+    with trio.client.open("the first"), pytest.raises(StepringError, match="held by the first"):
+        asyncio.run(enter())
+    with pytest.raises(StepringError, match="dp_group: 1 is out of range"):
+        asyncio.run(enter(dp_groups=[0, 1]))
+    assert not trio.client.status().groups[0].scheduler
