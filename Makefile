@@ -5,9 +5,12 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is a ring buffer? Answer in two sentences.
 DEVICE ?= cpu
+BACKEND ?= $(if $(filter npu,$(DEVICE)),vllm,torch)
+FAULTS ?= 200
+SEED ?= 1
 export MODEL PROMPT
 
-.PHONY: venv run test test-device test-integration lint bench proto
+.PHONY: venv run test test-device test-install test-integration chaos lint bench proto
 
 venv: $(VENV)/.installed
 
@@ -23,6 +26,20 @@ run: venv
 test: venv
 	$(BIN)/pytest
 
+# With the Python on PATH, since that is where a device's own torch is. It builds nothing.
+test-device:
+	$(PYTHON) -m pytest tests/conformance --device $(DEVICE) --backend $(BACKEND)
+
+test-install: venv
+	$(BIN)/pytest tests/integration/test_install.py
+
+test-integration: venv test-vllm test-ascend
+	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_vllm_plugin.py
+	$(BIN)/pytest tests/integration/test_granite.py
+
+chaos: venv
+	$(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,7 +47,7 @@ lint: venv
 	$(BIN)/lint-imports
 
 bench: venv venv-vllm
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
 
 # protobuf and grpcio refuse stubs from a newer release than their own, so the stubs come from the
 # oldest release that pyproject.toml allows.
@@ -46,4 +63,4 @@ proto: .venv-proto/.installed
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. \
 		proto/stepring/v1/executor.proto proto/stepring/v1/cluster.proto
 
-include tests/integration/venvs.mk
+include tests/integration/venvs.mk tests/integration/ascend.mk

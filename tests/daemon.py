@@ -38,7 +38,7 @@ def is_gone(pid):
 
 
 def environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("STEPRING_")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "RANK_TABLE"))}
     # The workers import their doubles from tests/.
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path} | extra
@@ -150,7 +150,8 @@ def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=
                     daemon.process.wait(15)
                 finally:
                     daemon.kill()
-                    print(log_file.read_text()[-8000:])  # pytest shows it if the test failed
+                    if sys.exception() or "PYTEST_VERSION" in os.environ:
+                        print(log_file.read_text()[-8000:])  # pytest shows it if the test failed
 
 
 def free_address():

@@ -20,8 +20,10 @@ def read_prompts(file: str) -> dict[int, Prompt]:
     """By line number. `file` is a path, or "-" for standard input."""
     prompts: dict[int, Prompt] = {}
     ignored: dict[str, object] = {}
+    piped = file == "-"
     try:
-        with open(0 if file == "-" else file, encoding="utf-8-sig") as lines:  # noqa: PTH123
+        # Descriptor 0 stays open: libuv aborts if it is given that number for one of its own.
+        with open(0 if piped else file, encoding="utf-8-sig", closefd=not piped) as lines:  # noqa: PTH123
             for number, text in enumerate(lines, 1):
                 if text.strip():
                     prompts[number], extra = _parse(text, f"{file}, line {number}")

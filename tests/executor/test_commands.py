@@ -79,6 +79,7 @@ def test_generate_repeats_itself_only_with_a_seed(daemon):
     def sampled(*flags):
         lines = '{"prompt": "a"}\n' * 2
         done = daemon.cli("generate", "--input=-", "--json", "--temperature=1", *flags, input=lines)
+        assert done.returncode == 0
         return done.stdout.splitlines()
 
     assert len({*sampled("--seed=1"), *sampled("--seed=1")}) == 1

@@ -1,0 +1,48 @@
+"""Installed outside the checkout, from a wheel and from a git URL, stepring runs its main job."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.checkpoints import SMOLLM2
+from tests.daemon import ROOT
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def run(*command, **options):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= options.pop("env", {})
+    return subprocess.run(command, check=True, text=True, timeout=1500, env=env, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    """Of one new environment, which gets its dependencies from stepring's metadata alone."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job(scripts, source, tmp_path):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        # By way of the source distribution, which so has to be whole too.
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, stdout=subprocess.DEVNULL)
+        [requirement] = tmp_path.glob("*.whl")
+    run(scripts / "pip", "uninstall", "--quiet", "--yes", "stepring")
+    run(scripts / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", requirement)
+
+    where = "import executor, shm, stepring, workers; print(executor.__file__, shm.__file__)"
+    found = run(scripts / "python", "-c", where, cwd=tmp_path, stdout=subprocess.PIPE)
+    assert all(path.startswith(str(scripts.parent)) for path in found.split())
+    env = {
+        "PATH": f"{scripts}:{os.environ['PATH']}",
+        "MODEL": SMOLLM2,
+        "PROMPT": "What is the capital of France?",
+    }
+    answer = run(ROOT / "examples/first_run.sh", cwd=tmp_path, env=env, stdout=subprocess.PIPE)
+    assert "Paris" in answer
