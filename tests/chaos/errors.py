@@ -1,0 +1,2 @@
+class Broken(Exception):
+    """stepring did not keep one of its promises."""

@@ -1,0 +1,197 @@
+"""One layout's daemons under load, with the harness in systemd's place."""
+
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from executor.child import inherit_orphans
+from stepring import Client, StepringError
+from stepring.v1 import executor_pb2 as pb
+from tests.chaos.cable import Cable
+from tests.chaos.errors import Broken
+from tests.chaos.load import Load
+from tests.chaos.mailbox import STACKS_SIGNAL, Mailbox
+from tests.daemon import COMMAND, Daemon, as_flags, environment, free_address
+
+POLL_SECONDS = 0.02
+SETTINGS = {
+    "backend": "tests.chaos.backend:ChaosBackend",
+    "device": "cpu",
+    # Few enough for preemptions, and room on the host for some of those.
+    "kv_blocks": 24,
+    "swap_gib": 2**-13,
+    "max_model_len": 256,
+    "step_timeout": 2,
+    "fault_grace": 1,
+    "keepalive": 1,
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    family: str
+    sizes: dict
+
+    @property
+    def has_slave(self):
+        return "nodes" in self.sizes
+
+
+LAYOUTS = (
+    Layout("tp", "llama", {"tp": 2}),
+    Layout("dp", "llama", {"dp": 2}),
+    Layout("dp-ep", "mixtral", {"dp": 2, "ep": 2}),
+    Layout("nodes-tp", "llama", {"nodes": 2, "tp": 2}),
+    Layout("nodes-dp", "llama", {"nodes": 2, "dp": 2}),
+)
+
+
+class Instance:
+    def __init__(self, folder, patience):
+        self.folder = folder
+        self.patience = patience  # seconds after which a wait is a hang
+        self.mailbox = Mailbox(folder / "mailbox")
+        self.mailbox.folder.mkdir(parents=True)
+        self.daemons = []
+        self.cable = self.load = None
+
+    @property
+    def master(self):
+        return self.daemons[0]
+
+    def status(self):
+        """The master's, or an empty one if that does not answer."""
+        return status_of(self.master)
+
+    def epochs(self):
+        return [(group.epoch.boot_id, group.epoch.number) for group in self.status().groups]
+
+    def workers(self):
+        """The living ones. Each is looked up among its daemon's children."""
+        found = []
+        for daemon in self.daemons:
+            children = {each.pid: each for each in psutil.Process(daemon.process.pid).children()}
+            for worker in status_of(daemon).workers:
+                if worker.pid in children and is_alive(children[worker.pid]):
+                    found.append(children[worker.pid])
+        return list(dict.fromkeys(found))
+
+    def note(self, text):
+        with (self.folder / "harness.log").open("a") as log:
+            now = time.time()
+            print(
+                f"{time.strftime('%T', time.gmtime(now))}.{int(now % 1 * 1e3):03}", text, file=log
+            )
+
+    def run_for(self, seconds):
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self.load.pump(left)
+        for daemon in self.daemons:
+            if (code := daemon.process.poll()) is not None:
+                raise Broken(f"the {daemon.log_file.stem} exited by itself, with code {code}")
+
+    def wait_until(self, condition, what):
+        deadline = time.monotonic() + self.patience
+        while not (result := condition()):
+            if time.monotonic() > deadline:
+                raise Broken(f"a hang: waited {self.patience:g} s for {what}")
+            self.run_for(POLL_SECONDS)
+        return result
+
+    def wait_ready(self):
+        def ready():
+            return all(status_of(daemon).state == pb.STATE_READY for daemon in self.daemons)
+
+        self.wait_until(ready, "every node to be ready")
+
+    def wait_stepping(self):
+        self.wait_ready()
+        before = [group.steps for group in self.wait_until(lambda: self.status().groups, "status")]
+
+        def stepped():
+            status = self.status()
+            return status.state == pb.STATE_READY and all(
+                group.steps > steps for group, steps in zip(status.groups, before, strict=True)
+            )
+
+        self.wait_until(stepped, "a step on every DP group")
+
+    def finish_requests(self):
+        self.load.concurrency = 0
+        self.wait_until(lambda: not self.load.jobs, "the open requests to finish")
+
+    def stop(self):
+        """As a user would: the scheduler, and then the master, which takes the slave with it."""
+        self.load.process.stdin.close()
+        self.load.process.wait(self.patience)
+        self.master.process.terminate()
+        for process in (self.load.process, *(daemon.process for daemon in self.daemons)):
+            if code := process.wait(self.patience):
+                raise Broken(f"a clean stop ended in code {code} for {process.args}")
+
+    def record_state(self):
+        for daemon in self.daemons:
+            self.note(f"the {daemon.log_file.stem}'s status:\n{status_of(daemon)}")
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                self.note(f"{process} of {process.ppid()}: {' '.join(process.cmdline())[:100]}")
+                process.send_signal(STACKS_SIGNAL)
+        time.sleep(0.5)  # for the stacks to reach the daemons' logs
+
+
+def status_of(daemon):
+    with suppress(StepringError):
+        return daemon.client.status(timeout=2)
+    return pb.Status()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def run_instance(layout, model, folder, random, patience):
+    """Whatever outlives its parent becomes this process's child, and so cannot hide."""
+    inherit_orphans()
+    instance = Instance(folder, patience)
+    env = environment(
+        TMPDIR=str(folder), CHAOS_MAILBOX=str(instance.mailbox.folder), OMP_NUM_THREADS="1"
+    )
+
+    def start_daemon(name, listen, **own):
+        settings = SETTINGS | layout.sizes | {"model": model, "listen": listen} | own
+        command = [*COMMAND, "serve", *as_flags(settings)]
+        client = stack.enter_context(Client(listen))
+        instance.daemons.append(Daemon(command, env, listen, folder / f"{name}.log", client, None))
+        stack.callback(instance.daemons[-1].kill)
+
+    with ExitStack() as stack:
+        stack.callback(_end_descendants, set(psutil.Process().children(recursive=True)))
+        start_daemon("master", free_address() if layout.has_slave else f"unix:{folder}/master")
+        if layout.has_slave:
+            instance.cable = Cable(instance.master.address)
+            stack.callback(instance.cable.close)
+            master = instance.cable.address
+            start_daemon("slave", f"unix:{folder}/slave", node_rank=1, master=master)
+        instance.load = Load(instance.master.address, folder / "scheduler.log", random)
+        instance.load.start()
+        stack.callback(instance.load.kill)
+        try:
+            yield instance
+        except Exception:
+            instance.record_state()
+            raise
+
+
+def _end_descendants(spared):
+    processes = set(psutil.Process().children(recursive=True)) - spared
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, 15)
