@@ -1,51 +1,35 @@
 """Real daemons, started from MindIE's files."""
 
-import json
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 
 from stepring import Client
-from tests.daemon import COMMAND, Daemon, cli, environment
+from tests.daemon import COMMAND, Daemon, cli, environment, free_address, generate
 from tests.reference import Reference
 
 PROMPTS = [[1, 2, 3], [9, 8, 7, 6, 5]]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextmanager
 def serving(address, log_file, *flags, **env):
     """Unlike run_daemon, gives no --model or --listen, which would beat the files."""
     command = [*COMMAND, "serve", "--device", "cpu", *flags]
-    with log_file.open("w") as log, Client(address) as client:
-        process = subprocess.Popen(command, env=environment(**env), stderr=log)
+    with Client(address) as client:
+        daemon = Daemon(command, environment(**env), address, log_file, client, None)
         try:
-            yield Daemon(process, address, log_file, client)
+            yield daemon
         finally:
-            process.terminate()
+            daemon.process.terminate()
             try:
-                process.wait(15)
+                daemon.process.wait(15)
             finally:
-                process.kill()
-                process.wait(15)
+                daemon.kill()
                 print(log_file.read_text()[-5000:])
 
 
-def generate(daemon):
-    prompts = daemon.log_file.with_name("prompts.jsonl")
-    prompts.write_text("\n".join(json.dumps({"prompt_token_ids": each}) for each in PROMPTS))
-    done = daemon.cli("generate", "--input", prompts, "--max-tokens", 8, "--json")
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line)["token_ids"] for line in done.stdout.splitlines()]
-
-
-def assert_greedy(model, outputs):
-    reference = Reference(model)
+def assert_greedy(model, daemon):
+    reference, outputs = Reference(model), generate(daemon, PROMPTS, 8)
     for prompt, tokens in zip(PROMPTS, outputs, strict=True):
         assert len(tokens) == 8
         reference.assert_greedy(prompt, tokens)
@@ -57,7 +41,7 @@ def test_a_model_is_served_from_config_json(files, tiny_llama, tmp_path):
 
     config = files.config(modelWeightPath=str(tiny_llama), cpuMemSize=0, npuMemSize=2**-8)
     env = {"RANK_TABLE_FILE": files.table(one_device, server_count="1")}
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     with serving(
         address, tmp_path / "log", "--config", config, "--listen", address, **env
     ) as daemon:
@@ -67,7 +51,7 @@ def test_a_model_is_served_from_config_json(files, tiny_llama, tmp_path):
         assert (info.limits.max_step_tokens, info.limits.max_step_sequences) == (512, 24)
         assert info.kv.device_blocks == 2**22 // info.kv.layout.block_bytes
         assert daemon.logged("RANK_TABLE_FILE names the rank table")
-        assert_greedy(tiny_llama, generate(daemon))
+        assert_greedy(tiny_llama, daemon)
 
 
 def test_serve_refuses_a_bad_file_with_exit_78(files):
@@ -84,3 +68,29 @@ def test_reading_the_files_loads_no_torch():
     assert (
         subprocess.run([sys.executable, "-c", code], env=environment(), timeout=60).returncode == 0
     )
+
+
+def test_two_nodes_start_from_one_config_json_and_a_rank_table(files, tiny_llama, tmp_path):
+    def one_device_each(servers):
+        for server, rank in zip(servers, "10", strict=True):
+            server["device"] = [server["device"][0] | {"rank_id": rank}]
+
+    port = free_address().rpartition(":")[2]
+    config = files.cluster(
+        modelWeightPath=str(tiny_llama), multiNodesInferPort=port, cpuMemSize=0, npuMemSize=2**-8
+    )
+    env = {"RANK_TABLE_FILE": files.table(one_device_each)}
+
+    def node(host, **clue):
+        return serving(f"{host}:{port}", tmp_path / host, "--config", config, **clue, **env)
+
+    with (
+        node("127.0.0.2", MIES_CONTAINER_IP="", HOST_IP="127.0.1.2") as slave,
+        node("127.0.0.1", MIES_CONTAINER_IP="127.0.0.1") as master,
+    ):
+        master.wait_ready()
+        slave.wait_ready()
+        assert [worker.rank for worker in master.client.status().workers] == [0, 1]
+        assert [worker.rank for worker in slave.client.status().workers] == [1]
+        assert master.client.info().model.name == "chat"
+        assert_greedy(tiny_llama, master)
