@@ -1,11 +1,12 @@
 """The Backend's methods, each handed to the part that does the work."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling
-from stepring.v1.worker_pb2 import Findings
+from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import Blocks
@@ -27,6 +28,14 @@ class VllmBackend(Backend):
     @classmethod
     def check(cls, findings: Findings) -> None:
         checks.check(findings)
+
+    @classmethod
+    def preload(cls, spec: Spec) -> None:
+        environment.prepare(spec.device)
+        import_module("workers.backends.vllm.host")
+        # An accelerator's worker class may look at the device as it is imported.
+        if spec.device == "cpu":
+            import_module("vllm.v1.worker.cpu_worker")
 
     def load(self) -> KvInfo:
         weights.verify(self.spec, self.placement)

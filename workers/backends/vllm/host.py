@@ -1,7 +1,6 @@
 """Takes vLLM's worker through its start, as vLLM's executor and engine core would."""
 
 import gc
-import tempfile
 import threading
 from typing import Any
 
@@ -41,7 +40,7 @@ class Host:
         self._config = EngineArgs(**options.engine_args(spec)).create_engine_config()
         refuse_unpaged(self._config.model_config)
         # Not sooner: the platform has just set variables that a device's allocator reads only once.
-        device.select(spec.device, placement.device_id)
+        device.select(spec.device, placement.device_id, placement.local_world_size)
         self._host_bytes_before = memory.available_host_bytes()
         self._resident_before = psutil.Process().memory_info().rss
 
@@ -98,9 +97,6 @@ class Host:
 
     def _worker_args(self) -> dict[str, Any]:
         rank, rendezvous = self._placement.rank, self._spec.rendezvous
-        if not rendezvous:
-            self._folder = tempfile.TemporaryDirectory(prefix="stepring-")
-            rendezvous = f"file://{self._folder.name}/rendezvous"
         if self._spec.device == "cpu":
             # On some CPUs, ranks that agree on what follows the last colon reduce through files in
             # /dev/shm that are named after it. A path is no valid name, and the files outlive a
