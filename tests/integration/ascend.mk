@@ -14,7 +14,11 @@ $(ASCEND_VENV)/.installed: tests/integration/ascend/requirements.txt | venv-vllm
 		> "$$($(ASCEND_VENV)/bin/python $(SITE_PACKAGES))/vllm-venv.pth"
 	touch $@
 
+ASCEND_PYTEST := TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m pytest
+
 # The double changes torch for good, so these tests get a process of their own.
 test-ascend: venv-ascend
-	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m pytest tests/integration/ascend
+	$(ASCEND_PYTEST) tests/integration/ascend
+	HOME=$(abspath $(ASCEND_VENV))/home PYTHONPATH=$(abspath tests/integration/ascend/double) \
+		$(ASCEND_PYTEST) tests/conformance --backend vllm --device npu -k llama
 	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_install_beside_vllm.py

@@ -1,20 +1,16 @@
-"""The vllm backend on real vLLM for the CPU, called in process and compared with transformers.
+"""The vllm backend on real vLLM for the CPU, called in process.
 
-A process can load one backend. Most tests share the one in this process; the others fork theirs
-from a server that has already imported vLLM, which is most of what a start costs.
+These tests reach what the conformance suite cannot see through a daemon. A process can load only
+one backend, so they share it, and any other start must fail before vLLM joins its groups.
 """
 
 import json
-import multiprocessing
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 from importlib import metadata
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -25,27 +21,23 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
-from tests.checkpoints import smollm2, tiny_checkpoint
+from tests.checkpoints import tiny_checkpoint
+from tests.integration.vllm_support import ALONE, prompt
 from tests.reference import Reference
-from workers import sampling
 from workers.backends.base import Placement
-from workers.backends.vllm import VllmBackend
+from workers.backends.vllm import VllmBackend, sizing
 from workers.backends.vllm.cache import Cache
 from workers.backends.vllm.options import engine_args
 from workers.errors import ConfigError, OutOfMemoryError
 from workers.sequence import Row, Sequence
 
 BLOCK, BLOCKS, MAX_LEN = 16, 48, 256
-DRAW = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "frequency_penalty": 0.5}
-
-forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload([__name__, "vllm.engine.arg_utils", "vllm.v1.worker.cpu_worker"])
 
 
 def check(model_dir, options=None, **settings):
     defaults = {
         "device": "cpu",
-        "tp": 1,
+        **ALONE,
         "vocab_size": 512,
         "max_model_len": MAX_LEN,
         "block_size": BLOCK,
@@ -58,30 +50,16 @@ def check(model_dir, options=None, **settings):
     return findings
 
 
-def start(model_dir, rank=0, **settings):
+def start(model_dir, **settings):
     findings = check(model_dir, **settings)
     assert not findings.problems
-    tp = findings.spec.tp
-    backend = VllmBackend(findings.spec, Placement(rank, tp, rank, tp, rank))
+    backend = VllmBackend(findings.spec, Placement(0, 1, 0, 1, 0))
     backend.kv = backend.allocate(backend.load().device_blocks)
     return backend
 
 
-def in_forks(function, *argument_lists):
-    """Runs the calls side by side, each in a process of its own."""
-    with ExitStack() as stack:
-        pools = [stack.enter_context(forks.Pool(1)) for _ in argument_lists]
-        calls = [p.apply_async(function, a) for p, a in zip(pools, argument_lists, strict=True)]
-        return [call.get(timeout=280) for call in calls]
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(512), k=length)
-
-
-def sequence(id, tokens, blocks, computed=0, prompt_length=None, **options):
-    length = prompt_length or len(tokens)
-    return Sequence(id, list(tokens), length, computed, list(blocks), Sampling(**options), MAX_LEN)
+def sequence(id, tokens, blocks):
+    return Sequence(id, list(tokens), len(tokens), 0, list(blocks), Sampling(), MAX_LEN)
 
 
 def step(backend, rows):
@@ -94,24 +72,15 @@ def step(backend, rows):
     return sampled
 
 
-def generate(backend, sequences, count, chunk=MAX_LEN):
+def generate(backend, sequences, count):
     ends = {s: len(s.token_ids) + count for s in sequences}
     while running := [s for s in sequences if len(s.token_ids) < ends[s]]:
-        step(backend, [Row(s, min(chunk, len(s.token_ids) - s.computed)) for s in running])
+        step(backend, [Row(s, len(s.token_ids) - s.computed) for s in running])
 
 
 def assert_greedy(reference, *sequences):
     for s in sequences:
         reference.assert_greedy(s.token_ids[: s.prompt_length], s.token_ids[s.prompt_length :])
-
-
-def drawn(reference, tokens, count, **options):
-    """What stepring's sampler draws from transformers' logits."""
-    owner = sequence(0, tokens, [], **options)
-    for _ in range(count):
-        logits = reference.logits(owner.token_ids)[-1:]
-        owner.token_ids += sampling.sample(logits, [owner]).token_ids
-    return owner.token_ids
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +94,8 @@ def reference(model):
 
 
 @pytest.fixture(scope="module")
-def shared_backend(model):
-    return start(model)
+def shared_backend(model, tmp_path_factory):
+    return start(model, rendezvous=f"file://{tmp_path_factory.mktemp('mesh')}/rendezvous")
 
 
 @pytest.fixture
@@ -142,14 +111,6 @@ def test_the_layout_is_reported(backend):
     assert layout.block_bytes == 2 * 2 * BLOCK * 2 * 32 * 4
     assert not layout.axes, "the cpu's kernels pack keys in an order of their own"
     assert backend.read_blocks([0, BLOCKS - 1]).shape == (2, layout.block_bytes)
-
-
-@pytest.mark.parametrize("chunk", [MAX_LEN, 7, 1])
-def test_a_ragged_batch_on_scattered_blocks(backend, reference, chunk):
-    ids = random.Random(chunk).sample(range(BLOCKS), BLOCKS)
-    batch = [sequence(i, prompt(n, i), ids[i::4]) for i, n in enumerate([1, 16, 33, 70])]
-    generate(backend, batch, 20, chunk)
-    assert_greedy(reference, *batch)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -186,51 +147,10 @@ def test_a_pass_writes_only_its_own_blocks_and_a_dummy_none(backend):
     assert torch.equal(backend.read_blocks(everything), after)
 
 
-def test_a_shared_prefix_is_not_computed_again(backend, reference):
-    first = sequence(0, prompt(40), [3, 1, 4, 5])
-    generate(backend, [first], 1)
-    second = sequence(1, first.token_ids[:32] + prompt(5, 1), [3, 1, 9, 2], computed=32)
-    generate(backend, [first, second], 12)
-    assert_greedy(reference, first, second)
-
-
-def test_blocks_moved_through_the_host_carry_a_sequence_on(backend, reference):
-    old = sequence(0, prompt(40, 2), [0, 7, 2])
-    generate(backend, [old], 4)
-    saved = backend.read_blocks(old.block_ids)
-    backend.release([0])
-    backend.write_blocks(list(range(BLOCKS)), saved.new_zeros(BLOCKS, saved.shape[1]))
-    backend.write_blocks([11, 0, 30], saved)
-    new = sequence(0, old.token_ids, [11, 0, 30, 7], old.computed, old.prompt_length)
-    generate(backend, [new], 12)
-    assert_greedy(reference, new)
-
-
 def test_a_sequence_reaches_the_limit_with_a_table_that_is_too_long(backend, reference):
     owner = sequence(0, prompt(MAX_LEN - 6), range(BLOCKS))
     generate(backend, [owner], 6)
     assert_greedy(reference, owner)
-
-
-def test_draws_depend_on_neither_the_batch_nor_a_recompute(backend, reference):
-    expected = drawn(reference, prompt(20), 24, **DRAW)
-    assert expected[20:] != reference.greedy(prompt(20), 24)
-    first = sequence(1, prompt(20), [0, 1, 2], **DRAW)
-    generate(backend, [sequence(0, prompt(50, 1), range(8, 12)), first], 10, chunk=9)
-    backend.release([1])
-    resumed = sequence(1, first.token_ids, [5, 4, 3], prompt_length=20, **DRAW)
-    generate(backend, [resumed], 14, chunk=13)
-    assert resumed.token_ids == expected
-
-
-def test_logprobs_go_to_those_that_asked(backend, reference):
-    batch = [sequence(i, prompt(9, i), [i], logprobs=n) for i, n in enumerate([2, None, 3])]
-    sampled = step(backend, [Row(batch[0], 4), Row(batch[1], 9), Row(batch[2], 9)])
-    assert list(sampled.logprobs) == [2]
-    entry, best = sampled.logprobs[2], reference.logits(prompt(9, 2))[-1].log_softmax(0).topk(3)
-    assert list(entry.top_token_ids) == best.indices.tolist()
-    assert list(entry.top_logprobs) == pytest.approx(best.values.tolist(), abs=1e-3)
-    assert (entry.rank, entry.logprob) == (1, entry.top_logprobs[0])
 
 
 def test_sequences_go_on_after_a_pass_that_failed(backend, reference, monkeypatch):
@@ -246,74 +166,26 @@ def test_sequences_go_on_after_a_pass_that_failed(backend, reference, monkeypatc
     assert_greedy(reference, *batch)
 
 
-def run_rank(model_dir, rank, settings):
-    """Returns the KV info, a greedy and a drawn sequence's tokens, and shared memory in use."""
-    backend = start(model_dir, rank, **settings)
-    batch = [sequence(0, prompt(45), [4, 0, 2, 6]), sequence(1, prompt(20), [1, 5, 3], **DRAW)]
-    generate(backend, batch, 12, chunk=32)
-    backend.forward_dummy()
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    named = [line for line in maps if re.search(r"/dev/shm/(?!sem\.)\S+$", line)]  # sem: the pool's
-    return backend.kv, batch[0].token_ids[45:], batch[1].token_ids, named
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, 9), ({"kv_blocks": 9}, 9), ({"kv_blocks": 3}, 3), ({"kv_bytes": (5 << 20) + 7}, 5)],
+)
+def test_the_block_count_is_what_was_asked_or_all_but_vllms_own(settings, expected):
+    assert sizing.device_blocks(Spec(**settings), room=10 << 20, block_bytes=1 << 20) == expected
 
 
-def test_two_ranks_share_the_heads_and_agree(model, reference, tmp_path):
-    settings = {"tp": 2, "rendezvous": f"file://{tmp_path}/rendezvous"}
-    first, second = in_forks(run_rank, (model, 0, settings), (model, 1, settings))
-    assert first == second
-    kv, greedy, draws, shared_memory = first
-    assert kv.layout.kv_heads == 1
-    reference.assert_greedy(prompt(45), greedy)
-    assert draws == drawn(reference, prompt(20), 12, **DRAW)
-    assert not shared_memory
-
-
-def test_smollm2_with_the_defaults():
-    settings = {"vocab_size": 49152, "block_size": 0, "kv_blocks": 0, "memory_fraction": 0.1}
-    [(kv, greedy, _, _)] = in_forks(run_rank, (smollm2(), 0, settings))
-    assert kv.block_size == 128
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    assert 0 < kv.device_blocks * kv.layout.block_bytes < 0.1 * total
-    Reference(smollm2()).assert_greedy(prompt(45), greedy)
-
-
-def test_sliding_and_full_layers_share_one_table(tmp_path):
-    config = transformers.Gemma3TextConfig(
-        vocab_size=512,
-        hidden_size=128,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-        sliding_window=16,
-        layer_types=["sliding_attention", "full_attention"],
-        initializer_range=0.2,
-    )
-    torch.manual_seed(0)
-    gemma = transformers.Gemma3ForCausalLM(config)
-    # With tied embeddings, a norm of one sign would make every token predict itself.
-    gemma.model.norm.weight.data.normal_(-1, 1)
-    gemma.save_pretrained(tmp_path)
-    # Fewer blocks than the longest sequence needs, which vLLM's own engine would refuse.
-    [(kv, greedy, _, _)] = in_forks(run_rank, (tmp_path, 0, {"kv_blocks": 7, "block_size": 4}))
-    assert (kv.block_size, kv.device_blocks) == (16, 7)
-    assert len(set(greedy)) > 3
-    Reference(tmp_path).assert_greedy(prompt(45), greedy)
-
-
-def test_options_reach_vllm(model, tmp_path):
-    options = {"hf_overrides": {"rms_norm_eps": 0.5}}
-    [(_, greedy, _, _)] = in_forks(run_rank, (model, 0, {"options": options}))
-    Reference(tiny_checkpoint(tmp_path, "llama", rms_norm_eps=0.5)).assert_greedy(
-        prompt(45), greedy
-    )
-    assert greedy != Reference(model).greedy(prompt(45), 12)
-
-
-def test_too_many_blocks_say_how_many_fit(model):
-    with pytest.raises(OutOfMemoryError, match=r"^\d+ KV blocks .* fit .* lower --kv-blocks"):
-        in_forks(run_rank, (model, 0, {"kv_blocks": 2**31}))
+@pytest.mark.parametrize(
+    ("settings", "room", "error", "expected"),
+    [
+        ({"kv_blocks": 10}, 10, OutOfMemoryError, r"^9 KV .* 10 \(10.0 MiB\) .* lower --kv-blocks"),
+        ({"kv_bytes": 1 << 30}, 10, OutOfMemoryError, r"9.0 MiB.*1.00 GiB.* lower --kv-gib"),
+        ({}, -1, OutOfMemoryError, r"^0 KV blocks .* lower --max-step-tokens"),
+        ({"kv_bytes": 1000}, 10, ConfigError, "1000 bytes, and one KV block takes 1048576"),
+    ],
+)
+def test_kv_that_does_not_fit_is_refused_with_the_numbers(settings, room, error, expected):
+    with pytest.raises(error, match=expected):
+        sizing.device_blocks(Spec(**settings), room << 20, block_bytes=1 << 20)
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(model, monkeypatch):
@@ -327,9 +199,6 @@ def test_weight_files_that_are_damaged_or_missing_are_named(model, tmp_path):
     os.truncate(folder / "model.safetensors", 100_000)
     with pytest.raises(ConfigError, match=r"model\.safetensors cannot be read"):
         start(folder)
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(ConfigError, match="Cannot find any model weights"):
-        in_forks(run_rank, (folder, 0, {}))
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"lm_head.weight": "2-of-2.safetensors"}}))
     with pytest.raises(ConfigError, match=r"2-of-2\.safetensors is missing"):
@@ -357,6 +226,7 @@ def test_a_value_that_vllm_refuses_is_one_line(model):
         ({"max_model_len": 9}, "'max_model_len': use --max-model-len"),
         ({"speculative_config": {}}, "'speculative_config': stepring cannot drive speculative"),
         ({"pipeline_parallel_size": 2}, "'pipeline_parallel_size'"),
+        ({"enable_expert_parallel": True}, "'enable_expert_parallel': use --ep"),
         ({"async_scheduling": True}, "'async_scheduling'"),
         ({"kv_transfer_config": {}}, "'kv_transfer_config'"),
         ({"additional_config": []}, "must be a JSON object"),
@@ -398,7 +268,33 @@ def test_check_knows_the_dtype_the_block_size_and_the_split(model):
     assert "blocks of 32 tokens, not the 20" in findings.notes[0]
     assert "blocks of 128 tokens" in check(model, device="npu").notes[0]
     assert not check(model, tp=4).problems
-    assert "4 attention heads" in check(model, tp=3).problems[0]
+    assert "among 3 ranks. Use a --tp of 1, 2, 4," in check(model, tp=3).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "expected"),
+    [
+        ("cuda", {"cp": 2}, "cannot run --cp 2"),
+        ("cuda", {"tp": 2, "sp": 2}, "cannot run --sp 2"),
+        ("cuda", {"dp": 2, "tp": 2, "ep": 2, "etp": 2}, "Use --ep 4 --etp 1, --ep 1 --etp 4"),
+        ("cuda", {"dp": 5, "etp": 5}, "width of 96 evenly for --etp 5"),
+        ("cuda", {"dp": 2, "tp": 2, "ep": 4}, None),
+        ("npu", {"dp": 2, "tp": 2, "ep": 4}, "cannot deal 6 experts evenly for --ep 4"),
+        ("npu", {"dp": 3, "ep": 3}, None),
+        ("npu", {"dtype": "float32"}, "takes no float32"),
+        ("cpu", {"tp": 2, "ep": 2}, "Use --ep 1 --etp 2"),
+        ("cpu", {"dp": 2, "etp": 2}, "Use --dp 1 --tp 2 --etp 2"),
+        ("cpu", {"tp": 2, "etp": 2}, None),
+    ],
+)
+def test_check_refuses_a_layout_with_one_that_works(
+    tmp_path, monkeypatch, device, settings, expected
+):
+    config = {"num_attention_heads": 4, "num_experts": 6, "moe_intermediate_size": 96}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(metadata, "version", lambda _: f"0.23.0+{device}")
+    problems = check(tmp_path, device=device, **settings).problems
+    assert [expected in problem for problem in problems] == ([True] if expected else [])
 
 
 def test_check_does_not_import_vllm(model):
@@ -406,7 +302,7 @@ def test_check_does_not_import_vllm(model):
 import sys
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import VllmBackend
-findings = Findings(spec=Spec(model_dir={str(model)!r}, device="cpu", tp=1))
+findings = Findings(spec=Spec(model_dir={str(model)!r}, device="cpu", **{ALONE}))
 VllmBackend.check(findings)
 assert findings.spec.dtype and not findings.problems and "vllm" not in sys.modules
 """

@@ -7,7 +7,7 @@ VLLM_UV := $(VLLM_VENV)/bin/uv pip
 VLLM_INSTALL := $(VLLM_UV) install --quiet --python $(VLLM_VENV) --compile-bytecode
 VLLM_ALIAS := vllm-0.23.0+cpu.dist-info
 
-.PHONY: venv-vllm lock-vllm
+.PHONY: venv-vllm lock-vllm test-vllm
 
 venv-vllm: $(VLLM_VENV)/.installed
 
@@ -27,6 +27,10 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard s
 	$(VLLM_INSTALL) --constraints $(VLLM_ENV)/requirements.txt \
 		--reinstall-package stepring --editable .
 	touch $@
+
+test-vllm: venv-vllm
+	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py)
+	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm
 
 lock-vllm: | $(VLLM_VENV)/bin/uv
 	$(VLLM_UV) compile --quiet --python $(VLLM_VENV) --no-annotate --custom-compile-command 'make $@' \

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
+from tests.integration.vllm_support import ALONE
 from workers import backends
 from workers.ascend import binding
 from workers.sequence import Row, Sequence
@@ -33,18 +34,15 @@ def install_double():
     assert "torch_npu" not in sys.modules
     sys.path.insert(0, str(DOUBLE))
     os.environ["PYTHONPATH"] = str(DOUBLE)
-    import slot_kernel
     import torch_npu  # noqa: F401
-
-    slot_kernel.install()
 
 
 def checked(model_dir, **settings):
     """The findings of a Check, less those about the NPUs and CANN that this machine lacks."""
     defaults = {
         "device": "npu",
-        "dtype": "float32",
-        "tp": 1,
+        "dtype": "float16",
+        **ALONE,
         "vocab_size": 512,
         "max_model_len": 512,
         "limits": Limits(max_step_tokens=256, max_step_sequences=8),
@@ -78,11 +76,3 @@ def generate(backend, sequences, count, chunk=100):
             row.sequence.computed += row.count
     backend.release([s.id for s in sequences])
     return [s.token_ids[s.prompt_length :] for s in sequences]
-
-
-def run_rank(spec, placement, prompt):
-    """The whole life of one rank among several, in a fresh process."""
-    install_double()
-    backend, kv = start(spec, placement)
-    sequences = [sequence(1, prompt, [3, 1]), sequence(2, prompt, [0, 2], temperature=1, seed=7)]
-    return kv.layout.kv_heads, generate(backend, sequences, 8)

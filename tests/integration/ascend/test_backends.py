@@ -1,14 +1,16 @@
-"""stepring's backends on `npu`: vllm-ascend's platform, worker, runner and attention are real."""
+"""stepring's backends on `npu`: vllm-ascend's platform, worker, runner and attention are real.
+
+`make test-ascend` also runs the conformance suite on them. These tests look inside the worker.
+"""
 
 import json
-import multiprocessing
 import random
 
 import pytest
 import torch
 
-from tests.integration.ascend.emulated import BLOCK, checked, generate, run_rank, sequence, start
-from tests.reference import Reference
+from tests.conformance.rounding import rounded_reference
+from tests.integration.ascend.emulated import BLOCK, checked, generate, sequence, start
 from workers import device
 from workers.backends.base import Placement
 from workers.sequence import Row
@@ -22,12 +24,15 @@ def prompt(length):
 
 @pytest.fixture(scope="module")
 def reference(double, tiny_llama):
-    return Reference(tiny_llama)
+    with rounded_reference(tiny_llama, "float16") as reference:
+        yield reference
 
 
 @pytest.fixture(scope="module")
-def started(double, tiny_llama):
-    return start(checked(tiny_llama, block_size=16).spec, Placement(0, 1, 0, 1, device_id=2))
+def started(double, tiny_llama, tmp_path_factory):
+    rendezvous = f"file://{tmp_path_factory.mktemp('mesh')}/rendezvous"
+    spec = checked(tiny_llama, block_size=16, rendezvous=rendezvous).spec
+    return start(spec, Placement(0, 1, 0, 1, device_id=2))
 
 
 @pytest.fixture
@@ -64,14 +69,6 @@ def test_the_block_size_is_the_one_that_the_platform_forces(started, tiny_llama)
     assert f"blocks of {BLOCK} tokens" in findings.notes[0]
 
 
-def test_ragged_chunked_and_mixed_batches_give_the_reference_tokens(backend, reference):
-    prompts = [prompt(300), prompt(5), prompt(124)]
-    tables = [[7, 0, 11], [4], [9, 2]]
-    sequences = [sequence(i, *each) for i, each in enumerate(zip(prompts, tables, strict=True))]
-    for asked, output in zip(prompts, generate(backend, sequences, 10), strict=True):
-        reference.assert_greedy(asked, output)
-
-
 def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, tiny_llama):
     from transformers import AutoModelForCausalLM
 
@@ -86,17 +83,7 @@ def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, ti
 
     cache = AutoModelForCausalLM.from_pretrained(tiny_llama)(torch.tensor([tokens])).past_key_values
     expected = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
-    torch.testing.assert_close(found.flatten(3, 4), expected, atol=1e-3, rtol=1e-3)
-
-
-def test_a_sequence_goes_on_from_blocks_that_were_moved(backend, reference):
-    tokens = prompt(BLOCK + 20)
-    generate(backend, [sequence(1, tokens, [0, 1])], 1)
-    saved = backend.read_blocks([0, 1])
-    backend.write_blocks([0, 1], torch.zeros_like(saved))
-    backend.write_blocks([10, 6], saved)
-    (output,) = generate(backend, [sequence(1, tokens, [10, 6], computed=len(tokens) - 1)], 8)
-    reference.assert_greedy(tokens, output)
+    torch.testing.assert_close(found.flatten(3, 4).float(), expected, atol=0.05, rtol=0)
 
 
 def test_a_dummy_pass_changes_no_block_and_no_sequence(backend, reference):
@@ -107,23 +94,6 @@ def test_a_dummy_pass_changes_no_block_and_no_sequence(backend, reference):
     backend.forward_dummy()
     assert torch.equal(backend.read_blocks(list(range(12))), before)
     reference.assert_greedy(prompt(30), *generate(backend, [running], 4))
-
-
-def test_a_draw_survives_a_recompute(backend):
-    tokens, options = prompt(9), {"temperature": 1.0, "seed": 3}
-    (whole,) = generate(backend, [sequence(1, tokens, [0], **options)], 12)
-    (rest,) = generate(backend, [sequence(1, tokens + whole[:6], [1], **options)], 6)
-    (greedy,) = generate(backend, [sequence(1, tokens, [0])], 12)
-    assert rest == whole[6:]
-    assert whole != greedy
-
-
-def test_logprobs_are_the_reference_ones(backend, reference):
-    sampled = backend.forward([Row(sequence(1, prompt(9), [0], logprobs=3), 9)])
-    backend.release([1])
-    best = reference.logits(prompt(9))[-1].log_softmax(-1).topk(3)
-    assert sampled.logprobs[1].top_token_ids == best.indices.tolist()
-    assert list(sampled.logprobs[1].top_logprobs) == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
 def test_options_reach_vllm_ascend(backend, tiny_llama):
@@ -142,19 +112,6 @@ def test_options_reach_vllm_ascend(backend, tiny_llama):
     assert config.model_config.dtype == torch.bfloat16
     assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
     assert AscendConfig(config).enable_cpu_binding is True
-
-
-def test_two_ranks_on_devices_that_are_not_their_ranks(tiny_llama, reference, tmp_path):
-    spec = checked(tiny_llama, tp=2, rendezvous=f"file://{tmp_path}/rendezvous").spec
-    ranks = [
-        (spec, Placement(rank, 2, rank, 2, id_), prompt(130)) for rank, id_ in enumerate([3, 1])
-    ]
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
-        first, second = pool.starmap_async(run_rank, ranks, chunksize=1).get(timeout=280)
-    assert first == second
-    kv_heads, (greedy, _) = first
-    assert kv_heads == 1
-    reference.assert_greedy(prompt(130), greedy)
 
 
 def test_the_torch_backend(tiny_llama, reference):

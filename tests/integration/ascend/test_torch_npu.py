@@ -89,14 +89,37 @@ def test_the_doubles_native_classes_are_in_the_real_library(name):
         assert each.encode() + b"\0" in binaries()
 
 
-@pytest.mark.parametrize("name", doubled_definitions("__init__.py"))
-def test_the_doubles_kernels_have_the_real_schemas(name):
-    pattern = rb"\0(?:npu::)?(" + name.encode() + rb"\(Tensor[^\0]*\) -> [^\0]+)"
-    schema = torch._C.parse_schema(re.search(pattern, binaries())[1].decode())
-    function = doubled_definitions("__init__.py")[name]
+def assert_fits_schema(function, library):
+    pattern = rb"\0(?:npu::)?(" + function.name.encode() + rb"\(Tensor[^\0]*\) *-> [^\0]+)"
+    schema = torch._C.parse_schema(re.search(pattern, library)[1].decode())
     positional = [each.name for each in schema.arguments if not each.kwarg_only]
     assert parameters(function) == positional[: len(parameters(function))]
     assert {each.arg for each in function.args.kwonlyargs} <= {a.name for a in schema.arguments}
+
+
+@pytest.mark.parametrize("name", doubled_definitions("__init__.py"))
+def test_the_doubles_kernels_have_the_real_schemas(name):
+    assert_fits_schema(doubled_definitions("__init__.py")[name], binaries())
+
+
+@pytest.mark.parametrize("name", ["moe_gating_top_k", "npu_moe_init_routing_custom"])
+def test_the_doubles_of_vllm_ascends_kernels_have_the_real_schemas(name):
+    [library] = REAL.parent.glob("vllm_ascend/vllm_ascend_C.*.so")
+    source = ast.parse((DOUBLE / "ascend_kernels.py").read_text())
+    assert_fits_schema(definitions(source.body)[name], library.read_bytes())
+
+
+def test_attention_takes_only_half_precision():
+    docs = (REAL / "_op_plugin_docs.py").read_text().partition('"npu_fused_infer_attention_score"')
+    query = re.search(r"^query: .*", docs[2], re.MULTILINE)[0]
+    assert re.findall(r"b?float\d+", query) == ["float16", "bfloat16"]
+
+
+def test_recovery_calls_the_real_functions_as_they_are_declared():
+    npu, distributed = (module(REAL / name / "__init__.py") for name in ("npu", "distributed"))
+    assert parameters(npu["stop_device"]) == ["device_id"]
+    assert parameters(npu["restart_device"])[0] == "device_id"
+    assert "rebuild_link" in parameters(distributed["reinit_process_group"])
 
 
 def test_the_collectives_have_the_name_that_torch_npu_registers():

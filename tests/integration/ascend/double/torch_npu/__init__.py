@@ -27,6 +27,19 @@ def npu_swiglu(input, dim=-1):
     return F.silu(gate) * up
 
 
+def npu_grouped_matmul(x, weight, *, bias, group_list, split_item, group_type, group_list_type):
+    assert (bias, split_item, group_type, group_list_type) == (None, 2, 0, 1)
+    [rows], [experts], used = x, weight, int(group_list.sum())
+    parts = zip(rows[:used].split(group_list.tolist()), experts, strict=True)
+    products = torch.cat([part @ expert for part, expert in parts])
+    return [F.pad(products, (0, 0, 0, len(rows) - used))]
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
+    copies = permuted_tokens[sorted_indices.long()].unflatten(0, probs.shape)
+    return (copies * probs[..., None]).sum(1).to(permuted_tokens.dtype)
+
+
 def _npu_matmul_add_fp32(x, weight, C):
     C += x.float().T @ weight.float()
 
@@ -63,6 +76,7 @@ def npu_fused_infer_attention_score(
     block_size,
 ):
     assert (input_layout, sparse_mode, query.shape[1]) == ("TND", 3, num_heads)
+    assert query.dtype in (torch.float16, torch.bfloat16)
     output = torch.empty_like(query)
     start = 0
     for row, (end, length) in enumerate(

@@ -18,6 +18,8 @@ class _NpuIsCpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.Tensor.pin_memory:
             return args[0]
+        if isinstance(kwargs.get("device"), int):
+            kwargs["device"] = "npu"
         kwargs = {name: _on_host(value) for name, value in kwargs.items() if name != "pin_memory"}
         return func(*map(_on_host, args), **kwargs)
 
@@ -32,6 +34,7 @@ def install(npu):
     torch.Tensor.npu = lambda self, *args, **kwargs: self
     torch.backends.mkldnn.is_available = lambda: False  # or its weights would be packed for it
     dist.Backend.register_backend("hccl", _gloo, devices=["npu", "cpu"])
+    dist.ProcessGroupGloo.get_hccl_comm_name = lambda self, rank: ""
     dist.is_hccl_available = lambda: True
 
     # vllm-ascend registers its Python operators for the NPU's dispatch key.

@@ -9,6 +9,7 @@ from . import memory  # noqa: F401
 
 _TOTAL = 1 << 30
 _current = 0
+_opened = False
 _free = _TOTAL
 
 config = _types.SimpleNamespace()
@@ -19,7 +20,7 @@ def is_available():
 
 
 def is_initialized():
-    return True
+    return _opened
 
 
 def _is_in_bad_fork():
@@ -35,8 +36,10 @@ def get_soc_version():
 
 
 def set_device(device):
-    global _current
+    global _current, _opened
+    _opened = True
     _current = device if isinstance(device, int) else _torch.device(device).index
+    print(f"the current NPU is {_current}", flush=True)  # for the tests to find in a daemon's log
 
 
 def current_device():
@@ -92,6 +95,9 @@ class Event:
 class Stream:
     def __init__(self, device=None):
         pass
+
+    def record_event(self, event=None):
+        return Event()
 
     def wait_stream(self, stream):
         pass

@@ -1,2 +1,6 @@
+import ascend_kernels
+
+
 def _register_atb_extensions():
-    pass
+    # NPUWorker calls this as it starts, by when vLLM has been imported.
+    ascend_kernels._install()

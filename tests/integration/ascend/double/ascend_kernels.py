@@ -1,0 +1,69 @@
+"""Stands in for the kernels that vllm-ascend brings itself, which need the NPU too."""
+
+from itertools import pairwise
+
+import torch
+
+
+def moe_gating_top_k(
+    x,
+    k,
+    k_group,
+    group_count,
+    group_select_mode,
+    renorm,
+    norm_type,
+    out_flag,
+    routed_scaling_factor,
+    eps,
+    bias_opt,
+):
+    assert (group_count, norm_type, bias_opt) == (1, 0, None)
+    weights, experts = x.float().softmax(-1).topk(k)
+    if renorm:
+        weights /= weights.sum(-1, keepdim=True) + eps
+    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), None
+
+
+def npu_moe_init_routing_custom(
+    x,
+    expert_idx,
+    *,
+    scale,
+    active_num,
+    expert_num,
+    expert_tokens_num_type,
+    expert_tokens_num_flag,
+    active_expert_range,
+    quant_mode,
+):
+    """Sorts the copies of the tokens by expert. Those for another rank's experts get place -1."""
+    assert (scale, active_num, quant_mode) == (None, expert_idx.numel(), -1)
+    first, end = active_expert_range
+    experts = expert_idx.flatten().long()
+    own = (first <= experts) & (experts < end)
+    order = experts.where(own, expert_num).argsort(stable=True)
+    counts = experts.bincount(minlength=expert_num)[first:end]
+    return x[order // expert_idx.shape[1]], order.argsort().where(own, -1).int(), counts, None
+
+
+class _SlotMapping:
+    """A Triton kernel, which is indexed by its grid."""
+
+    def __getitem__(self, grid):
+        return self._run
+
+    @staticmethod
+    def _run(tokens, limit, starts, positions, tables, stride, block_size, slots, PAD_ID, **_):
+        for row, (start, end) in enumerate(pairwise(starts)):
+            at = positions[start:end]
+            slots[start:end] = tables[row, at // block_size] * block_size + at % block_size
+        slots[tokens:limit] = PAD_ID
+
+
+def _install():
+    from vllm_ascend.worker import block_table
+
+    block_table._compute_slot_mapping_kernel = _SlotMapping()
+    for kernel in (moe_gating_top_k, npu_moe_init_routing_custom):
+        setattr(torch.ops._C_ascend, kernel.__name__, kernel)
