@@ -28,10 +28,6 @@ from stepring.v1.cluster_pb2_grpc import ClusterStub
 from stepring.v1.worker_pb2 import Reply
 
 REDIAL_SECONDS = 0.25
-# A call is a scheduler's request and a little more.
-OPTIONS = tuple(
-    (dict(CLIENT_OPTIONS) | {"grpc.max_receive_message_length": 2 * MAX_MESSAGE_BYTES}).items()
-)
 
 
 class Slave(Node):
@@ -44,9 +40,16 @@ class Slave(Node):
 
     async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None:
         spawn(self._fetch_weights(plan))
+        # One channel for all tries: a closed one goes on dialling until its calls are collected.
+        options = _channel_options(self.settings.keepalive)
+        async with async_channel(str(self._master), self.settings.tls, options) as channel:
+            await self._keep_joining(ClusterStub(channel), plan, keeper)
+        self.lifecycle.over.set()
+
+    async def _keep_joining(self, stub: Any, plan: Plan, keeper: Keeper) -> None:
         timeout, alone_since = self.settings.load_timeout, time.monotonic()
         while not self._follows_drain:
-            why = await self._join(plan, keeper)
+            why = await self._join(stub, plan, keeper)
             if self._link or not self._weights:
                 self._link, alone_since = None, time.monotonic()
             if time.monotonic() > alone_since + timeout:
@@ -54,7 +57,6 @@ class Slave(Node):
             if self._weights:
                 self._wait(f"waiting for the master at {self._master}: {why}")
             await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
-        self.lifecycle.over.set()
 
     async def drain(self) -> None:
         """Stopped by itself, a slave leaves at once, and the master waits for its return."""
@@ -77,45 +79,45 @@ class Slave(Node):
     async def _fetch_weights(self, plan: Plan) -> None:
         self._weights = await startup.fetch_weights(plan, self.progress)
 
-    async def _join(self, plan: Plan, keeper: Keeper) -> str:
+    async def _join(self, stub: Any, plan: Plan, keeper: Keeper) -> str:
         """One try, and if it succeeds, the link's whole life. Returns why there is none now."""
         try:
             slave_ip, master_ip = await _route_to(self._master)
         except OSError as error:
             return error.strerror or str(error)
-        # A new channel each time, since the old one may be waiting on a connection that is dead.
-        async with async_channel(str(self._master), self.settings.tls, OPTIONS) as channel:
-            call: Any = ClusterStub(channel).Join()  # type: ignore[call-arg]
-            silence = 2 * self.settings.keepalive
-            link: Link[SlaveMessage, MasterMessage] = Link(call, self._heartbeat, silence)
-            hello = Hello(
-                node=self.settings.node_rank,
-                facts=facts_of(plan),
-                model=self.settings.model,
-                weights=self._weights,
-                status=self.status(),
-                slave_ip=slave_ip,
-                master_ip=master_ip,
-            )
-            try:
-                # If it fails, the read says why.
-                with suppress(grpc.RpcError, asyncio.InvalidStateError):
-                    await asyncio.wait_for(call.write(SlaveMessage(hello=hello)), silence)
-                first = await link.read()
-                self._link = link
-                self._report_losses_since(hello.status)
-                self._hear(keeper, first)
-                await link.run(partial(self._hear, keeper))
-            except TimeoutError:
-                return f"it has not answered in {silence:g} s"
-            except LinkLost as lost:
-                return f"it {lost}"
-            except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                    raise ConfigError(
-                        f"the master at {self._master} refused this node: {error.details()}"
-                    ) from None
-                return explain(error)
+        call = stub.Join()
+        silence = 2 * self.settings.keepalive
+        link: Link[SlaveMessage, MasterMessage] = Link(call, self._heartbeat, silence)
+        hello = Hello(
+            node=self.settings.node_rank,
+            facts=facts_of(plan),
+            model=self.settings.model,
+            weights=self._weights,
+            status=self.status(),
+            slave_ip=slave_ip,
+            master_ip=master_ip,
+        )
+        try:
+            # If it fails, the read says why.
+            with suppress(grpc.RpcError, asyncio.InvalidStateError):
+                await asyncio.wait_for(call.write(SlaveMessage(hello=hello)), silence)
+            first = await link.read()
+            self._link = link
+            self._report_losses_since(hello.status)
+            self._hear(keeper, first)
+            await link.run(partial(self._hear, keeper))
+        except TimeoutError:
+            return f"it has not answered in {silence:g} s"
+        except LinkLost as lost:
+            return f"it {lost}"
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise ConfigError(
+                    f"the master at {self._master} refused this node: {error.details()}"
+                ) from None
+            return explain(error)
+        finally:
+            call.cancel()
 
     def _report_losses_since(self, then: pb.Status) -> None:
         for before, now in zip(then.workers, self.status().workers, strict=False):
@@ -145,6 +147,22 @@ class Slave(Node):
     def _wait(self, detail: str) -> None:
         if not self.lifecycle.move(pb.STATE_STARTING, detail):
             self.lifecycle.move(pb.STATE_RECOVERING, detail)
+
+
+def _channel_options(keepalive: float) -> list[tuple[str, int]]:
+    """gRPC then drops a connection that has gone silent about when the link does, and redials."""
+    keepalive_ms = int(keepalive * 1000)
+    options = dict(CLIENT_OPTIONS) | {
+        # A call is a scheduler's request and a little more.
+        "grpc.max_receive_message_length": 2 * MAX_MESSAGE_BYTES,
+        "grpc.keepalive_time_ms": keepalive_ms,
+        "grpc.keepalive_timeout_ms": keepalive_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.ping_timeout_ms": keepalive_ms,
+        "grpc.min_reconnect_backoff_ms": 2 * keepalive_ms,  # the time that one dial may take
+        "grpc.dns_min_time_between_resolutions_ms": 1000,  # a new master may have a new address
+    }
+    return list(options.items())
 
 
 async def _route_to(master: Address) -> tuple[str, str]:
