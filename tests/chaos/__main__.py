@@ -4,6 +4,7 @@ The seed fixes the requests and the faults. Where in a step each one lands is up
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
@@ -28,6 +30,8 @@ from tests.chaos.trial import REQUESTS, Trial
 from tests.checkpoints import tiny_checkpoint
 from tests.reference import Reference
 
+BY_NAME = {kind.name: kind for kind in KINDS}
+
 
 def parse_flags():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
@@ -36,31 +40,56 @@ def parse_flags():
     parser.add_argument(
         "--layout", choices=[each.name for each in LAYOUTS], help="only its share of the faults"
     )
-    parser.add_argument("--kind", choices=[each.name for each in KINDS], help="no other kind")
+    parser.add_argument("--kind", choices=BY_NAME, help="no other kind")
     parser.add_argument("--patience", type=float, default=90, help="seconds that make a hang")
+    parser.add_argument("--jobs", type=int, default=3, help="layouts that run at the same time")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a good run too")
     return parser.parse_args()
 
 
-def run_layout(layout, deck, flags, folder, outcomes, totals):
+@dataclass
+class Report:
+    outcomes: list = field(default_factory=list)  # each with its kind's and its layout's name
+    totals: Counter = field(default_factory=Counter)
+    failure: str = ""
+
+
+def run_layout(layout, deck, flags, folder):
+    """In a process of its own, so that all its descendants belong to this layout."""
+
     def random(purpose):
         return Random(f"{flags.seed} {layout.name} {purpose}")
 
-    model = tiny_checkpoint(folder / layout.family, layout.family)
-    logs = folder / layout.name
-    with run_instance(layout, model, logs, random("load"), flags.patience) as instance:
-        trial = Trial(instance, Reference(model), random("requests"))
-        for index, kind in enumerate(deck):
-            print(f"{layout.name} {index + 1}/{len(deck)} {kind.name}", end="", flush=True)
-            outcome = trial.suffer(kind, random(index))
-            outcomes[kind.name, layout.name].append(outcome)
-            print(f": {outcome.seconds:.1f} s", flush=True)
-        trial.end()
-    load = instance.load
-    totals.update(requests=load.finished, tokens=load.tokens, made=REQUESTS, tied=trial.near_ties)
+    report, place, logs = Report(), f"{layout.name} before any fault", folder / layout.name
+    model = tiny_checkpoint(logs / "model", layout.family)
+    try:
+        with run_instance(layout, model, logs, random("load"), flags.patience) as instance:
+            trial, load = Trial(instance, Reference(model), random("requests")), instance.load
+            for index, name in enumerate(deck):
+                place = f"{layout.name} {index + 1}/{len(deck)} {name}"
+                outcome = trial.suffer(BY_NAME[name], random(index))
+                report.outcomes.append((name, layout.name, outcome))
+                print(f"{place}: {outcome.seconds:.1f} s", flush=True)
+            trial.end()
+        report.totals.update(
+            requests=load.finished, tokens=load.tokens, made=REQUESTS, tied=trial.near_ties
+        )
+    except Exception as error:
+        again = f"--seed {flags.seed} --faults {flags.faults} --layout {layout.name}"
+        again += f" --kind {flags.kind}" if flags.kind else ""
+        report.failure = (
+            f"FAILED at {place}: {error if isinstance(error, Broken) else traceback.format_exc()}\n"
+            f"  The logs are in {logs}\n  To repeat it: python -m tests.chaos {again}"
+        )
+        print(report.failure, flush=True)
+    return report
 
 
-def print_summary(outcomes, totals, seconds):
+def print_summary(reports, seconds):
+    outcomes, totals = defaultdict(list), sum((each.totals for each in reports), Counter())
+    for report in reports:
+        for kind, layout, outcome in report.outcomes:
+            outcomes[kind, layout].append(outcome)
     names = [layout.name for layout in LAYOUTS]
     rows = [["", *names, "all", "new epoch", "median s", "worst s"]]
     for label, kinds in [*((kind.name, [kind]) for kind in KINDS), ("all", KINDS)]:
@@ -83,27 +112,22 @@ def print_summary(outcomes, totals, seconds):
 
 def main():
     flags = parse_flags()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that each job cleans up
     kinds = [kind for kind in KINDS if flags.kind in (None, kind.name)]
     decks = plan(Random(flags.seed), flags.faults, kinds)
     layouts = [e for e in LAYOUTS if decks.get(e.name) and flags.layout in (None, e.name)]
     if not layouts:
         sys.exit("these flags leave no fault to run")
     folder, started = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
-    outcomes, totals = defaultdict(list), Counter()
-    for layout in layouts:
-        try:
-            run_layout(layout, decks[layout.name], flags, folder, outcomes, totals)
-        except Exception as error:
-            if not isinstance(error, Broken):
-                traceback.print_exc()
-            again = f"--seed {flags.seed} --faults {flags.faults} --layout {layout.name}"
-            again += f" --kind {flags.kind}" if flags.kind else ""
-            sys.exit(
-                f"\nFAILED: {error}\nThe logs are in {folder / layout.name}\n"
-                f"To repeat it: python -m tests.chaos {again}"
-            )
-    print_summary(outcomes, totals, time.monotonic() - started)
+    # Two nodes take longest, so they go first.
+    jobs = [(e, [kind.name for kind in decks[e.name]], flags, folder) for e in reversed(layouts)]
+    with multiprocessing.get_context("fork").Pool(min(flags.jobs, len(jobs))) as pool:
+        reports = pool.starmap(run_layout, jobs, chunksize=1)
+        pool.close()
+        pool.join()
+    if failures := [report.failure for report in reports if report.failure]:
+        sys.exit("\n" + "\n".join(failures))
+    print_summary(reports, time.monotonic() - started)
     if flags.keep:
         print(f"The logs are in {folder}")
     else:

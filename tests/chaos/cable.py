@@ -19,6 +19,7 @@ class Cable:
     def __init__(self, target):
         host, _, port = target.rpartition(":")
         self.state = "up"
+        self.dials = 0
         self._target = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -26,6 +27,10 @@ class Cable:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
+
+    @property
+    def connections(self):
+        return len(self._peers) // 2
 
     def close(self):
         self._closed.set()
@@ -49,6 +54,7 @@ class Cable:
 
     def _accept(self):
         near, _ = self._listener.accept()
+        self.dials += 1
         try:
             far = socket.create_connection(self._target, timeout=10)
         except OSError:
