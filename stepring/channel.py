@@ -24,16 +24,25 @@ CLIENT_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 
+Options = Sequence[tuple[str, int | str]]
+
 
 def blocking_channel(address: str, tls: Tls | None) -> grpc.Channel:
     if tls:
-        return grpc.secure_channel(address, tls.client_credentials(), CLIENT_OPTIONS)
+        return grpc.secure_channel(address, tls.client_credentials(), _named(address))
     return grpc.insecure_channel(address, CLIENT_OPTIONS)
 
 
 def async_channel(
-    address: str, tls: Tls | None, options: Sequence[tuple[str, int]] = CLIENT_OPTIONS
+    address: str, tls: Tls | None, options: Options = CLIENT_OPTIONS
 ) -> grpc.aio.Channel:
     if tls:
-        return grpc.aio.secure_channel(address, tls.client_credentials(), options)
+        return grpc.aio.secure_channel(address, tls.client_credentials(), _named(address, options))
     return grpc.aio.insecure_channel(address, options)
+
+
+def _named(address: str, options: Options = CLIENT_OPTIONS) -> Options:
+    """A Unix socket has no host name for a certificate to match."""
+    if address.startswith("unix:"):
+        return [*options, ("grpc.ssl_target_name_override", "localhost")]
+    return options

@@ -38,7 +38,9 @@ def is_gone(pid):
 
 
 def environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "RANK_TABLE"))}
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "RANK_TABLE"))
+    }
     # The workers import their doubles from tests/.
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path} | extra

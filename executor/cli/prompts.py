@@ -23,7 +23,7 @@ def read_prompts(file: str) -> dict[int, Prompt]:
     piped = file == "-"
     try:
         # Descriptor 0 stays open: libuv aborts if it is given that number for one of its own.
-        with open(0 if piped else file, encoding="utf-8-sig", closefd=not piped) as lines:  # noqa: PTH123
+        with open(0 if piped else file, encoding="utf-8-sig", closefd=not piped) as lines:
             for number, text in enumerate(lines, 1):
                 if text.strip():
                     prompts[number], extra = _parse(text, f"{file}, line {number}")

@@ -1,6 +1,7 @@
 """Either end of the stream between the master and one slave."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Generic, NoReturn, Protocol, TypeVar
 
@@ -34,6 +35,15 @@ class Link(Generic[Sent, Heard]):
         self._silence = silence
         self._unsent: asyncio.Queue[Sent] = asyncio.Queue(MAX_UNSENT)
         self._overflowed = False
+        self._heard_at = time.monotonic()
+
+    @property
+    def ending(self) -> str:
+        """For a stream that gRPC has ended, which it also does when its pings go unanswered."""
+        silent = time.monotonic() - self._heard_at
+        if silent > 2 * HEARTBEAT_SECONDS:
+            return f"has been silent for {silent:.0f} s"
+        return "closed its connection"
 
     def send(self, message: Sent) -> None:
         # Nothing may follow a message that was dropped.
@@ -53,7 +63,7 @@ class Link(Generic[Sent, Heard]):
                 while True:
                     hear(await self.read())
         except (grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
-            raise LinkLost("closed its connection") from None
+            raise LinkLost(self.ending) from None
 
     async def read(self) -> Heard:
         try:
@@ -62,7 +72,8 @@ class Link(Generic[Sent, Heard]):
         except TimeoutError:
             raise LinkLost(f"has been silent for {self._silence:g} s") from None
         if not isinstance(message, Message):
-            raise LinkLost("closed its connection")
+            raise LinkLost(self.ending)
+        self._heard_at = time.monotonic()
         return message  # type: ignore[return-value]
 
     async def _write(self) -> None:

@@ -138,7 +138,7 @@ class Roster:
         log.info("a node joined", node=hello.node, ip=hello.slave_ip)
         living = {each.rank for each in hello.status.workers if each.state != pb.WORKER_STATE_DEAD}
         self._listener.on_node_joined(hello.node, living)
-        self._note(member, "closed its connection")
+        self._note(member, "")
         try:
             async with background_tasks() as spawn:
                 spawn(self._pass_on_states(link))
@@ -149,7 +149,7 @@ class Roster:
         finally:
             member.link = None
             self.departures += 1
-            self._note(member, member.absence)
+            self._note(member, member.absence or link.ending)
             if not self._lifecycle.over.is_set():
                 self._listener.on_node_lost(hello.node, f"node {hello.node} {member.absence}")
 

@@ -49,12 +49,13 @@ class Slave(Node):
     async def _keep_joining(self, stub: Any, plan: Plan, keeper: Keeper) -> None:
         timeout, alone_since = self.settings.load_timeout, time.monotonic()
         while not self._follows_drain:
+            had_weights = bool(self._weights)
             why = await self._join(stub, plan, keeper)
-            if self._link or not self._weights:
+            if self._link or not had_weights:
                 self._link, alone_since = None, time.monotonic()
             if time.monotonic() > alone_since + timeout:
                 raise Fault(f"waited {timeout:g} s for the master at {self._master}: {why}")
-            if self._weights:
+            if had_weights:
                 self._wait(f"waiting for the master at {self._master}: {why}")
             await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
 

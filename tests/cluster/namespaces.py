@@ -31,7 +31,7 @@ def main(model, certs):
         ip("link set far down", inside=inside)
         master.wait_state(pb.STATE_RECOVERING)
         slave.wait_state(pb.STATE_RECOVERING)
-        assert "node 1 has been silent for 2 s" in master.client.status().incidents[0].cause
+        assert "node 1 has been silent for" in master.client.status().incidents[0].cause
         ip("link set far up", inside=inside)
 
     with ExitStack() as stack:

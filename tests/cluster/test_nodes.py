@@ -95,7 +95,7 @@ def test_a_node_that_is_slow_to_load_is_named_and_waited_for(tiny_llama, tmp_pat
     with run_nodes(tiny_llama, wait=False, **settings) as (master, slave):
         wait_detail(master, "waiting for rank 1 on node 1")
         slave.kill()
-        wait_detail(master, "waiting for node 1, which closed its connection")
+        wait_detail(master, "waiting for node 1, which")
         (tmp_path / "at_load").unlink()
         slave.start()
         master.wait_ready()

@@ -194,8 +194,8 @@ def rebuild(spec, placement, rendezvous):
         return {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
 
     at_first, rounds = held(), []
-    meeting = Rendezvous(spec, placement.rank)
     for address in rendezvous:
+        meeting = Rendezvous(spec, placement.rank)
         if placement.rank == 0 and address.startswith("tcp"):
             meeting.host(Store(ip="127.0.0.1", port=int(address.rpartition(":")[2])))
         groups.connect(address, CPU)
@@ -206,6 +206,7 @@ def rebuild(spec, placement, rendezvous):
         groups.mesh.sum(torch.ones(1))
         groups.close()
         groups.close()
+        del meeting
         deadline = time.monotonic() + 10  # a joined thread lingers in /proc for a moment
         while rounds and held() != rounds[0][-1] and time.monotonic() < deadline:
             time.sleep(0.01)
