@@ -60,7 +60,10 @@ class Supervisor:
             await self._roster.wait_for(range(1, self._settings.nodes), self._progress)
             departures = self._roster.departures
             try:
-                return await self._start()
+                async with background_tasks() as spawn:
+                    for mesh in self.meshes:
+                        spawn(rebuild.kill_frozen_meanwhile(mesh))
+                    return await self._start()
             except CallError as error:
                 if self._roster.departures == departures:
                     raise _as_fault(error) from None
