@@ -127,21 +127,25 @@ def cut_link(state, instance, random):
 
 def strike_twice(instance, random):
     """A worker lingers in one stage of the recovery, so that the second fault finds it there."""
-    stage = random.choice(["leave", "join", "allocate"])
+    openings = [each for each in OPENINGS if instance.cable or not each.needs_slave]
     kinds = [kind for kind in SINGLE if instance.cable or not kind.needs_slave]
-    second = random.choices(kinds, [kind.weight for kind in kinds])[0]
-    instance.note(f"at {stage}: {second.name}")
+    first, second = (random.choices(e, [k.weight for k in e])[0] for e in (openings, kinds))
+    # A worker that is replaced has nothing to leave.
+    stage = random.choice(["join", "allocate"] + ["leave"] * (not first.name.startswith("kill")))
+    instance.note(f"{first.name}, and at {stage}: {second.name}")
     raises = second.strike is raise_in_worker
     link = instance.mailbox.post("raise" if raises else "linger", stage)
-    # Only a survivor leaves, and a mesh of one rank has none after a kill.
-    if stage == "leave" or random.random() < 0.3:
-        raise_in_worker(instance, random, orders=["raise"])
-    else:
-        send(instance, pick_worker(instance, random), signal.SIGKILL)
+    # A start is no recovery: a worker's fault ends it with exit 1, and systemd tries again.
+    instance.master_may_exit = first.name == "kill-master" and second.hits_worker
+    first.strike(instance, random)
     instance.wait_until(lambda: not link.is_symlink(), f"the recovery to reach {stage}")
     if not raises:
         instance.run_for(random.uniform(0, 0.25))
         second.strike(instance, random)
+
+
+def _just_kill_worker(instance, random):
+    send(instance, pick_worker(instance, random), signal.SIGKILL)
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,10 @@ class Kind:
     weight: int = 1
     needs_slave: bool = False
     may_pass: bool = False  # it can be over before a deadline, and then ends no epoch
+
+    @property
+    def hits_worker(self):
+        return "worker" in self.name or self.name in ("raise", "kill-fork-server")
 
 
 SINGLE = (
@@ -170,6 +178,14 @@ SINGLE = (
     Kind("stop-slave-restart", partial(stop_and_kill_daemon, SLAVE), needs_slave=True),
     Kind("silent-link", partial(cut_link, "silent"), weight=2, needs_slave=True, may_pass=True),
     Kind("reset-link", partial(cut_link, "reset"), weight=2, needs_slave=True),
+)
+# First faults, which return before their recovery is over.
+OPENINGS = (
+    Kind("kill-worker", _just_kill_worker, weight=4),
+    Kind("raise", partial(raise_in_worker, orders=["raise"]), weight=3),
+    Kind("kill-master", partial(kill_daemon, MASTER), weight=2),
+    Kind("kill-slave", partial(kill_daemon, SLAVE), needs_slave=True),
+    Kind("reset-link", partial(cut_link, "reset"), weight=3, needs_slave=True),
 )
 KINDS = (*SINGLE, Kind("second-fault", strike_twice, weight=7))
 

@@ -57,6 +57,7 @@ class Instance:
         self.mailbox.folder.mkdir(parents=True)
         self.daemons = []
         self.cable = self.load = None
+        self.master_may_exit = False
 
     @property
     def master(self):
@@ -91,7 +92,12 @@ class Instance:
         while (left := deadline - time.monotonic()) > 0:
             self.load.pump(left)
         for daemon in self.daemons:
-            if (code := daemon.process.poll()) is not None:
+            code = daemon.process.poll()
+            if code == 1 and daemon is self.master and self.master_may_exit:
+                self.note("the master has exited with 1; restarting it")
+                self.master_may_exit = False
+                daemon.start()
+            elif code is not None:
                 raise Broken(f"the {daemon.log_file.stem} exited by itself, with code {code}")
 
     def wait_until(self, condition, what):

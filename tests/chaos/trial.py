@@ -44,6 +44,7 @@ class Trial:
             instance.wait_until(lambda: instance.epochs() not in ([], epochs), "a new epoch")
         instance.wait_stepping()
         seconds = time.monotonic() - started
+        instance.master_may_exit = False
 
         instance.finish_requests()
         instance.wait_ready()
