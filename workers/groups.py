@@ -104,6 +104,9 @@ class Groups:
         if self.mesh.size == 1 or rendezvous == self._rendezvous:
             return
         self.close()
+        # torch names groups by a count, which a try that failed leaves raised. Ranks whose counts
+        # differ would wait for each other under different keys.
+        dist.distributed_c10d._world.group_count = 0
         dist.init_process_group(
             COLLECTIVES[device.type],
             store=_store(rendezvous, self.mesh),
