@@ -11,7 +11,8 @@ near_ties: list[float] = []
 
 
 class Reference:
-    def __init__(self, model_dir):
+    def __init__(self, model_dir, tolerance=TOLERANCE):
+        self.tolerance = tolerance
         # The default kernel for experts takes only some widths.
         self.model = AutoModelForCausalLM.from_pretrained(
             model_dir, dtype=torch.float32, experts_implementation="eager"
@@ -33,14 +34,14 @@ class Reference:
         return output[0, len(prompt) :].tolist()
 
     def assert_greedy(self, prompt, output):
-        """Each token is the best one after those before it, or within TOLERANCE of the best."""
+        """Each token is the best one after those before it, or within the tolerance of the best."""
         assert len(output) > 0, "there is no output to compare"
         logits = self.logits([*prompt, *output][:-1])[len(prompt) - 1 :]
         for index, (token, scores) in enumerate(zip(output, logits, strict=True)):
             best = int(scores.argmax())
             if token != best:
                 gap = float(scores[best] - scores[token])
-                assert gap <= TOLERANCE, (
+                assert gap <= self.tolerance, (
                     f"output token {index} is {token}; transformers prefers {best} by {gap:.3g}"
                 )
                 near_ties.append(gap)

@@ -62,13 +62,9 @@ def served(request, target, tmp_path_factory):
         if name == "smollm2"
         else tiny_checkpoint(tmp_path_factory.mktemp(name), name, **TINY, **MODELS[name])
     )
-    with (
-        run_daemon(
-            folder, kv_blocks=KV_BLOCKS, swap_gib=0.25, max_model_len=2048, **target
-        ) as daemon,
-        rounded_reference(folder, target["dtype"]) as reference,
-    ):
-        yield Served(daemon, reference)
+    settings = {"kv_blocks": KV_BLOCKS, "swap_gib": 0.25, "max_model_len": 2048}
+    with run_daemon(folder, **settings, **target) as daemon:
+        yield Served(daemon, rounded_reference(folder, target["dtype"]))
 
 
 @pytest.fixture(autouse=True)

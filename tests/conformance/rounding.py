@@ -1,8 +1,5 @@
 """Compares a model that runs in any dtype with transformers in float32."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 from tests import reference
 from workers.sampling import sample
 from workers.sequence import Sequence
@@ -11,10 +8,8 @@ from workers.sequence import Sequence
 TOLERANCES = {"float32": reference.TOLERANCE, "float16": 0.1, "bfloat16": 0.8}
 
 
-@contextmanager
 def rounded_reference(model_dir, dtype):
-    with mock.patch.object(reference, "TOLERANCE", TOLERANCES[dtype]):
-        yield reference.Reference(model_dir)
+    return reference.Reference(model_dir, TOLERANCES[dtype])
 
 
 def assert_drawn(model, prompt, output, sampling):
@@ -24,7 +19,7 @@ def assert_drawn(model, prompt, output, sampling):
     for index, (token, scores) in enumerate(zip(output, logits, strict=True)):
         so_far = [Sequence(0, [*prompt, *output[:index]], len(prompt), 0, [], sampling, 0)]
         if sample(scores[None], so_far).token_ids != [token]:
-            scores[token] += reference.TOLERANCE
+            scores[token] += model.tolerance
             [drawn] = sample(scores[None], so_far).token_ids
             assert token == drawn, f"output token {index} is {token}; the seed draws {drawn}"
-            reference.near_ties.append(reference.TOLERANCE)
+            reference.near_ties.append(model.tolerance)

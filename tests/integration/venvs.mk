@@ -29,7 +29,7 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard s
 	touch $@
 
 test-vllm: venv-vllm
-	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py)
+	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py recovery.py)
 	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm
 
 lock-vllm: | $(VLLM_VENV)/bin/uv

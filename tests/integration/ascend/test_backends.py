@@ -24,8 +24,7 @@ def prompt(length):
 
 @pytest.fixture(scope="module")
 def reference(double, tiny_llama):
-    with rounded_reference(tiny_llama, "float16") as reference:
-        yield reference
+    return rounded_reference(tiny_llama, "float16")
 
 
 @pytest.fixture(scope="module")

@@ -20,10 +20,8 @@ NPU = {"device": "npu", "dtype": "float16", "backend_options": {"enforce_eager":
 def test_experts_span_dp_groups_on_the_given_devices(tmp_path, sizes, device_ids):
     model = tiny_checkpoint(tmp_path, "mixtral")
     ids = ",".join(map(str, device_ids))
-    with (
-        run_daemon(model, device_ids=ids, kv_blocks=4, **sizes, **NPU) as daemon,
-        rounded_reference(model, "float16") as reference,
-    ):
+    reference = rounded_reference(model, "float16")
+    with run_daemon(model, device_ids=ids, kv_blocks=4, **sizes, **NPU) as daemon:
         assert daemon.client.info().backend == "vllm"
         assert not daemon.logged("each worker will import the backend by itself")
         chosen = {(each["rank"], each["event"]) for each in daemon.logged("the current NPU is")}

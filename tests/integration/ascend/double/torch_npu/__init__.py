@@ -7,7 +7,7 @@ defined raises, and test_torch_npu.py holds each public name to the real package
 import torch
 import torch.nn.functional as F
 
-from . import _C, _emulation, npu, profiler  # noqa: F401
+from . import _C, _emulation, distributed, npu, profiler  # noqa: F401
 
 _emulation.install(npu)
 

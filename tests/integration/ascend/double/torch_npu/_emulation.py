@@ -12,7 +12,13 @@ def _on_host(value):
 
 
 class _NpuIsCpu(TorchFunctionMode):
+    def __init__(self, npu):
+        super().__init__()
+        self.npu = npu
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if self.npu._stopped:
+            raise RuntimeError("NPU function error: FORCE STOP, error code is 107022")
         kwargs = kwargs or {}
         if func is torch.device or func is torch._C._nn._parse_to:
             return func(*args, **kwargs)
@@ -30,7 +36,7 @@ def _gloo(store, rank, size, timeout):
 
 def install(npu):
     _setup_privateuseone_for_python_backend("npu", npu)
-    _NpuIsCpu().__enter__()
+    _NpuIsCpu(npu).__enter__()
     torch.Tensor.npu = lambda self, *args, **kwargs: self
     torch.backends.mkldnn.is_available = lambda: False  # or its weights would be packed for it
     dist.Backend.register_backend("hccl", _gloo, devices=["npu", "cpu"])

@@ -10,6 +10,7 @@ from . import memory  # noqa: F401
 _TOTAL = 1 << 30
 _current = 0
 _opened = False
+_stopped = False
 _free = _TOTAL
 
 config = _types.SimpleNamespace()
@@ -40,6 +41,19 @@ def set_device(device):
     _opened = True
     _current = device if isinstance(device, int) else _torch.device(device).index
     print(f"the current NPU is {_current}", flush=True)  # for the tests to find in a daemon's log
+
+
+def stop_device(device_id):
+    global _stopped
+    _stopped = True
+    print(f"NPU {device_id} is stopped", flush=True)
+    return 0
+
+
+def restart_device(device_id):
+    global _stopped
+    _stopped = False
+    print(f"NPU {device_id} is restarted", flush=True)
 
 
 def current_device():

@@ -1,0 +1,65 @@
+"""Faults and recovery commands on real vLLM at tp 2, each in the middle of running requests."""
+
+import os
+import signal
+
+import pytest
+
+from stepring.v1 import executor_pb2 as pb
+from tests.daemon import generate, run_daemon
+from tests.integration.vllm_support import prompt
+from tests.recovery.test_commands import recover
+from tests.reference import Reference
+
+PROMPTS, TOKENS = [prompt(45), prompt(7, seed=1)], 300
+
+
+@pytest.fixture(scope="module")
+def daemon(tiny_llama):
+    settings = {"tp": 2, "kv_blocks": 8, "step_timeout": 10, "fault_grace": 5}
+    with run_daemon(tiny_llama, backend="vllm", device="cpu", **settings) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def ride_through(daemon, tiny_llama):
+    def run(fault):
+        epoch = daemon.client.status().epoch
+        outputs = generate(daemon, PROMPTS, TOKENS, meanwhile=fault)
+        assert daemon.client.status().epoch == epoch + 2  # the lease, and the fault
+        for asked, output in zip(PROMPTS, outputs, strict=True):
+            assert len(output) == TOKENS
+            Reference(tiny_llama).assert_greedy(asked, output)
+
+    return run
+
+
+def test_kill(daemon, ride_through):
+    ride_through(lambda: os.kill(daemon.worker_pids[1], signal.SIGKILL))
+    assert "killed by SIGKILL" in daemon.client.status().incidents[-1].cause
+
+
+def test_freeze(daemon, ride_through):
+    ride_through(lambda: os.kill(daemon.worker_pids[0], signal.SIGSTOP))
+    frozen, _ = daemon.client.status().incidents[-1].ranks
+    assert frozen.activity == "stuck: a signal has stopped it"
+
+
+@pytest.mark.parametrize("pause", [pb.RECOVERY_COMMAND_PAUSE, pb.RECOVERY_COMMAND_PAUSE_NETWORK])
+def test_the_five_commands(daemon, ride_through, pause):
+    def operate():
+        assert [result.ok for result in daemon.client.recover(pause).results] == [True, True]
+        for command in ("clear-transfers", "reinit"):
+            assert recover(daemon, command) == (0, "paused", [True, True])
+        assert recover(daemon, "resume") == (0, "ready", [True, True])
+
+    ride_through(operate)
+
+
+def test_workers_that_were_paused_while_idle_keep_their_weights(daemon, tiny_llama):
+    pids = daemon.worker_pids
+    assert recover(daemon, "pause") == (0, "paused", [True, True])
+    assert recover(daemon, "resume") == (0, "ready", [True, True])
+    daemon.client.probe()
+    Reference(tiny_llama).assert_greedy(PROMPTS[0], *generate(daemon, PROMPTS[:1], 8))
+    assert daemon.worker_pids == pids
