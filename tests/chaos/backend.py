@@ -1,4 +1,4 @@
-"""The torch backend, which also raises or lingers when a file tells it to."""
+"""The torch backend, which also raises, lingers or hangs when a file tells it to."""
 
 import faulthandler
 import os
@@ -59,3 +59,5 @@ class ChaosBackend(TorchBackend):
                 raise RuntimeError("CUDA error: an illegal memory access was encountered")
             case "linger":
                 time.sleep(LINGER_SECONDS)
+            case "hang":
+                time.sleep(3600)
