@@ -43,7 +43,9 @@ class Master(Node):
             self._meshes.append(mesh)
             holding = asyncio.Lock()
             self.groups += [Group(n, mesh, self.lifecycle, holding, spawn) for n in mesh.dp_groups]
-        self._supervisor = Supervisor(plan, self.lifecycle, self._meshes, self.roster, spawn)
+        self._supervisor = Supervisor(
+            plan, self.lifecycle, self._meshes, self.roster, spawn, self._pause_after
+        )
         self.commands = Commands(self._supervisor, self.lifecycle, self.settings, spawn)
 
         self.roster.expect(plan)
@@ -98,11 +100,10 @@ class Master(Node):
                 self._keeper.post(mesh.index, lane, call)
 
     def _on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
-        if self.settings.on_fault == "pause" and not self.lifecycle.is_stopping:
-            self._supervisor.record(mesh, error)
-            self.commands.pause_after(error)
-        else:
-            self._supervisor.on_fault(mesh, error, call)
+        self._supervisor.on_fault(mesh, error, call)
+
+    def _pause_after(self, error: CallError) -> None:
+        self.commands.pause_after(error)
 
     async def _end_when_vacant(self) -> None:
         for group in self.groups:

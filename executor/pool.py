@@ -83,6 +83,7 @@ class Pool:
                 started.set()
                 process = worker.process
                 message = f"rank {seat.rank} (pid {process.pid}) {await process.ended()}"
+                log.warning(message)
                 if worker.state == pb.WORKER_STATE_STARTING:
                     message += f" while starting{process.output.last_words}"
                 worker.state = pb.WORKER_STATE_DEAD

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -45,7 +45,13 @@ class Supervisor:
     _kv: pb.KvInfo  # from `start` on
 
     def __init__(
-        self, plan: Plan, lifecycle: Lifecycle, meshes: Sequence[Mesh], roster: Roster, spawn: Spawn
+        self,
+        plan: Plan,
+        lifecycle: Lifecycle,
+        meshes: Sequence[Mesh],
+        roster: Roster,
+        spawn: Spawn,
+        pause: Callable[[CallError], None],
     ) -> None:
         self.meshes = meshes
         self.incidents: deque[pb.Incident] = deque(maxlen=KEPT_INCIDENTS)
@@ -54,6 +60,7 @@ class Supervisor:
         self._lifecycle = lifecycle
         self._roster = roster
         self._spawn = spawn
+        self._pause = pause
         self._records = {mesh: _Record() for mesh in meshes}
 
     async def start(self) -> pb.KvInfo:
@@ -71,17 +78,13 @@ class Supervisor:
                     raise _as_fault(error) from None
 
     def on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
-        incident = self.record(mesh, error)
+        self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
+        self.incidents.append(incident)
         if self._lifecycle.is_stopping:
             self._lifecycle.fail(Fault(str(error)))
         elif self._lifecycle.state != pb.STATE_PAUSED:
             self._say(mesh, str(error))
             self._records[mesh].task = self._spawn(self._recover(mesh, error, call, incident))
-
-    def record(self, mesh: Mesh, error: CallError) -> pb.Incident:
-        self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
-        self.incidents.append(incident)
-        return incident
 
     def stop_recovering(self) -> None:
         for record in self._records.values():
@@ -144,6 +147,9 @@ class Supervisor:
     ) -> None:
         if call and error.code == pb.CODE_DEADLINE_EXCEEDED:
             incident.ranks.extend(await diagnose(mesh, error, call))
+        if self._settings.on_fault == "pause":
+            self._pause(error)
+            return
         try:
             if self._settings.on_fault == "exit":
                 raise Fault(str(error))

@@ -101,6 +101,17 @@ def test_nothing_is_mended_while_paused_and_each_device_has_its_own_result(tiny_
         assert daemon.client.status().incidents[0].recovery_seconds > 0
 
 
+def test_a_missed_deadline_is_diagnosed_before_the_daemon_pauses(tiny_llama, tmp_path):
+    settings = {"backend_options": {"release": str(tmp_path / "never")}, "step_timeout": 0.5}
+    with (
+        run_daemon(tiny_llama, backend=FAULTY, on_fault="pause", **settings) as daemon,
+        daemon.client.open() as stream,
+    ):
+        stream.send(step_of(Fault.SLEEP))
+        daemon.wait_state(pb.STATE_PAUSED)
+        assert "in _misbehave" in daemon.client.status().incidents[0].ranks[0].stack
+
+
 def test_deep_health_leaves_a_schedulers_blocks_alone(tiny_llama):
     with run_daemon(tiny_llama, kv_blocks=2) as daemon, daemon.client.open() as stream:
         prompt = list(range(20))
