@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import overhead, recovery, ring, throughput, vllm_executor, weights
+from benchmarks.race import BATCHES
 from executor.cli.table import print_table
 
 VLLM_PYTHON = Path(__file__).parents[1] / ".venv-vllm/bin/python"
@@ -63,7 +64,7 @@ def many_workers() -> Iterator[Figure]:
 def tokens_per_second() -> Iterator[Figure]:
     found = throughput.measure()
     for other, least in ("in_process", 0.95), ("transformers", 1):
-        for batch in throughput.BATCHES:
+        for batch in BATCHES:
             ours, theirs = (found[f"{name}_batch_{batch}"] for name in ("grpc", other))
             measure = f"gRPC / {other.replace('_', ' ')}, batch {batch}"
             yield ratio(measure, ours, theirs, "tokens/s", at_least=least)
@@ -73,7 +74,7 @@ def tokens_per_second() -> Iterator[Figure]:
 
 def vllm_backend() -> Iterator[Figure]:
     found = vllm_executor.measure(VLLM_PYTHON)
-    for batch in vllm_executor.BATCHES:
+    for batch in BATCHES:
         ours, theirs = (found[f"{name}_batch_{batch}"] for name in ("stepring", "vllm_mp"))
         measure = f"vllm backend / vLLM's mp executor, batch {batch}"
         yield ratio(measure, ours, theirs, "tokens/s", at_least=1)

@@ -1,38 +1,26 @@
 """Tokens/s of vLLM's CPU worker under stepring's daemon, and under vLLM's own `mp` executor.
 
-Both engines stay loaded and take turns on the same prompts, with a thread on each of this process's
-cores. Prefill counts in the time. This file is also the program that holds vLLM's engine.
+Both have a thread on each of this process's cores. This file is also the program that holds
+vLLM's engine.
 """
 
-import asyncio
 import contextlib
 import json
 import os
-import random
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from stepring import AsyncClient, Sampling, Scheduler
+from benchmarks.race import BATCHES, Engine, Prompts, race, through_daemon
 from tests.checkpoints import smollm2
 from tests.daemon import ROOT, START_TIMEOUT, run_daemon
 
-BATCHES = (1, 16)
-TOKENS_IN, TOKENS_OUT, ROUNDS = 128, 64, 3
-WARM_UP_TOKENS = 4
+ROUNDS = 5
 BLOCK_SIZE, KV_BLOCKS, MAX_LENGTH, STEP_TOKENS = 128, 48, 256, 2048
-VOCAB_SIZE = 49152
-# vLLM's queues spin for a second after their last message, which would slow the other engine.
-PAUSE = 1.5
-
-Prompts = list[list[int]]
-# Runs prompts together for so many tokens each. Gives the seconds taken and the tokens made.
-Engine = Callable[[Prompts, int], tuple[float, int]]
 
 
 def measure(vllm_python: Path) -> dict[str, float]:
@@ -47,23 +35,8 @@ def measure(vllm_python: Path) -> dict[str, float]:
         "OMP_NUM_THREADS": str(len(cores)),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
     }
-    choose = random.Random(0)
-    rates: dict[str, list[float]] = {}
     with _stepring(python, model, environment) as ours, _vllm(python, model, environment) as theirs:
-        engines = [("stepring", ours), ("vllm_mp", theirs)]
-        for batch in BATCHES:
-            for turn in range(1 + ROUNDS):
-                prompts = [choose.choices(range(VOCAB_SIZE), k=TOKENS_IN) for _ in range(batch)]
-                count = TOKENS_OUT if turn else WARM_UP_TOKENS
-                engines.reverse()
-                for name, engine in engines:
-                    time.sleep(PAUSE)
-                    seconds, tokens = engine(prompts, count)
-                    if tokens != batch * count:
-                        raise RuntimeError(f"{name} made {tokens} tokens, not {batch * count}")
-                    if turn:
-                        rates.setdefault(f"{name}_batch_{batch}", []).append(tokens / seconds)
-    return {name: statistics.median(values) for name, values in sorted(rates.items())}
+        return race({"stepring": ours, "vllm_mp": theirs}, ROUNDS)
 
 
 @contextlib.contextmanager
@@ -85,19 +58,7 @@ def _stepring(python: str, model: Path, environment: dict[str, str]) -> Iterator
             backend_options={"enforce_eager": True},
         ) as daemon,
     ):
-        yield lambda prompts, count: asyncio.run(_schedule(daemon.address, prompts, count))
-
-
-async def _schedule(address: str, prompts: Prompts, count: int) -> tuple[float, int]:
-    async with AsyncClient(address) as client, Scheduler(client, prefix_caching=False) as scheduler:
-
-        async def complete(prompt: list[int]) -> int:
-            outputs = scheduler.generate(prompt, Sampling(max_tokens=count), ignore_eos=True)
-            return sum([len(output.token_ids) async for output in outputs])
-
-        started = time.perf_counter()
-        tokens = sum(await asyncio.gather(*map(complete, prompts)))
-        return time.perf_counter() - started, tokens
+        yield through_daemon(daemon.address)
 
 
 @contextlib.contextmanager
