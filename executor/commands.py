@@ -37,6 +37,7 @@ class Commands:
         self._lifecycle = lifecycle
         self._settings = settings
         self._spawn = spawn
+        self._pauses = 0
         self._reinit: asyncio.Task[Outcomes] | None = None
         self._probe: asyncio.Task[Outcomes] | None = None
 
@@ -85,22 +86,29 @@ class Commands:
         # A task of its own, since a caller that gives up must not leave a mesh half rebuilt.
         if self._reinit is None or self._reinit.done():
             self._reinit = self._spawn(self._on_each_mesh(self._mend))
-        await asyncio.wait([task := self._reinit])
-        if task.cancelled():
+        task, pauses = self._reinit, self._pauses
+        await asyncio.wait([task])
+        if self._pauses != pauses or task.cancelled():
             raise WrongState(f"the reinit was overtaken: the daemon is {self._lifecycle}")
         return task.result()
 
     async def _on_resume(self) -> Outcomes:
         outcomes = await self._on_reinit()
-        if all(mesh.is_sound for mesh in self._meshes):
-            self._supervisor.announce()
-            return dict.fromkeys(outcomes, Reply(message="resumed"))
-        lost = {rank: why for mesh in self._meshes for rank, why in mesh.absent.items()}
-        return outcomes | lost
+        for mesh in self._meshes:
+            outcomes = outcomes | mesh.absent
+        mended = all(mesh.is_sound for mesh in self._meshes)
+        if not (mended or self._settings.on_fault == "recover"):
+            return outcomes
+        # Another caller's resume may have come first.
+        if self._lifecycle.state == pb.STATE_PAUSED:
+            self._supervisor.resume(outcomes)
+        resumed = Reply(message="resumed")
+        return {r: resumed if isinstance(each, Reply) else each for r, each in outcomes.items()}
 
     def _pause(self, why: str, abort: bool) -> Coroutine[Any, Any, Outcomes]:
         """Takes effect at once. The coroutine tells the ranks."""
         self._lifecycle.move(pb.STATE_PAUSED, why)
+        self._pauses += 1
         self._supervisor.stop_recovering()
         if self._reinit:
             self._reinit.cancel()

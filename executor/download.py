@@ -29,7 +29,7 @@ class Progress(tqdm):  # type: ignore[type-arg]
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         total = self.total or 0
-        if self.unit == "B" and total > 1e6 and time.time() > Progress.reported_at + 1:
+        if self.unit == "B" and total > 1e7 and time.time() > Progress.reported_at + 1:
             Progress.reported_at = time.time()
             print(f"downloaded {self.n / 1e6:.0f} of {total / 1e6:.0f} MB", file=sys.stderr)
 

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from executor.child import Child, inherit_orphans, run_module
+from executor.child import KILL_GRACE, Child, inherit_orphans, run_module
 from executor.errors import Fault
 from executor.logs import log
 from executor.output import Output
@@ -98,6 +98,8 @@ class ForkServer:
                 ending = await self._child.ended()
         except TimeoutError:
             self._child.signal(signal.SIGKILL)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._child.ended(), KILL_GRACE)
             ending = f"did not answer in {timeout:g} s"
         raise Fault(f"the process that starts workers {ending}{self._child.output.last_words}")
 

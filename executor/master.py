@@ -55,12 +55,13 @@ class Master(Node):
         await asyncio.Future()
 
     async def drain(self) -> None:
-        """Waits until the schedulers have left, time is up, a second signal comes or a fault."""
+        """Waits until the schedulers have left, time is up or a second signal comes."""
         over = self.lifecycle.over
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout), background_tasks() as spawn:
                 spawn(self._end_when_vacant())
-                await over.wait()
+                if self.loaded and self._supervisor.can_serve:
+                    await over.wait()
         over.set()
         for mesh in self._meshes:
             mesh.end_epochs(CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self.lifecycle}"))

@@ -61,6 +61,15 @@ class _Config(_Generation):
         return length
 
 
+class _Template(BaseModel):
+    name: str
+    template: str
+
+
+class _Tokenizer(BaseModel, extra="allow"):
+    chat_template: str | list[_Template] | None = None
+
+
 @dataclass(frozen=True)
 class Model:
     folder: Path
@@ -110,20 +119,21 @@ def fingerprint(folder: Path) -> str:
 
 def read_tokenizer(folder: Path) -> Tokenizer:
     settings = folder / "tokenizer_config.json"
-    config = _read_json(settings) if settings.exists() else {}
-    template = config.get("chat_template") or ""
+    config = _parse(_Tokenizer, settings) if settings.exists() else _Tokenizer()
+    template = config.chat_template or ""
     if (template_file := folder / "chat_template.jinja").exists():
         template = _read_text(template_file)
     elif isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), "")
+        template = next((each.template for each in template if each.name == "default"), "")
+    tokens = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in (config.model_extra or {}).items()
+        if name.endswith("_token")
+    }
     return Tokenizer(
         tokenizer_json=_read_text(folder / "tokenizer.json"),
         chat_template=template,
-        special_tokens={
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        },
+        special_tokens={name: text for name, text in tokens.items() if isinstance(text, str)},
     )
 
 

@@ -13,6 +13,7 @@ from executor.errors import Fault
 from executor.feed import Feed
 from executor.forkserver import ForkServer
 from executor.logs import log
+from executor.model import fingerprint, read_model
 from executor.output import Output
 from executor.plan import Plan
 from executor.tasks import Spawn, background_tasks
@@ -45,6 +46,7 @@ class Pool:
             self.seats.setdefault(plan.topology.mesh_of(seat.rank), []).append(seat)
         self._plan = plan
         self._forks = forks
+        self._weights = ""  # their fingerprint, from the first worker's start on
         self._listener = listener
         self._label = f"stepring-{os.getpid()}"
         self._feeds: dict[tuple[int, str], Feed] = {}
@@ -98,6 +100,7 @@ class Pool:
 
     @asynccontextmanager
     async def _run(self, seat: Seat, mesh: int, reader: int) -> AsyncIterator[Worker]:
+        await asyncio.to_thread(self._ensure_same_model)
         with ExitStack() as stack:
             spec_fd, stack_fd = fds = [
                 os.memfd_create(f"{self._label}-{name}") for name in ("spec", "stacks")
@@ -125,6 +128,14 @@ class Pool:
                 for lane, end in replies.items():
                     spawn(self._receive(worker, mesh, lane, end))
                 yield worker
+
+    def _ensure_same_model(self) -> None:
+        """A replacement that loaded other weights than its peers would give wrong tokens."""
+        model = self._plan.model
+        weights = fingerprint(model.folder)
+        self._weights = self._weights or weights
+        if weights != self._weights or read_model(model.folder, 1).config != model.config:
+            raise Fault(f"the model in {model.folder} has changed since the daemon started")
 
     async def _receive(self, worker: Worker, mesh: int, lane: str, reader: AsyncReader) -> None:
         rank = worker.seat.rank

@@ -41,7 +41,8 @@ class Stream:
         request = await self._read_open()
         group = self._choose(groups, request.open.dp_group)
         name = "".join(filter(str.isprintable, request.open.scheduler[:MAX_NAME])) or "unnamed"
-        with group.lease(f"{name} at {self._context.peer()}"):
+        peer = self._context.peer()
+        with group.lease(name if peer == "unix:" else f"{name} at {peer}"):
             await self._write(group, request.id, b"")
             async with background_tasks() as spawn:
                 spawn(self._submit_requests(group))

@@ -11,7 +11,7 @@ from executor import rebuild
 from executor.cluster.roster import Roster
 from executor.diagnosis import diagnose
 from executor.errors import ConfigError, Fault
-from executor.lane import CallError
+from executor.lane import CallError, Outcomes
 from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.mesh import Mesh
@@ -80,11 +80,28 @@ class Supervisor:
     def on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
         self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
         self.incidents.append(incident)
-        if self._lifecycle.is_stopping:
+        if self._lifecycle.is_stopping and self._settings.on_fault != "recover":
             self._lifecycle.fail(Fault(str(error)))
         elif self._lifecycle.state != pb.STATE_PAUSED:
-            self._say(mesh, str(error))
             self._records[mesh].task = self._spawn(self._recover(mesh, error, call, incident))
+            self._say(mesh, str(error))
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether any mesh takes steps, or is on its way to."""
+        tasks = (record.task for record in self._records.values() if record.task)
+        return any(mesh.is_sound for mesh in self.meshes) or not all(t.done() for t in tasks)
+
+    def resume(self, failures: Outcomes) -> None:
+        """Ends a pause. The meshes that are not sound go on recovering by themselves."""
+        for mesh in self.meshes:
+            if not mesh.is_sound:
+                error = failures[mesh.ranks[0]]
+                if not isinstance(error, CallError):
+                    error = CallError(pb.CODE_UNAVAILABLE, "a rank was lost during the pause")
+                self._records[mesh].detail = str(error)
+                self._records[mesh].task = self._spawn(self._keep_mending(mesh, error))
+        self.announce()
 
     def stop_recovering(self) -> None:
         for record in self._records.values():
@@ -149,10 +166,13 @@ class Supervisor:
             incident.ranks.extend(await diagnose(mesh, error, call))
         if self._settings.on_fault == "pause":
             self._pause(error)
-            return
+        elif self._settings.on_fault == "exit":
+            self._lifecycle.fail(Fault(str(error)))
+        else:
+            await self._keep_mending(mesh, error)
+
+    async def _keep_mending(self, mesh: Mesh, error: CallError) -> None:
         try:
-            if self._settings.on_fault == "exit":
-                raise Fault(str(error))
             await self._mend_until_sound(mesh, error)
         except Fault as fault:
             self._lifecycle.fail(fault)

@@ -9,6 +9,7 @@ import grpc
 
 from stepring.v1 import executor_pb2 as pb
 
+_CANNOT_CONNECT = r"failed to connect to all addresses; last error: \w+: (?:\w+:\S+: )?(.*)"
 _TURNED_AWAY = r"(?i)handshake|ssl|tls|verification|socket closed|reset by peer|end of tcp"
 _BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -34,10 +35,14 @@ def not_healthy(address: str, timeout: float) -> StepringError:
 def explain(error: grpc.RpcError) -> str:
     """gRPC's text, with what it cannot know: a server does not say why it turned a client away."""
     text = error.details() or error.code().name
-    if text.startswith("failed to connect") and re.search(_TURNED_AWAY, text):
-        text += (
-            ". If the daemon uses mutual TLS, both ends need an unexpired certificate from the "
+    if text == "Internal error from Core":
+        return "the connection was lost"
+    if failed := re.match(_CANNOT_CONNECT, text):
+        text = f"cannot connect ({failed[1].rstrip('.')}). " + (
+            "If the daemon uses mutual TLS, both ends need an unexpired certificate from the "
             "same CA, and the daemon's must name this address"
+            if re.search(_TURNED_AWAY, text)
+            else "Check that a daemon is listening there"
         )
     return text
 

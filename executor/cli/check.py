@@ -90,6 +90,8 @@ class Inspection:
             )
         else:
             self.model = await read_config(self.settings)
+            if _lacks_weights(name, self.model):
+                self.draft.notes.append(f"{name} has no .safetensors weights, which `serve` needs")
 
     async def _lay_out(self) -> None:
         if self.draft.spoiled & {*LAYOUT, "rank_table"}:
@@ -168,6 +170,11 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     if inspection.draft.problems:
         return ConfigError.exit_code
     return inspection.fault.exit_code if inspection.fault else 0
+
+
+def _lacks_weights(name: str, model: Model) -> bool:
+    """A hub model's are downloaded only by `serve`."""
+    return Path(name).expanduser().is_dir() and not any(model.folder.glob("*.safetensors"))
 
 
 def _is_absent_folder(model: str) -> bool:

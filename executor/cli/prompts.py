@@ -44,7 +44,7 @@ def _parse(text: str, where: str) -> tuple[Prompt, dict[str, object]]:
         line = _Line.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        why = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+        why = ": ".join([*map(str, first["loc"][:1]), first["msg"].partition(" at line ")[0]])
         raise Fault(f'{where}: {why}; each line is an object like {{"prompt": "Hi"}}') from None
     given = [each for each in (line.prompt, line.prompt_token_ids) if each is not None]
     if len(given) != 1:

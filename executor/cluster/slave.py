@@ -28,6 +28,7 @@ from stepring.v1.cluster_pb2_grpc import ClusterStub
 from stepring.v1.worker_pb2 import Reply
 
 REDIAL_SECONDS = 0.25
+LINGER_SECONDS = 1.0
 
 
 class Slave(Node):
@@ -60,10 +61,14 @@ class Slave(Node):
             await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
 
     async def drain(self) -> None:
-        """Stopped by itself, a slave leaves at once, and the master waits for its return."""
+        """Stays for as long as the master drains. Otherwise the master waits for its return."""
+        over = self.lifecycle.over
+        with suppress(TimeoutError):
+            # Nodes are often stopped together, and the master's signal may be the later one.
+            await asyncio.wait_for(over.wait(), LINGER_SECONDS if self._link else 0)
         if self._follows_drain:
-            await self.lifecycle.over.wait()  # the link's silence is the deadline
-        self.lifecycle.over.set()
+            await over.wait()  # the master's drain and the link's silence both have deadlines
+        over.set()
 
     def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None:
         if self._link:
@@ -139,7 +144,8 @@ class Slave(Node):
 
     def _follow(self, event: pb.Event) -> None:
         if event.state == pb.STATE_DRAINING:
-            self._follows_drain |= self.lifecycle.move(event.state, f"the master {event.detail}")
+            self._follows_drain = True
+            self.lifecycle.move(event.state, f"the master {event.detail}")
         elif event.state == pb.STATE_FAILED or not self.lifecycle.move(
             event.state, event.detail, event.recovering_groups
         ):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import grpc
@@ -27,6 +27,8 @@ PASSING = (
     Code.UNKNOWN,
 )
 WATCH_SECONDS = 1.0
+# A request that may have caused a fault is not let onto other devices sooner than this.
+LONG_OUTAGE = 10.0
 
 log = logging.getLogger("stepring")
 
@@ -45,20 +47,18 @@ class Driver:
         self, client: AsyncClient, dp_group: int, planner: Planner, options: Options
     ) -> None:
         self.planner = planner
-        # The drivers of all the groups that fail together with this one, in order.
+        # The scheduler's drivers, and among them those whose groups fail together with this one.
+        self.peers: Sequence[Driver] = [self]
         self.partners: Sequence[Driver] = [self]
-        self.opened: asyncio.Future[None] = asyncio.Future()
+        self.has_tried = asyncio.Event()  # for its first lease
+        self.is_up = False
         self.failure: StepringError | None = None
         self._client = client
         self._group = dp_group
         self._options = options
         self._has_news = asyncio.Event()
-        self._down_since: float | None = None
-        self._busy_since = 0.0
-
-    @property
-    def is_down(self) -> bool:
-        return self._down_since is not None
+        self._waited = self._unheard = 0.0
+        self._told = False  # of this outage, in the log
 
     def add(
         self,
@@ -66,14 +66,12 @@ class Driver:
         sampling: pb.Sampling,
         deliver: Callable[[Output | StepringError], None],
     ) -> int:
-        if not len(self.planner):
-            self._busy_since = time.monotonic()
         self._has_news.set()
         return self.planner.add(prompt, sampling, deliver)
 
     def abort(self, request_id: int) -> None:
-        self.planner.abort(request_id)
-        self._wake_partners()
+        if self.planner.abort(request_id):
+            self._wake_partners()
 
     def stop(self, error: StepringError) -> None:
         """Fails every request. `run` then returns, once the steps in flight are answered."""
@@ -85,8 +83,7 @@ class Driver:
         try:
             while not self.failure:
                 why = await self._hold_lease()
-                self._go_down(why)
-                await asyncio.sleep(RETRY_SECONDS)
+                self.has_tried.set()
                 await self._wait_until_served(why)
         except StepringError as error:
             self.stop(error)
@@ -94,21 +91,19 @@ class Driver:
             self.stop(StepringError(Code.INTERNAL, f"the scheduler failed: {error!r}"))
             raise
         finally:
-            if not self.opened.done():
-                self.opened.set_result(None)
+            self.has_tried.set()
 
     async def _hold_lease(self) -> str:
         """Returns why it has ended, if that may pass."""
         try:
             async with self._client.open(self._options.name, self._group) as stream:
                 self.planner.adopt(await self._client.info())
-                self._down_since = None
-                if not self.opened.done():
-                    self.opened.set_result(None)
+                self.is_up = True
+                self.has_tried.set()
                 await self._drive(stream)
         except StepringError as error:
             if error.code not in PASSING or not (
-                self.opened.done() or await self._will_open(error)
+                self.has_tried.is_set() or await self._will_open(error)
             ):
                 raise
             self.planner.lose_kv(error if error.code == Code.DEADLINE_EXCEEDED else None)
@@ -149,6 +144,7 @@ class Driver:
             self.planner.admit_no_newer()
         if response.HasField("result") and not self.failure:
             self.planner.apply(response.result)
+            self._waited, self._told = 0, False
         if response.epoch.number != epoch or response.HasField("error"):
             await self._recompute(stream, response)
         if had_suspects:
@@ -163,55 +159,71 @@ class Driver:
         self.planner.lose_kv(StepringError.from_proto(blame) if blame else None)
         self._wake_partners()
         why = next((each.message for each in errors if each.message), "its KV was lost")
-        self._go_down(why)
-        await self._wait_until_served(why)
-        self._down_since = None
+        await self._wait_until_served(why, has_lease=True)
+        self.is_up = True
 
     async def _discard_responses(self, stream: AsyncStepStream) -> list[pb.Error]:
         timeout = self._options.step_timeout
         return [(await stream.receive(timeout)).error for _ in range(stream.in_flight)]
 
-    def _go_down(self, why: str) -> None:
-        if self._down_since is None:
-            self._down_since = time.monotonic()
-            if len(self.planner):
-                log.warning("waiting for DP group %d, to recompute: %s", self._group, why)
-
-    async def _wait_until_served(self, why: str) -> None:
-        """Requests that run out of patience fail, and later ones get their own."""
-        options, heard_at = self._options, time.monotonic()
-        while not self.failure:
-            now = time.monotonic()
-            for since, patience in (
-                (heard_at, options.reconnect_timeout),
-                (self._down_since or now, options.recovery_timeout),
-            ):
-                if now > max(since, self._busy_since) + patience:
-                    error = StepringError(Code.UNAVAILABLE, f"gave up after {patience:g} s: {why}")
-                    if not self.opened.done():
-                        raise error
-                    self.planner.fail_all(error)
+    async def _wait_until_served(self, why: str, has_lease: bool = False) -> None:
+        """Requests move to a group that is up. Those that run out of patience here fail."""
+        self.is_up = served = False
+        while not (served or self.failure):
+            self._hand_over()
+            if len(self.planner) and not self._told:
+                self._told = True
+                log.warning("waiting for DP group %d: %s", self._group, why)
+            started, heard = time.monotonic(), False
             try:
-                with suppress(TimeoutError):
-                    async with (
-                        asyncio.timeout(WATCH_SECONDS),
-                        aclosing(self._client.events()) as events,
-                    ):
-                        async for event in events:
-                            if _serves(event, self._group):
-                                return
-                            state = pb.State.Name(event.state).removeprefix("STATE_").lower()
-                            heard_at, why = time.monotonic(), f"{state}: {event.detail}"
+                async with (
+                    asyncio.timeout(WATCH_SECONDS),
+                    aclosing(self._client.events()) as events,
+                ):
+                    async for event in events:
+                        heard = True
+                        if served := _serves(event, self._group, has_lease):
+                            break
+                        state = pb.State.Name(event.state).removeprefix("STATE_").lower()
+                        why = f"{state}: {event.detail}"
+            except TimeoutError:
+                pass
             except StepringError as error:
                 why = str(error)
-                await asyncio.sleep(RETRY_SECONDS)
+            # A first event that says yes, to a lease that is then refused, must not make this spin.
+            await asyncio.sleep(started + RETRY_SECONDS - time.monotonic())
+            self._spend_patience(time.monotonic() - started, heard, why)
+
+    def _spend_patience(self, seconds: float, heard: bool, why: str) -> None:
+        # Time that this process spent frozen is not the daemon's fault.
+        seconds = min(seconds, WATCH_SECONDS)
+        busy = bool(len(self.planner))
+        self._waited = self._waited + seconds if busy else 0
+        self._unheard = self._unheard + seconds if busy and not heard else 0
+        for spent, patience in (
+            (self._unheard, self._options.reconnect_timeout),
+            (self._waited, self._options.recovery_timeout),
+        ):
+            if spent > patience:
+                message = f"gave up after {patience:g} s: {why}"
+                self.planner.fail_all(StepringError(Code.UNAVAILABLE, message))
+                self._waited = self._unheard = 0
+
+    def _hand_over(self) -> None:
+        up = [peer for peer in self.peers if peer.is_up and not peer.failure]
+        if others := [peer for peer in up if peer not in self.partners]:
+            for request in self.planner.hand_over(struck_too=self._waited > LONG_OUTAGE):
+                heir = min(others, key=lambda peer: len(peer.planner))
+                heir.planner.take_over(request)
+                heir._has_news.set()
 
     def _wake_partners(self) -> None:
         for driver in self.partners:
             driver._has_news.set()
 
 
-def _serves(event: pb.Event, dp_group: int) -> bool:
+def _serves(event: pb.Event, dp_group: int, has_lease: bool) -> bool:
     if event.state == pb.STATE_RECOVERING:
         return dp_group not in event.recovering_groups
-    return event.state == pb.STATE_READY
+    # A draining daemon still mends, and says so only by taking steps again.
+    return event.state == pb.STATE_READY or (has_lease and event.state == pb.STATE_DRAINING)

@@ -10,7 +10,7 @@ and a request with two strikes is a suspect: it runs alone until it gets further
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,7 +48,9 @@ class Planner:
         iterations: int = 1,
         prefix_caching: bool = True,
         max_strikes: int = 4,
+        ids: Iterator[int] | None = None,
     ) -> None:
+        """Planners that hand requests to each other must draw from the same `ids`."""
         self.counters = Counters()
         self.info = info
         self._wanted_tokens = max_step_tokens
@@ -57,7 +59,7 @@ class Planner:
         self._max_strikes = max_strikes
         self._suspects: set[int] = set()
         self._owes_dummy = False
-        self._ids = itertools.count(1)
+        self._ids = ids or itertools.count(1)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._gone: list[int] = []  # not yet cleaned up
@@ -91,12 +93,22 @@ class Planner:
         self._iterations = min(self._wanted_iterations, limits.max_iterations)
         self._admit_below = math.inf
         self.lose_kv()
-        room = min(new.max_model_len, info.kv.device_blocks * self._block_size + 1)
         for request in list(self._waiting.values()):
-            request.digests = []
-            if request.max_length > room:
-                message = f"the daemon now has room for {room} tokens, not {request.max_length}"
-                self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+            self.take_over(request)
+
+    def take_over(self, request: Request) -> None:
+        """Queues a request that has no KV, and was accepted under another Info."""
+        self._waiting[request.id] = request
+        request.digests = []
+        room = min(self.info.model.max_model_len, self.blocks.size * self._block_size + 1)
+        if request.max_length > room:
+            message = f"the daemon now has room for {room} tokens, not {request.max_length}"
+            self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+
+    def hand_over(self, struck_too: bool) -> list[Request]:
+        """After `lose_kv`, gives up the requests with no strike, or with one. Never a suspect."""
+        leaving = [id_ for id_, request in self._waiting.items() if request.strikes <= struck_too]
+        return [self._waiting.pop(id_) for id_ in leaving]
 
     def admit_no_newer(self) -> None:
         """Requests that come from now on wait for the next lease."""
@@ -116,12 +128,14 @@ class Planner:
         self._waiting[request.id] = request
         return request.id
 
-    def abort(self, request_id: int) -> None:
+    def abort(self, request_id: int) -> bool:
+        """Returns whether it had the request."""
         self._suspects.discard(request_id)
         if request := self._waiting.pop(request_id, None):
             self.host_blocks.give_back(request.host_blocks)
         elif request := self._running.get(request_id):
             self._retire(request)
+        return request is not None
 
     def plan(self) -> list[pb.Step | pb.Cleanup]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""

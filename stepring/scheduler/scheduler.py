@@ -1,6 +1,7 @@
 """Spreads requests over a daemon's DP groups, and gives each caller its tokens as they come."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -63,6 +64,7 @@ class Scheduler:
             iterations=iterations,
             prefix_caching=prefix_caching,
             max_strikes=max_strikes,
+            ids=itertools.count(1),
         )
         self._drivers: list[Driver] = []
 
@@ -72,13 +74,14 @@ class Scheduler:
             Driver(self._client, group, self._make_planner(info), self._options)
             for group in dict.fromkeys(self._dp_groups or range(info.dp_groups))
         ]
-        if info.parallel.ep * info.parallel.etp > 1:
-            for driver in self._drivers:
+        for driver in self._drivers:
+            driver.peers = self._drivers
+            if info.parallel.ep * info.parallel.etp > 1:
                 driver.partners = self._drivers
         self._tasks = [asyncio.create_task(driver.run()) for driver in self._drivers]
         try:
             for driver in self._drivers:
-                await driver.opened
+                await driver.has_tried.wait()
                 if driver.failure:
                     raise driver.failure
         except BaseException:
@@ -110,7 +113,7 @@ class Scheduler:
         ignore_eos: bool = False,
     ) -> AsyncGenerator[Output, None]:
         """Yields the output as it comes. Closing the generator aborts the request."""
-        driver = self._least_busy()
+        chosen = self._least_busy()
         options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
         options.MergeFrom(sampling or pb.Sampling())
 
@@ -118,7 +121,7 @@ class Scheduler:
         outputs: asyncio.Queue[Output | StepringError] = asyncio.Queue(
             self.info.model.max_model_len
         )
-        request_id = driver.add(prompt, options, outputs.put_nowait)
+        request_id = chosen.add(prompt, options, outputs.put_nowait)
         try:
             while isinstance(output := await outputs.get(), Output):
                 yield output
@@ -126,7 +129,8 @@ class Scheduler:
                     return
             raise output
         finally:
-            driver.abort(request_id)
+            for driver in self._drivers:  # it may have moved
+                driver.abort(request_id)
 
     def _least_busy(self) -> Driver:
         if not self._drivers:
@@ -135,7 +139,7 @@ class Scheduler:
         if sum(len(driver.planner) for driver in self._drivers) >= self._max_requests:
             message = f"{self._max_requests} requests are running or waiting, which is the limit"
             raise StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        driver = min(self._drivers, key=lambda d: (bool(d.failure), d.is_down, len(d.planner)))
+        driver = min(self._drivers, key=lambda d: (bool(d.failure), not d.is_up, len(d.planner)))
         if driver.failure:
             raise StepringError(driver.failure.code, str(driver.failure))
         return driver

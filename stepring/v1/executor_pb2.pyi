@@ -187,7 +187,9 @@ class _RecoveryCommandEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper
     workers that are dead or stuck. When paused, which the daemon stays.
     """
     RECOVERY_COMMAND_RESUME: _RecoveryCommand.ValueType  # 5
-    """CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause."""
+    """CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause.
+    DP groups that it could not mend go on recovering, or with --on-fault all stay paused.
+    """
 
 class RecoveryCommand(_RecoveryCommand, metaclass=_RecoveryCommandEnumTypeWrapper):
     """Each has the name that MindIE gives it in its comment."""
@@ -206,7 +208,9 @@ RECOVERY_COMMAND_REINIT: RecoveryCommand.ValueType  # 4
 workers that are dead or stuck. When paused, which the daemon stays.
 """
 RECOVERY_COMMAND_RESUME: RecoveryCommand.ValueType  # 5
-"""CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause."""
+"""CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause.
+DP groups that it could not mend go on recovering, or with --on-fault all stay paused.
+"""
 global___RecoveryCommand = RecoveryCommand
 
 @typing.final

@@ -26,6 +26,7 @@ from stepring.v1 import executor_pb2 as pb
 logger = logging.getLogger("vllm.stepring")
 
 POLL_SECONDS = 0.2
+IDLE_CHECK_SECONDS = 1.0
 REMINDER_SECONDS = 10.0
 Code = grpc.StatusCode
 WORTH_WAITING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ALREADY_EXISTS)
@@ -45,6 +46,7 @@ class Lease:
     def __init__(self, client: Client, dp_group: int, wait: float) -> None:
         """Takes over `client`. Waits up to `wait` seconds for the daemon and for the group."""
         self._address = client.address
+        self._client, self._dp_group = client, dp_group
         with ExitStack() as resources:
             resources.enter_context(client)
             self._stream = _open(client, dp_group, wait, resources)
@@ -111,7 +113,7 @@ class Lease:
     def _receive(self) -> pb.RunResponse | None:
         """Listens while idle too, so that vLLM does not look healthy on a dead daemon."""
         parent = multiprocessing.parent_process()
-        idle_at = time.monotonic()
+        idle_at = checked_at = time.monotonic()
         while not self._closing:
             if self._on_failure and parent and not parent.is_alive():
                 raise StepringError(Code.CANCELLED, f"vLLM's server (pid {parent.pid}) is gone")
@@ -123,7 +125,17 @@ class Lease:
                 overdue = time.monotonic() > idle_at + STEP_TIMEOUT
                 if error.code != Code.DEADLINE_EXCEEDED or overdue:
                     raise
+            if not self._pending and time.monotonic() > checked_at + IDLE_CHECK_SECONDS:
+                self._check_epoch()
+                checked_at = time.monotonic()
         return None
+
+    def _check_epoch(self) -> None:
+        """An idle stream is silent about a lost KV cache, which vLLM's prefix cache relies on."""
+        status = self._client.status()
+        if status.groups[self._dp_group].epoch != self._epoch:
+            why = status.incidents[-1].cause if status.incidents else status.detail
+            raise StepringError(Code.ABORTED, f"{self._address}: the KV cache was lost: {why}")
 
     def _accept(self, response: pb.RunResponse) -> None:
         result = response.result

@@ -39,6 +39,7 @@ def test_one_node(models, model, sizes):
             for connection in psutil.Process(worker.pid).net_connections()
             if connection.status == psutil.CONN_LISTEN
         }
+        assert not daemon.logged("warning")
         assert listening <= {"127.0.0.1"}
 
 

@@ -1,14 +1,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+from executor.errors import ConfigError
 from executor.model import read_tokenizer
 from stepring import TextCodec
 from tests.checkpoints import smollm2
-from tests.daemon import ROOT, cli
+from tests.daemon import COMMAND, ROOT, cli
 from tests.reference import Reference
 
 
@@ -130,3 +132,18 @@ def test_the_example_scheduler(daemon, codec, reference):
     )
     expected = [repr(codec.decode(reference.greedy(codec.encode(each), 16))) for each in prompts]
     assert output.splitlines() == expected
+
+
+def test_output_that_cannot_be_written_is_one_line_and_exit_1(daemon):
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, "generate", "--target", daemon.address, "a"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "No space left on device" in done.stderr
+    assert daemon.cli("generate", "Grüße", env={"PYTHONIOENCODING": "ascii"}).returncode == 0
+
+
+def test_a_damaged_tokenizer_config_is_named(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": [{"template": "x"}]}')
+    with pytest.raises(ConfigError, match=r"tokenizer_config\.json: chat_template"):
+        read_tokenizer(tmp_path)

@@ -133,3 +133,11 @@ def test_check_prints_every_problem(tmp_path):
     assert checked.returncode == 78
     for text in ("hidden_act", "quantization_config", "cannot listen on"):
         assert text in checked.stderr
+
+
+def test_tensors_that_the_config_has_no_use_for_are_named(daemon, tiny_llama, tmp_path):
+    folder = tiny_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    shutil.copy(tiny_llama / "model.safetensors", folder)
+    with run_daemon(folder, kv_blocks=1) as mismatched:
+        assert mismatched.logged("no use for 9 of the checkpoint's tensors, such as model.layers.1")
+    assert not daemon.logged("no use for")

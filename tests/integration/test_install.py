@@ -1,6 +1,7 @@
 """Installed outside the checkout, from a wheel and from a git URL, stepring runs its main job."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -44,5 +45,10 @@ def test_the_main_job(scripts, source, tmp_path):
         "MODEL": SMOLLM2,
         "PROMPT": "What is the capital of France?",
     }
-    answer = run(ROOT / "examples/first_run.sh", cwd=tmp_path, env=env, stdout=subprocess.PIPE)
-    assert "Paris" in answer
+    if source == "wheel":
+        env["HF_HOME"] = str(tmp_path / "empty cache")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output = run(ROOT / "examples/first_run.sh", cwd=tmp_path, env=env, **pipes)
+    assert "Paris" in output
+    assert "loaded 30 of 30 layers" in output
+    assert source != "wheel" or re.search(r"downloaded \d+ of 2\d\d MB", output)

@@ -466,6 +466,16 @@ class TestWaitsAndFaults:
             with pytest.raises(StepringError, match=f"{daemon.address}: .*rank 0"):
                 finish_all(llm)
 
+    def test_an_idle_engine_notices_lost_kv(self, tiny_llama):
+        with (
+            run_daemon(tiny_llama, **TINY) as daemon,
+            run_engine(tiny_llama, daemon.address) as llm,
+        ):
+            os.kill(daemon.worker_pids[0], signal.SIGKILL)
+            wait_for(lambda: not daemon.client.status().groups[0].scheduler)
+            with pytest.raises(StepringError, match=r"KV cache was lost: rank 0 .* SIGKILL"):
+                core_of(llm).model_executor.check_health()
+
     def test_lost_kv_ends_the_engine_though_the_daemon_recovers(self, tiny_llama):
         with (
             run_daemon(tiny_llama, step_timeout=2, **TINY) as daemon,
@@ -474,11 +484,8 @@ class TestWaitsAndFaults:
             tokens(llm, [prompt(30)], greedy(2))
             (worker,) = daemon.worker_pids
             os.kill(worker, signal.SIGSTOP)
-            try:
-                with pytest.raises(StepringError, match="rank 0"):
-                    tokens(llm, [prompt(30)], greedy(2))
-            finally:
-                os.kill(worker, signal.SIGCONT)
+            with pytest.raises(StepringError, match="rank 0"):
+                tokens(llm, [prompt(30)], greedy(2))
             daemon.wait_state(pb.STATE_READY)
             with pytest.raises(StepringError, match="rank 0"):
                 core_of(llm).model_executor.check_health()

@@ -5,12 +5,14 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
+from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import COMMAND, complete, environment, generate, run_daemon, wait_for
+from tests.daemon import COMMAND, complete, environment, generate, run_daemon, run_nodes, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import NULL
 
@@ -93,3 +95,60 @@ def test_a_scheduler_that_gets_no_lease_says_why_at_once(trio):
     with pytest.raises(StepringError, match="dp_group: 1 is out of range"):
         asyncio.run(enter(dp_groups=[0, 1]))
     assert not trio.client.status().groups[0].scheduler
+
+
+def test_requests_go_to_the_groups_that_are_left(tiny_llama):
+    counted = [list(range(2, 42))] * 2
+
+    async def idle_then_busy():
+        async with AsyncClient(master.address) as client, Scheduler(client) as scheduler:
+            slave.kill()
+            await asyncio.to_thread(master.wait_state, pb.STATE_RECOVERING)
+            return await asyncio.gather(*(complete(scheduler, [1], max_tokens=40) for _ in "ab"))
+
+    options = {"step_seconds": 0.01}
+    with run_nodes(tiny_llama, backend=NULL, backend_options=options, dp=2) as (master, slave):
+        assert asyncio.run(idle_then_busy()) == counted
+        master.client.recover(pb.RECOVERY_COMMAND_PAUSE)
+        resumed = master.client.recover(pb.RECOVERY_COMMAND_RESUME)
+        assert ([each.ok for each in resumed.results], resumed.state) == (
+            [True, False],
+            pb.STATE_RECOVERING,
+        )
+        assert generate(master, [[1], [1]], 40) == counted
+        slave.start()
+        master.wait_ready()
+        assert generate(master, [[1], [1]], 40, meanwhile=slave.kill) == counted
+
+
+def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(tiny_llama):
+    def stop_everything():
+        os.kill(master.worker_pids[0], signal.SIGKILL)
+        slave.process.terminate()
+        master.process.terminate()
+        master.wait_state(pb.STATE_DRAINING)
+        wait_for(lambda: master.client.status().incidents[0].recovery_seconds)
+        os.kill(master.worker_pids[1], signal.SIGKILL)
+
+    options = {"step_seconds": 0.02}
+    with run_nodes(tiny_llama, backend=NULL, backend_options=options, tp=2) as (master, slave):
+        outputs = generate(master, [[1]], 150, meanwhile=stop_everything, reconnect_timeout=1)
+        assert outputs == [list(range(2, 152))]
+        assert (master.exit_code(), slave.exit_code()) == (0, 0)
+
+
+def test_time_spent_frozen_is_not_held_against_the_daemon(tiny_llama):
+    with run_daemon(tiny_llama, backend=NULL, backend_options={"step_seconds": 0.01}) as daemon:
+        flags = ["--target", daemon.address, "--max-tokens=200", "--reconnect-timeout=1.5"]
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [*COMMAND, "generate", "a", *flags], env=environment(), **pipes
+        ) as it:
+            wait_for(lambda: daemon.client.status().groups[0].steps > 3)
+            daemon.client.recover(pb.RECOVERY_COMMAND_PAUSE)
+            assert "waiting for DP group 0" in it.stderr.readline()
+            it.send_signal(signal.SIGSTOP)
+            daemon.client.recover(pb.RECOVERY_COMMAND_RESUME)
+            time.sleep(2)
+            it.send_signal(signal.SIGCONT)
+            assert it.wait(60) == 0

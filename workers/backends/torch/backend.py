@@ -77,6 +77,12 @@ class TorchBackend(Backend):
         blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
         print(f"loading {memory.format_bytes(size)} of {spec.dtype} weights", flush=True)
         self._model = Model(config, weights, shard, self.groups, self._dispatcher)
+        if unused := weights.unused:
+            print(
+                f"warning: config.json has no use for {len(unused)} of the checkpoint's tensors, "
+                f"such as {unused[0]}. Check that it belongs to these weights",
+                flush=True,
+            )
         if spec.device != "cpu":  # its allocator rounds up
             blocks = budget.blocks(max(size, budget.free - device.memory_info(self._device)[0]))
         return self._attention.kv.info(blocks)

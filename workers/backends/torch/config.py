@@ -237,7 +237,8 @@ def read_config(model_dir: Path) -> ModelConfig:
                 problems.append(f"{key} is {json.dumps(fault['input'])[:200]} ({fault['msg']})")
     if problems:
         raise ConfigError(
-            f"the torch backend does not support {path}: {'; '.join(problems)}. {_REMEDY}"
+            f"the torch backend does not support {path}: {'; '.join(problems)}. "
+            f"If that is no mistake in the file: {_REMEDY.lower()}"
         )
     return config
 

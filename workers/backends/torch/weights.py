@@ -1,6 +1,7 @@
 """Finds a model's safetensors files and reads checked tensors from them."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class Weights:
     def __init__(self, model_dir: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
         self._model_dir = model_dir
+        self._used = {"lm_head.weight"}  # a copy, if the embeddings are tied
         self._tensors: dict[str, tuple[Path, Any]] = {}  # the file, and a lazy slice of it
         for path in _files(model_dir):
             try:
@@ -41,6 +43,12 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    @property
+    def unused(self) -> list[str]:
+        """What no rank reads: a sign that config.json belongs to other weights."""
+        names = (name for name in self._tensors if not name.endswith("rotary_emb.inv_freq"))
+        return sorted(name for name in names if _of_any_expert(name) not in self._used)
+
     def first_of(self, names: Sequence[str]) -> str:
         """The name under which this checkpoint has a tensor."""
         for name in names:
@@ -59,6 +67,7 @@ class Weights:
         Without `widen`, a tensor stored in fewer bits keeps them.
         """
         path, stored = self._tensors[self.first_of([name])]
+        self._used.add(_of_any_expert(name))
         if stored.get_dtype() not in _STORED_TYPES:
             raise ConfigError(
                 f"the tensor {name} in {path} has the type {stored.get_dtype()}, and the torch "
@@ -81,6 +90,10 @@ class Weights:
                 "Delete it and download it again"
             )
         return tensor
+
+
+def _of_any_expert(name: str) -> str:
+    return re.sub(r"experts\.\d+", "experts", name)
 
 
 def _finite(tensor: Tensor) -> bool:
