@@ -24,7 +24,7 @@ run: venv
 	@PATH="$(abspath $(BIN)):$$PATH" examples/first_run.sh
 
 test: venv
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # With the Python on PATH, since that is where a device's own torch is. It builds nothing.
 test-device:

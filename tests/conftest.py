@@ -21,6 +21,16 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_sessionfinish(session):
+    # Under xdist, each process hands its near-ties to the one that prints the summary.
+    getattr(session.config, "workeroutput", {})["near_ties"] = reference.near_ties
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    reference.near_ties.extend(getattr(node, "workeroutput", {}).get("near_ties", ()))
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
         f"tokens that left the reference's best within rounding: {len(reference.near_ties)}"

@@ -10,7 +10,7 @@ from executor.errors import ConfigError
 from executor.model import read_tokenizer
 from stepring import TextCodec
 from tests.checkpoints import smollm2
-from tests.daemon import COMMAND, ROOT, cli
+from tests.daemon import COMMAND, ROOT, cli, environment
 from tests.reference import Reference
 
 
@@ -137,7 +137,8 @@ def test_the_example_scheduler(daemon, codec, reference):
 def test_output_that_cannot_be_written_is_one_line_and_exit_1(daemon):
     with Path("/dev/full").open("w") as full:
         command = [*COMMAND, "generate", "--target", daemon.address, "a"]
-        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+        pipes = {"stdout": full, "stderr": subprocess.PIPE, "text": True}
+        done = subprocess.run(command, env=environment(), timeout=60, **pipes)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "No space left on device" in done.stderr
     assert daemon.cli("generate", "Grüße", env={"PYTHONIOENCODING": "ascii"}).returncode == 0

@@ -127,7 +127,7 @@ def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(tiny_llama):
         slave.process.terminate()
         master.process.terminate()
         master.wait_state(pb.STATE_DRAINING)
-        wait_for(lambda: master.client.status().incidents[0].recovery_seconds)
+        wait_for(lambda: any(each.recovery_seconds for each in master.client.status().incidents))
         os.kill(master.worker_pids[1], signal.SIGKILL)
 
     options = {"step_seconds": 0.02}

@@ -81,8 +81,8 @@ def test_a_damaged_length_is_refused(make_ring, total, offset):
 
 def test_damaged_cursors_are_refused(make_ring):
     ring = make_ring()
-    for end in (layout.WRITER, 0):
-        layout.poke(ring.fds[0], layout.cursor_offset(end), "Q", 1 << 40)
+    for end, cursor in (layout.WRITER, 1 << 40), (0, 1 << 30):
+        layout.poke(ring.fds[0], layout.cursor_offset(end), "Q", cursor)
     with pytest.raises(BadRing, match="damaged"):
         Writer(ring).send(b"", 0)
     with pytest.raises(BadRing, match="damaged"):
