@@ -1,8 +1,6 @@
 """One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
 from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
@@ -54,8 +52,11 @@ class Handlers:
         return Reply(capacity=kv)
 
     def allocate(self, call: Call) -> Reply:
-        with self._watching_the_device():
+        try:
             kv = self._backend.allocate(call.allocate.device_blocks)
+        except Exception as error:
+            self._break(error)
+            raise
         kv.host_blocks = call.allocate.host_blocks
         if not (self._mover and self._mover.host_blocks == kv.host_blocks):
             self._mover = BlockMover(self._backend, kv)
@@ -64,20 +65,31 @@ class Handlers:
         return Reply(capacity=kv, standing=self._standing())
 
     def run(self, call: Call) -> Reply:
-        with (
-            self._gate.passing(call.id),
-            self._watching_the_device(),
-            self._runner.lockstep.round(call.run.passes),
-        ):
-            for request in call.run.requests:
+        # The device is idle between two of these, so they take no context managers.
+        round_, reply = call.run, None
+        ended_epoch = self._gate.enter(call.id)
+        try:
+            for request in round_.requests:
                 if request.group == self._group:
-                    return self._run(call.id, request)
-        return Reply()
+                    reply = self._run(request, skip=request.epoch <= ended_epoch)
+            if self._runner.lockstep.is_needed:
+                self._runner.lockstep.finish(round_.passes)
+        except Exception as error:
+            self._break(error)
+            raise
+        self._gate.abortable = False
+        return reply or Reply()
 
     def probe(self, call: Call) -> Reply:
-        with self._gate.passing(call.id), self._watching_the_device():
+        self._gate.enter(call.id)
+        try:
             self._runner.lockstep.announce(1)
             self._backend.forward_dummy()
+            self._runner.lockstep.finish(0)
+        except Exception as error:
+            self._break(error)
+            raise
+        self._gate.abortable = False
         return Reply()
 
     def leave(self, call: Call) -> Reply:
@@ -117,14 +129,12 @@ class Handlers:
         # Swaps and copies are the only moves of KV, and each ends within its step.
         return Reply(message="no KV transfer is queued")
 
-    def _run(self, call_id: int, request: Round.Request) -> Reply:
-        if request.epoch != self._epoch or not request.body:
+    def _run(self, request: Round.Request, skip: bool) -> Reply:
+        body = request.body
+        if request.epoch != self._epoch or not body:
             self._epoch = request.epoch
             self._runner.reset()
-        if not request.body or self._gate.is_abandoned(call_id, request.epoch):
-            response = SKIPPED
-        else:
-            response = self._runner.run(RunRequest.FromString(request.body))
+        response = SKIPPED if skip or not body else self._runner.run(RunRequest.FromString(body))
         if self._rank_in_group:
             return Reply()
         return Reply(run=response.SerializeToString(), stepped=response.HasField("result"))
@@ -136,11 +146,7 @@ class Handlers:
             reusable=fits_a_new_mesh and not self._spoilt,
         )
 
-    @contextmanager
-    def _watching_the_device(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            # A device fault stays with the process, and may have damaged the weights.
-            self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
-            raise
+    def _break(self, error: Exception) -> None:
+        self._gate.abortable, self._gate.broken = False, True
+        # A device fault stays with the process, and may have damaged the weights.
+        self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
