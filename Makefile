@@ -17,7 +17,7 @@ venv: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt setup.py $(wildcard shm/*.[ch] shm/build.py)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --constraint constraints.txt --editable . --group dev
+	$(BIN)/pip install --constraint constraints.txt --editable '.[gateway]' --group dev
 	touch $@
 
 run: venv
@@ -60,7 +60,6 @@ PROTOC := PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -I
 
 proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
-	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. \
-		proto/stepring/v1/executor.proto proto/stepring/v1/cluster.proto
+	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
 include tests/integration/venvs.mk tests/integration/ascend.mk

@@ -101,6 +101,7 @@ def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
         backend=spec.backend,
         device=spec.device,
         dp_groups=sizes["dp"],
+        role=pb.Role.Value(f"ROLE_{settings.role.upper()}"),
         parallel=pb.ParallelInfo(
             tp=spec.tp, cp=spec.cp, sp=spec.sp, ep=spec.ep, etp=spec.etp, nodes=settings.nodes
         ),

@@ -1,8 +1,8 @@
-"""The gRPC services: thin, and the one place where errors become statuses."""
+"""The gRPC services that every daemon has, and the list of all that it offers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -10,21 +10,17 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from executor.commands import ALLOWED_IN, WrongState
-from executor.errors import ConfigError, StreamEnd
+from executor.errors import ConfigError
 from executor.lane import CallError
 from executor.lifecycle import Lifecycle
-from executor.master import Master
-from executor.model import Model, read_tokenizer
+from executor.model import read_tokenizer
 from executor.node import Node
+from executor.rpc import Context, abort, loaded, master_of, until_it_ends
 from executor.stream import Stream
 from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
 EXECUTOR, ADMIN, CLUSTER = (f"stepring.v1.{name}" for name in ("Executor", "Admin", "Cluster"))
-# The text travels percent-encoded in a header, and clients refuse headers past 8 KiB.
-MAX_STATUS_BYTES = 2000
 
 
 class ExecutorService:
@@ -45,19 +41,19 @@ class ExecutorService:
         return grpc.method_handlers_generic_handler(EXECUTOR, methods)
 
     async def get_info(self, _: bytes, context: Context) -> pb.Info:
-        return (await _loaded(self._node, context))[2]
+        return (await loaded(self._node, context))[2]
 
     async def get_tokenizer(self, _: bytes, context: Context) -> pb.Tokenizer:
-        _master, model, _info = await _loaded(self._node, context)
+        _master, model, _info = await loaded(self._node, context)
         try:
             return await asyncio.to_thread(read_tokenizer, model.folder)
         except ConfigError as error:
-            await _abort(context, grpc.StatusCode.NOT_FOUND, error)
+            await abort(context, grpc.StatusCode.NOT_FOUND, error)
 
     async def run(self, _: object, context: Context) -> None:
-        master, _model, info = await _loaded(self._node, context)
+        master, _model, info = await loaded(self._node, context)
         stream = Stream(context, master.lifecycle, info.limits.max_steps_in_flight)
-        await _until_it_ends(stream.serve(master.groups), context)
+        await until_it_ends(stream.serve(master.groups), context)
 
 
 class AdminService(executor_pb2_grpc.AdminServicer):
@@ -74,22 +70,22 @@ class AdminService(executor_pb2_grpc.AdminServicer):
             yield event
 
     async def Probe(self, request: pb.ProbeRequest, context: Context) -> pb.ProbeResponse:
-        master, *_ = await _loaded(self._node, context)
+        master, *_ = await loaded(self._node, context)
         try:
             await master.commands.probe()
         except CallError as error:
-            await _abort(context, grpc.StatusCode.UNAVAILABLE, error)
+            await abort(context, grpc.StatusCode.UNAVAILABLE, error)
         return pb.ProbeResponse()
 
     async def Recover(self, request: pb.RecoverRequest, context: Context) -> pb.RecoverResponse:
         if request.command not in ALLOWED_IN:
             message = f"command: {request.command} is not a RecoveryCommand"
-            await _abort(context, grpc.StatusCode.INVALID_ARGUMENT, message)
-        master, *_ = await _loaded(self._node, context, grpc.StatusCode.FAILED_PRECONDITION)
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, message)
+        master, *_ = await loaded(self._node, context, grpc.StatusCode.FAILED_PRECONDITION)
         try:
             return await master.commands.run(request.command)
         except WrongState as error:
-            await _abort(context, grpc.StatusCode.FAILED_PRECONDITION, error)
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, error)
 
 
 class ClusterService(cluster_pb2_grpc.ClusterServicer):
@@ -97,8 +93,8 @@ class ClusterService(cluster_pb2_grpc.ClusterServicer):
         self._node = node
 
     async def Join(self, request_iterator: object, context: Context) -> None:  # type: ignore[override]
-        master = await _master(self._node, context)
-        await _until_it_ends(master.roster.serve(context), context)
+        master = await master_of(self._node, context)
+        await until_it_ends(master.roster.serve(context), context)
 
 
 class HealthService(health_pb2_grpc.HealthServicer):
@@ -122,36 +118,6 @@ class HealthService(health_pb2_grpc.HealthServicer):
                 yield (last := response)
 
 
-async def _master(node: Node, context: Context) -> Master:
-    if not isinstance(node, Master):
-        own, master = node.settings.node_rank, node.settings.master
-        message = f"this is node {own}, a slave; call the master at {master}"
-        await _abort(context, grpc.StatusCode.FAILED_PRECONDITION, message)
-    return node
-
-
-async def _loaded(
-    node: Node, context: Context, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE
-) -> tuple[Master, Model, pb.Info]:
-    master = await _master(node, context)
-    if master.loaded is None:
-        await _abort(context, code, f"the daemon is {master.lifecycle}")
-    return master, *master.loaded
-
-
-async def _until_it_ends(stream: Awaitable[None], context: Context) -> None:
-    try:
-        await stream
-    except StreamEnd as end:
-        if end.code != grpc.StatusCode.OK:
-            await _abort(context, end.code, end)
-
-
-async def _abort(context: Context, code: grpc.StatusCode, why: object) -> NoReturn:
-    text = str(why).encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")
-    await context.abort(code, text)
-
-
 def _health(service: str, state: pb.State.ValueType) -> HealthCheckResponse:
     if service in ("", "readiness", EXECUTOR):
         serving = state == pb.STATE_READY
@@ -167,5 +133,5 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     executor_pb2_grpc.add_AdminServicer_to_server(AdminService(node), server)
     cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(node), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
-    names = (EXECUTOR, ADMIN, CLUSTER, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    names = [EXECUTOR, ADMIN, CLUSTER, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)

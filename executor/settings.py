@@ -76,6 +76,10 @@ class Settings(BaseModel):
         False, description="allow an address other than loopback, with no authentication"
     )
 
+    role: Literal["standard", "prefill", "decode", "edge", "cloud"] = Field(
+        "standard", description="standard, prefill or decode, or a layerwise edge or cloud"
+    )
+
     backend: Annotated[str, AfterValidator(_known_backend)] | None = Field(
         None, description="torch or vllm; by default vllm on an NPU with vllm-ascend, else torch"
     )

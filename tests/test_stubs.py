@@ -1,9 +1,9 @@
 import subprocess
 import sys
+from importlib import import_module
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
-from stepring.v1 import cluster_pb2, executor_pb2, worker_pb2
 from tests.daemon import ROOT
 
 
@@ -25,6 +25,6 @@ def test_the_committed_stubs_match_the_protos(tmp_path):
         without_json_names(file.message_type)
     committed = {
         module.DESCRIPTOR.name: FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-        for module in (cluster_pb2, executor_pb2, worker_pb2)
+        for module in (import_module(f"stepring.v1.{proto.stem}_pb2") for proto in protos)
     }
     assert compiled == committed, "run `make proto`"

@@ -2,6 +2,9 @@
 
 import threading
 import traceback
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 
 from shm import PeerGone, Reader, Ring, Writer
 from stepring.v1.worker_pb2 import Call, Failure, Reply, Spec
@@ -31,14 +34,27 @@ class Lane:
                 except TimeoutError:
                     continue
                 reply = _answer(handlers, call)
-                reply.id = call.id
-                self.send(reply, call.timeout)
+                if isinstance(reply, Future):
+                    reply.add_done_callback(partial(self._send_late, call))
+                else:
+                    reply.id = call.id
+                    self.send(reply, call.timeout)
         except PeerGone:
             return
 
     def send(self, reply: Reply, timeout: float) -> None:
         with self._replying:
             self._replies.send(reply.SerializeToString(), timeout)
+
+    def _send_late(self, call: Call, done: Future[Reply]) -> None:
+        """A handler that would hold up its lane returns a future, and works on another thread."""
+        try:
+            reply = done.result()
+        except Exception as error:
+            reply = Reply(failure=_describe(error))
+        reply.id = call.id
+        with suppress(PeerGone):
+            self.send(reply, call.timeout)
 
 
 def serve(spec: Spec, placement: Placement, lanes: dict[str, Lane]) -> None:
@@ -59,9 +75,9 @@ def _attach(fds: str) -> Ring:
     return Ring.attach([int(fd) for fd in fds.split(",")])
 
 
-def _answer(handlers: Handlers, call: Call) -> Reply:
+def _answer(handlers: Handlers, call: Call) -> Reply | Future[Reply]:
     try:
-        reply: Reply = getattr(handlers, call.WhichOneof("body") or "")(call)
+        reply: Reply | Future[Reply] = getattr(handlers, call.WhichOneof("body") or "")(call)
     except Exception as error:
         return Reply(failure=_describe(error))
     return reply

@@ -104,6 +104,37 @@ allows no steps. The epoch has risen, unless the daemon is about to exit.
 """
 global___Code = Code
 
+class _Role:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    ROLE_STANDARD: _Role.ValueType  # 1
+    ROLE_PREFILL: _Role.ValueType  # 2
+    """Also lets decode instances pull its KV."""
+    ROLE_DECODE: _Role.ValueType  # 3
+    """Also pulls KV from prefill instances."""
+    ROLE_EDGE: _Role.ValueType  # 4
+    """Runs the first and last layers, and has a cloud run the rest. Schedulers use it like any other."""
+    ROLE_CLOUD: _Role.ValueType  # 5
+    """Takes steps only from an edge."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+ROLE_STANDARD: Role.ValueType  # 1
+ROLE_PREFILL: Role.ValueType  # 2
+"""Also lets decode instances pull its KV."""
+ROLE_DECODE: Role.ValueType  # 3
+"""Also pulls KV from prefill instances."""
+ROLE_EDGE: Role.ValueType  # 4
+"""Runs the first and last layers, and has a cloud run the rest. Schedulers use it like any other."""
+ROLE_CLOUD: Role.ValueType  # 5
+"""Takes steps only from an edge."""
+global___Role = Role
+
 class _State:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -468,6 +499,7 @@ class NewSequence(google.protobuf.message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     BLOCK_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the scheduler. Free to use again after a Cleanup; adding an id that is in use refuses
     both the old sequence and the new.
@@ -495,6 +527,12 @@ class NewSequence(google.protobuf.message.Message):
 
     @property
     def sampling(self) -> global___Sampling: ...
+    @property
+    def adapter(self) -> global___Adapter:
+        """One of Info.adapters; unset for the base model. With a digest, the sequence is refused unless
+        the adapter of that name still has those weights. Give one whenever KV is reused.
+        """
+
     def __init__(
         self,
         *,
@@ -504,11 +542,35 @@ class NewSequence(google.protobuf.message.Message):
         computed_tokens: builtins.int = ...,
         block_ids: collections.abc.Iterable[builtins.int] | None = ...,
         sampling: global___Sampling | None = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["block_ids", b"block_ids", "computed_tokens", b"computed_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "block_ids", b"block_ids", "computed_tokens", b"computed_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
 
 global___NewSequence = NewSequence
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    """A LoRA adapter that is loaded."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    digest: builtins.str
+    """Of its weights and options. KV computed under one digest is wrong under any other, so make it
+    part of a prefix cache's keys.
+    """
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "name", b"name"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -775,12 +837,15 @@ class Info(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     DP_GROUPS_FIELD_NUMBER: builtins.int
     PARALLEL_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
     """"cpu", "cuda" or "npu"."""
     dp_groups: builtins.int
     """Each takes its own step stream, and has its own blocks, sequences and epoch."""
+    role: global___Role.ValueType
     @property
     def model(self) -> global___ModelInfo: ...
     @property
@@ -791,6 +856,8 @@ class Info(google.protobuf.message.Message):
     def limits(self) -> global___Limits: ...
     @property
     def parallel(self) -> global___ParallelInfo: ...
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     def __init__(
         self,
         *,
@@ -801,9 +868,11 @@ class Info(google.protobuf.message.Message):
         device: builtins.str = ...,
         dp_groups: builtins.int = ...,
         parallel: global___ParallelInfo | None = ...,
+        role: global___Role.ValueType = ...,
+        adapters: collections.abc.Iterable[global___Adapter] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel", "role", b"role"]) -> None: ...
 
 global___Info = Info
 
@@ -967,6 +1036,7 @@ class Limits(google.protobuf.message.Message):
     MAX_ITERATIONS_FIELD_NUMBER: builtins.int
     MAX_LIVE_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_LOGPROBS_FIELD_NUMBER: builtins.int
+    OVERLAPPING_STEPS_FIELD_NUMBER: builtins.int
     max_message_bytes: builtins.int
     """For a message in either direction. Raise the client's receive limit to this."""
     max_step_sequences: builtins.int
@@ -981,6 +1051,10 @@ class Limits(google.protobuf.message.Message):
     """Of sequences that were added and not yet cleaned up."""
     max_logprobs: builtins.int
     """Of Sampling.logprobs."""
+    overlapping_steps: builtins.int
+    """Up to this many consecutive steps run at the same time if they share no sequence and no block
+    that one of them writes. Deal sequences into as many batches to gain from it. 0 means 1.
+    """
     def __init__(
         self,
         *,
@@ -991,8 +1065,9 @@ class Limits(google.protobuf.message.Message):
         max_iterations: builtins.int = ...,
         max_live_sequences: builtins.int = ...,
         max_logprobs: builtins.int = ...,
+        overlapping_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight", "overlapping_steps", b"overlapping_steps"]) -> None: ...
 
 global___Limits = Limits
 
