@@ -1,16 +1,21 @@
 """Runs the step stream's requests on a backend, and keeps the sequences between them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from itertools import islice, repeat
 from time import perf_counter_ns
+from typing import TypeAlias, TypeVar
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
 from workers.lockstep import Lockstep
-from workers.sequence import Row, Sequence
+from workers.sequence import Row, Sampled, Sequence
 from workers.swap import BlockMover
 from workers.validation import Refusal, Rules
+
+Result = TypeVar("Result")
+# Yields the rows of each forward pass, none for a dummy one, and is sent what the pass sampled.
+Passes: TypeAlias = Generator[list[Row], Sampled, Result]
 
 
 class Runner:
@@ -26,19 +31,31 @@ class Runner:
         self._idle_since = perf_counter_ns()
 
     def run(self, request: pb.RunRequest) -> pb.RunResponse:
+        passes = self.begin(request)
+        try:
+            rows = next(passes)
+            while True:
+                rows = passes.send(self._compute(rows))
+        except StopIteration as end:
+            response: pb.RunResponse = end.value
+            return response
+
+    def begin(self, request: pb.RunRequest) -> Passes[pb.RunResponse]:
+        """Like `run`, for a caller that computes the passes itself."""
         started = perf_counter_ns()
+        waited = started - self._idle_since
         response = pb.RunResponse()
         if request.HasField("cleanup"):
             self._forget(request.cleanup.sequence_ids)
         else:
             try:
-                self._step(request.step, response.result)
+                yield from self._step(request.step, response.result)
             except Refusal as refusal:
                 self._end(new.id for new in request.step.new_sequences)
                 self._end(self._running.keys() & request.step.sequence_ids)
                 response.error.CopyFrom(refusal.error())
             else:
-                response.result.wait_ns = started - self._idle_since
+                response.result.wait_ns = waited
                 response.result.run_ns = perf_counter_ns() - started
         self._idle_since = perf_counter_ns()
         return response
@@ -46,7 +63,17 @@ class Runner:
     def reset(self) -> None:
         self._forget([*self._running, *self._ended])
 
-    def _step(self, step: pb.Step, result: pb.StepResult) -> None:
+    def find(self, id_: int) -> Sequence | None:
+        return self._running.get(id_)
+
+    def _compute(self, rows: list[Row]) -> Sampled:
+        self.lockstep.announce(sum(row.count for row in rows) or 1)
+        if rows:
+            return self._backend.forward(rows)
+        self._backend.forward_dummy()
+        return Sampled([])
+
+    def _step(self, step: pb.Step, result: pb.StepResult) -> Passes[None]:
         self._rules.check_step(step)
         for new in step.new_sequences:
             self._add(new, result)
@@ -55,14 +82,13 @@ class Runner:
 
         self._mover.move(step)
         if step.dummy:
-            self.lockstep.announce(1)
-            self._backend.forward_dummy()
+            yield []
         known = {row.sequence.id: (row.sequence, len(row.sequence.token_ids)) for row in rows}
         logprobs: dict[int, list[pb.Logprobs]] = {}
         for _ in range(step.iterations or 1):
             if not rows:
                 break
-            rows = self._forward(rows, result, logprobs)
+            rows = yield from self._forward(rows, result, logprobs)
 
         sampled = {id_: sequence.token_ids[old:] for id_, (sequence, old) in known.items()}
         by_row = [sampled.get(id_, ()) for id_ in step.sequence_ids]
@@ -117,10 +143,9 @@ class Runner:
 
     def _forward(
         self, rows: list[Row], result: pb.StepResult, logprobs: dict[int, list[pb.Logprobs]]
-    ) -> list[Row]:
+    ) -> Passes[list[Row]]:
         """Runs one pass, and returns the rows of the next."""
-        self.lockstep.announce(sum(row.count for row in rows))
-        sampled = self._backend.forward(rows)
+        sampled = yield rows
         sampling = [row.sequence for row in rows if row.samples]
         for row in rows:
             row.sequence.computed += row.count

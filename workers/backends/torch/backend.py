@@ -16,7 +16,7 @@ from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.kv_cache import KvCache, KvShape
-from workers.backends.torch.model import Model, activation_bytes, weight_bytes
+from workers.backends.torch.model import Model, Part, activation_bytes, weight_bytes
 from workers.backends.torch.pools import PoolAttention, PooledBatch
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
@@ -64,7 +64,8 @@ class TorchBackend(Backend):
         self.groups = Groups(spec, place)
         self.groups.connect(spec.rendezvous, self._device)
 
-        config = read_config(model_dir)
+        self.config = config = read_config(model_dir)
+        self._part = part = self._choose_part(config)
         weights = Weights(model_dir, dtype, self._device)
         shard = Shard.of(config, self.groups)
         self._attention = self._make_attention(config, shard, dtype)
@@ -73,11 +74,11 @@ class TorchBackend(Backend):
 
         budget = self._budget(config, shard)
         budget.check_swap(memory.available_host_bytes())
-        size = weight_bytes(config, weights, shard)
+        size = weight_bytes(config, weights, shard, part)
         blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
         print(f"loading {memory.format_bytes(size)} of {spec.dtype} weights", flush=True)
-        self._model = Model(config, weights, shard, self.groups, self._dispatcher)
-        if unused := weights.unused:
+        self._model = Model(config, weights, shard, self.groups, self._dispatcher, part)
+        if len(part.layers) == config.num_hidden_layers and (unused := weights.unused):
             print(
                 f"warning: config.json has no use for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}. Check that it belongs to these weights",
@@ -87,11 +88,14 @@ class TorchBackend(Backend):
             blocks = budget.blocks(max(size, budget.free - device.memory_info(self._device)[0]))
         return self._attention.kv.info(blocks)
 
+    def _choose_part(self, config: ModelConfig) -> Part:
+        return Part(range(config.num_hidden_layers))
+
     def _make_attention(self, config: ModelConfig, shard: Shard, dtype: torch.dtype) -> Attention:
         pools, scale = self.groups.pools.size, config.attention_scale
         block_size = math.ceil((self.spec.block_size or _DEFAULT_BLOCK_SIZE) / pools) * pools
         heads, kv_heads = map(len, shard.heads)
-        kv = KvShape(config.num_hidden_layers, block_size, kv_heads, config.head_size, dtype)
+        kv = KvShape(len(self._part.layers), block_size, kv_heads, config.head_size, dtype)
         if pools == 1:
             return Attention(heads, kv, self._device, scale)
         sources = [shard.heads]
@@ -135,13 +139,17 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def forward(self, rows: list[Row]) -> Sampled:
-        batch = (
-            PooledBatch(rows, self._attention, self._windows)
-            if isinstance(self._attention, PoolAttention)
-            else Batch(rows, self._attention, self._windows)
-        )
+        batch = self._make_batch(rows)
         hidden = self._model.embed(batch)
         self._model.run_layers(hidden, batch, self._cache)
+        return self._conclude(rows, batch, hidden)
+
+    def _make_batch(self, rows: list[Row]) -> Batch:
+        if isinstance(self._attention, PoolAttention):
+            return PooledBatch(rows, self._attention, self._windows)
+        return Batch(rows, self._attention, self._windows)
+
+    def _conclude(self, rows: list[Row], batch: Batch, hidden: Tensor) -> Sampled:
         sequences = [row.sequence for row in rows if row.samples]
         if not sequences:
             return Sampled([])
@@ -158,6 +166,9 @@ class TorchBackend(Backend):
         return sampled
 
     def forward_dummy(self) -> None:
+        self.forward(self._dummy_rows())
+
+    def _dummy_rows(self) -> list[Row]:
         nobody = Sequence(
             id=0,
             token_ids=[0],
@@ -167,7 +178,7 @@ class TorchBackend(Backend):
             sampling=Sampling(),
             max_length=2,
         )
-        self.forward([Row(nobody, 1)])
+        return [Row(nobody, 1)]
 
     def release(self, sequence_ids: list[int]) -> None:
         """This backend keeps nothing about a sequence."""

@@ -1,6 +1,8 @@
 """The decoder that all the families have in common, as one rank holds it."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,15 @@ from workers.backends.torch.shard import Shard, scaled
 from workers.backends.torch.vocabulary import Vocabulary, matrix_count
 from workers.backends.torch.weights import Weights
 from workers.groups import Group, Groups
+
+_ALL = slice(None)
+
+
+class Part(NamedTuple):
+    """What an instance holds of the model: all of it, unless it is an edge or a cloud."""
+
+    layers: Sequence[int]
+    has_ends: bool = True  # the embedding and the head
 
 
 class Norm:
@@ -107,28 +118,30 @@ class Model:
         shard: Shard,
         groups: Groups,
         dispatcher: Dispatcher,
+        part: Part,
     ) -> None:
         self._config, self._dtype = config, weights.dtype
         self._rope = Rope(config.rope_parameters, config.head_size, weights.device)
         # The head comes first, while there is most room for the copies that loading it takes.
-        self._vocabulary = Vocabulary(config, weights, shard.vocabulary, groups.dp)
-        self._norm = Norm(config, weights, "model.norm")
+        if part.has_ends:
+            self._vocabulary = Vocabulary(config, weights, shard.vocabulary, groups.dp)
+            self._norm = Norm(config, weights, "model.norm")
         self._layers = []
-        count = config.num_hidden_layers
-        for index in range(count):
+        count = len(part.layers)
+        for done, index in enumerate(part.layers):
             self._layers.append(Layer(config, weights, shard, index, groups.tp, dispatcher))
-            if 4 * (index + 1) // count > 4 * index // count:
-                print(f"loaded {index + 1} of {count} layers", flush=True)
+            if 4 * (done + 1) // count > 4 * done // count:
+                print(f"loaded {done + 1} of {count} layers", flush=True)
 
     def embed(self, batch: Batch) -> Tensor:
         hidden = batch.own(self._vocabulary.embed(batch.token_ids))
         return _times(hidden, self._config.embedding_multiplier)
 
-    def run_layers(self, hidden: Tensor, batch: Batch, kv: KvCache) -> None:
-        """Updates `hidden` in place, and writes the batch's KV."""
+    def run_layers(self, hidden: Tensor, batch: Batch, kv: KvCache, run: slice = _ALL) -> None:
+        """Updates `hidden` in place, and writes the batch's KV. `run` picks from those held."""
         turns = self._rope.turns(batch.own(batch.positions), self._dtype)
         gain = self._config.residual_multiplier
-        for layer, cache in zip(self._layers, kv.layers, strict=True):
+        for layer, cache in zip(self._layers[run], kv.layers[run], strict=True):
             normed = layer.attention_norm(hidden)
             hidden.add_(layer.attention(normed, turns, batch, layer.window, cache), alpha=gain)
             hidden.add_(layer.mlp(layer.mlp_norm(hidden)), alpha=gain)
@@ -137,10 +150,13 @@ class Model:
         return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
 
 
-def weight_bytes(config: ModelConfig, weights: Weights, shard: Shard) -> int:
+def weight_bytes(
+    config: ModelConfig, weights: Weights, shard: Shard, part: Part | None = None
+) -> int:
     """The most that a Model will hold, known before any tensor is read."""
-    sparse, layers = len(config.sparse_layers), config.num_hidden_layers
-    rows = matrix_count(config, weights) * len(shard.vocabulary) + 1
+    held, has_ends = part or Part(range(config.num_hidden_layers))
+    sparse, layers = len(config.sparse_layers.intersection(held)), len(held)
+    rows = matrix_count(config, weights) * len(shard.vocabulary) + 1 if has_ends else 0
     # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
     rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
     rows += (layers - sparse) * 3 * len(shard.mlp_width)
