@@ -1,8 +1,18 @@
 """What a worker remembers of a sequence between steps, and what a forward pass takes and gives."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from stepring.v1.executor_pb2 import Logprobs, Sampling
+
+
+@dataclass(slots=True, eq=False)
+class Adapter:
+    """One load of a LoRA adapter. Loading its name again makes another."""
+
+    name: str
+    digest: str
+    weights: Any  # in the backend's own form; None once it is unloaded
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +27,7 @@ class Sequence:
     sampling: Sampling
     max_length: int  # it stops on reaching this many tokens
     stop_ids: frozenset[int] = frozenset()
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)

@@ -1,0 +1,183 @@
+"""Reads an adapter's folder, and checks it against the model."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from stepring.v1 import lora_pb2 as pb
+from workers.lora.errors import Unfit
+from workers.lora.options import Options, read_options
+
+CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_STORED_TYPES = ("F32", "BF16", "F16")
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+
+
+class Shape(NamedTuple):
+    """Of a module's whole matrix, however it is split over ranks."""
+
+    outputs: int
+    inputs: int
+
+
+class Delta(NamedTuple):
+    """A module's matrix gains `b @ a`. The scale is part of `b`."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+
+
+@dataclass(frozen=True)
+class Contents:
+    digest: str
+    rank: int
+    deltas: dict[str, Delta]  # by module, on the host
+
+
+def read_adapter(
+    folder: Path, modules: Mapping[str, Shape], max_rank: int, dtype: torch.dtype
+) -> Contents:
+    """`modules` are those that an adapter may change. Raises Unfit."""
+    path = folder / WEIGHTS
+    try:
+        options = read_options(_existing(folder / CONFIG))
+        ranks = {module: options.rank(module) for module in modules if options.selects(module)}
+        if (rank := max(ranks.values(), default=0)) > max_rank:
+            raise Unfit(
+                pb.LORA_OUTCOME_RANK_TOO_HIGH,
+                f"{folder} has rank {rank}, and the limit is {max_rank}. Raise --max-lora-rank",
+            )
+        # First the header alone, so that a wrong file of any size is refused at once.
+        _check_header(path, _open(_existing(path)), modules, ranks)
+        with _private_copy(path) as file:
+            _check_header(path, file, modules, ranks)
+            digest, deltas = _read(path, file, options, sorted(ranks), dtype)
+        return Contents(digest, rank, deltas)
+    except OSError as error:
+        raise Unfit(pb.LORA_OUTCOME_BAD_PATH, f"cannot read {folder}: {error}") from None
+    except SafetensorError as error:
+        message = f"{path} is damaged or cut short ({error}). Copy it again"
+        raise Unfit(pb.LORA_OUTCOME_DAMAGED, message) from None
+
+
+def _existing(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if path.name == WEIGHTS and path.with_name(PICKLED).exists():
+        raise Unfit(
+            pb.LORA_OUTCOME_UNSUPPORTED,
+            f"{path.parent} has only {PICKLED}, which can run code when read. "
+            "Save it as safetensors with peft's save_pretrained",
+        )
+    lack = f"has no file {path.name}" if path.parent.is_dir() else "is no folder"
+    message = f"{path.parent} {lack}. Give the folder that peft's save_pretrained wrote"
+    raise Unfit(pb.LORA_OUTCOME_BAD_PATH, message)
+
+
+def _open(path: Path) -> Any:
+    return safe_open(path, framework="pt")
+
+
+@contextmanager
+def _private_copy(path: Path) -> Iterator[Any]:
+    """safetensors maps its file, and the worker would die if a trainer cut that short meanwhile."""
+    with path.open("rb") as source, os.fdopen(os.memfd_create("adapter"), "wb") as copy:
+        shutil.copyfileobj(source, copy, 16 << 20)
+        copy.flush()
+        yield _open(Path(f"/proc/self/fd/{copy.fileno()}"))
+
+
+def _tensor_names(module: str) -> list[str]:
+    return [f"base_model.model.{module}.lora_{half}.weight" for half in "AB"]
+
+
+def _check_header(
+    path: Path, file: Any, modules: Mapping[str, Shape], ranks: Mapping[str, int]
+) -> None:
+    names = set(file.keys())
+    for name in sorted(names):
+        found = _TENSOR.fullmatch(name)
+        if not (found and found[1] in modules):
+            raise _foreign(path, name, found[1] if found else "", modules)
+    if not ranks:
+        raise Unfit(
+            pb.LORA_OUTCOME_WRONG_MODEL,
+            f"target_modules in {path.with_name(CONFIG)} selects no module of this model",
+        )
+    for module, rank in ranks.items():
+        a, b = _tensor_names(module)
+        if a not in names or b not in names:
+            raise Unfit(
+                pb.LORA_OUTCOME_DAMAGED if names & {a, b} else pb.LORA_OUTCOME_WRONG_MODEL,
+                f"{path} lacks {b if a in names else a}, though target_modules selects that "
+                "module. Check that the adapter is whole, and was made for this model",
+            )
+        _check_pair(path, module, modules[module], rank, file.get_slice(a), file.get_slice(b))
+
+
+def _foreign(path: Path, name: str, module: str, modules: Mapping[str, Shape]) -> Unfit:
+    if re.sub(r"\d+", "", module) in {re.sub(r"\d+", "", each) for each in modules}:
+        message = f"{path} was made for another model: this one has no {module}"
+        return Unfit(pb.LORA_OUTCOME_WRONG_MODEL, message)
+    kinds = ", ".join(dict.fromkeys(each.rpartition(".")[2] for each in modules))
+    return Unfit(
+        pb.LORA_OUTCOME_UNSUPPORTED,
+        f"{path} has the tensor {name}. Of this model, target_modules may name only {kinds}, "
+        "and none of an expert",
+    )
+
+
+def _check_pair(path: Path, module: str, shape: Shape, rank: int, a: Any, b: Any) -> None:
+    for stored in (a.get_dtype(), b.get_dtype()):
+        if stored not in _STORED_TYPES:
+            raise Unfit(
+                pb.LORA_OUTCOME_UNSUPPORTED,
+                f"{path} stores {module} as {stored}. Save it as {', '.join(_STORED_TYPES)}",
+            )
+    a, b = a.get_shape(), b.get_shape()
+    if (b[:1], a[1:]) != ([shape.outputs], [shape.inputs]):
+        raise Unfit(
+            pb.LORA_OUTCOME_WRONG_MODEL,
+            f"{path} was made for another model: its {module} has the shape {b[:1] + a[1:]}, "
+            f"and this model's {list(shape)}",
+        )
+    if a[:1] != [rank] or b[1:] != [rank]:
+        raise Unfit(
+            pb.LORA_OUTCOME_DAMAGED,
+            f"{module} in {path} has the shapes {a} and {b}, but r and rank_pattern give it rank "
+            f"{rank}. Use the {CONFIG} that belongs to these weights",
+        )
+
+
+def _read(
+    path: Path, file: Any, options: Options, chosen: list[str], dtype: torch.dtype
+) -> tuple[str, dict[str, Delta]]:
+    digest, deltas = hashlib.sha256(), {}
+    for module in chosen:
+        a, b = (file.get_tensor(name).float() for name in _tensor_names(module))
+        scale = options.scale(module)
+        digest.update(f"{module} {len(a)} {scale!r}\n".encode())
+        digest.update(a.numpy())
+        digest.update(b.numpy())
+        deltas[module] = delta = Delta(a.to(dtype, copy=True), (b * scale).to(dtype))
+        if not _finite(a, b):
+            message = f"{module} in {path} holds NaN or infinity, so the file is damaged"
+            raise Unfit(pb.LORA_OUTCOME_DAMAGED, message)
+        if not _finite(*delta):
+            message = f"{module} in {path} has values too large for {dtype}. Use another --dtype"
+            raise Unfit(pb.LORA_OUTCOME_UNSUPPORTED, message)
+    return digest.hexdigest(), deltas
+
+
+def _finite(*tensors: Tensor) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)

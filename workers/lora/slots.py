@@ -1,0 +1,27 @@
+"""What a backend provides in order to take adapters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+from workers.lora.files import Contents, Shape
+
+Weights = TypeVar("Weights")
+
+
+class Slots(ABC, Generic[Weights]):
+    """A forward pass finds each row's weights in `Sequence.adapter`."""
+
+    modules: Mapping[str, Shape]  # those that an adapter may change, under transformers' names
+
+    @abstractmethod
+    def prepare(self, contents: Contents) -> Weights:
+        """The slow part of a load. It runs beside the steps, and changes nothing that they use."""
+
+    @abstractmethod
+    def add(self, weights: Weights) -> None:
+        """Between two steps, while fewer than `Spec.max_loras` are loaded."""
+
+    @abstractmethod
+    def remove(self, weights: Weights) -> None:
+        """Between two steps. No later row uses them."""
