@@ -122,7 +122,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     config = _parse(_Tokenizer, settings) if settings.exists() else _Tokenizer()
     template = config.chat_template or ""
     if (template_file := folder / "chat_template.jinja").exists():
-        template = _read_text(template_file)
+        template = read_text(template_file)
     elif isinstance(template, list):
         template = next((each.template for each in template if each.name == "default"), "")
     tokens = {
@@ -131,7 +131,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         if name.endswith("_token")
     }
     return Tokenizer(
-        tokenizer_json=_read_text(folder / "tokenizer.json"),
+        tokenizer_json=read_text(folder / "tokenizer.json"),
         chat_template=template,
         special_tokens={name: text for name, text in tokens.items() if isinstance(text, str)},
     )
@@ -150,7 +150,7 @@ def _parse(shape: type[Parsed], path: Path) -> Parsed:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(_read_text(path))
+        content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -158,7 +158,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
