@@ -24,7 +24,7 @@ from workers.errors import ConfigError
 from workers.groups import Groups
 from workers.sequence import Row, Sampled, Sequence
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_BLOCK_SIZE = 16
 
 
@@ -49,15 +49,15 @@ class TorchBackend(Backend):
             problems.extend(unsplittable(config, spec))
             stored = config.dtype
         spec.dtype = spec.dtype or (stored if stored and spec.device != "cpu" else "float32")
-        if spec.dtype not in _DTYPES:
+        if spec.dtype not in DTYPES:
             problems.append(
                 f"the torch backend does not support the dtype {spec.dtype}. "
-                f"Set --dtype to one of {', '.join(_DTYPES)}"
+                f"Set --dtype to one of {', '.join(DTYPES)}"
             )
 
     @torch.inference_mode()
     def load(self) -> KvInfo:
-        spec, model_dir, dtype = self.spec, Path(self.spec.model_dir), _DTYPES[self.spec.dtype]
+        spec, model_dir, dtype = self.spec, Path(self.spec.model_dir), DTYPES[self.spec.dtype]
         place = self.placement
         self._device = device.select(spec.device, place.device_id, place.local_world_size)
         # First, so that no rank fails while another waits for it, and all measure memory at once.

@@ -1,0 +1,63 @@
+"""An edge's mesh: it carries passes from the workers to the cloud, and the answers back.
+
+A scheduler's request and each answer of the cloud are both calls on the step lane. The workers
+reply to each at once, with the passes that it has started and the requests that it has finished.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from executor.lane import CallError, Lane, Outcomes
+from executor.mesh import Mesh
+from executor.rounds import Rounds
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.layerwise_pb2 import Pass
+from stepring.v1.worker_pb2 import Call, Reply, Resume
+
+
+class EdgeMesh(Mesh):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.uplinks: dict[int, Callable[[Pass], None]] = {}  # by the group's place in the mesh
+        self.hang_up: Callable[[], object] = lambda: None
+        # A request's deadline runs on a lane of its own, and so covers its trips to the cloud.
+        self._requests = self._lanes["requests"] = _Requests(self, self._submit)
+        self.rounds = Rounds(self._requests, self.leaders, self.step_timeout, self.on_step_error)
+
+    def resume(self, group: int, hidden: bytes) -> None:
+        self._call(Call(resume=Resume(group=group, hidden=hidden)))
+
+    def end_epochs(self, error: CallError) -> bool:
+        if was_sound := super().end_epochs(error):
+            self.hang_up()  # so that no answer of this epoch can reach the next
+            self._requests.fail_all(error)
+        return was_sound
+
+    def _submit(self, run: bytes) -> None:
+        self._call(Call(submit=run))
+
+    def _call(self, call: Call) -> None:
+        if self.is_sound:
+            self.steps.send(call, self.step_timeout, self._pass_on)
+
+    def _pass_on(self, result: Outcomes | CallError) -> None:
+        if isinstance(result, CallError):
+            self._requests.fail_all(result)
+            return
+        for group, rank in enumerate(self.leaders):
+            if isinstance(reply := result[rank], Reply):
+                for forward in reply.progress.passes:
+                    self.uplinks[group](forward)
+                for finished in reply.progress.finished:
+                    self._requests.deliver(rank, finished)
+
+
+class _Requests(Lane):
+    def __init__(self, mesh: Mesh, post: Callable[[bytes], None]) -> None:
+        super().__init__(mesh.leaders, post, mesh.absent)
+        self._steps = mesh.steps
+
+    def missed(self, seconds: float, *ranks: int) -> CallError:
+        if late := self._steps.awaited:
+            return super().missed(seconds, *late)
+        return CallError(pb.CODE_DEADLINE_EXCEEDED, f"the cloud did not answer in {seconds:g} s")

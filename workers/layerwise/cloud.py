@@ -1,0 +1,83 @@
+"""A cloud's worker. The body of each request is a Pass, and its answer a CloudMessage."""
+
+from itertools import islice
+
+from stepring.v1.executor_pb2 import KvInfo, Sampling, Step
+from stepring.v1.layerwise_pb2 import CloudMessage, Pass
+from stepring.v1.worker_pb2 import Call, Reply, Round
+from workers.backends.torch.split import SplitBackend
+from workers.handlers import SKIPPED, Handlers
+from workers.sequence import Row, Sequence
+from workers.swap import BlockMover
+from workers.validation import Refusal, Rules
+
+
+class CloudHandlers(Handlers):
+    _backend: SplitBackend
+    # From `allocate` on.
+    _mover: BlockMover
+    _kv: KvInfo
+    _rules: Rules
+    _blank: list[int]  # stands for every row's tokens, which the cloud never has
+
+    def allocate(self, call: Call) -> Reply:
+        reply = super().allocate(call)
+        self._kv = reply.capacity
+        self._rules = Rules(self._spec, self._kv)
+        self._blank = [0] * (self._spec.max_model_len + 1)
+        return reply
+
+    def _run(self, request: Round.Request, skip: bool) -> Reply:
+        try:
+            answer = (
+                CloudMessage(refusal=SKIPPED.error.message)
+                if skip or not request.body
+                else CloudMessage(hidden=self._compute(Pass.FromString(request.body)))
+            )
+        except Refusal as refusal:
+            answer = CloudMessage(refusal=str(refusal))
+        if self._rank_in_group:
+            return Reply()
+        return Reply(run=answer.SerializeToString(), stepped=answer.HasField("hidden"))
+
+    def _compute(self, forward: Pass) -> bytes:
+        moves = Step(swap_out=forward.swap_out, swap_in=forward.swap_in, copy=forward.copy)
+        self._rules.check_step(moves)
+        rows, tokens, hidden = self._make_rows(forward), sum(forward.lengths), forward.hidden
+        self._rules.check_limit("lengths", tokens, "max_step_tokens")
+        if len(hidden) != (needed := tokens * self._backend.token_bytes):
+            raise Refusal("hidden", f"has {len(hidden)} bytes, and {tokens} tokens take {needed}")
+
+        self._mover.move(moves)
+        if not rows:
+            return b""
+        self._runner.lockstep.announce(tokens)
+        return self._backend.middle(rows, hidden)
+
+    def _make_rows(self, forward: Pass) -> list[Row]:
+        count, kv, longest = len(forward.lengths), self._kv, self._spec.max_model_len
+        self._rules.check_limit("lengths", count, "max_step_sequences")
+        if len(forward.computed) != count:
+            raise Refusal("computed", f"has {len(forward.computed)} entries for {count} lengths")
+        if (highest := max(forward.block_ids, default=0)) >= kv.device_blocks:
+            why = f"block {highest} is out of range: there are {kv.device_blocks}"
+            raise Refusal("block_ids", why)
+
+        block_ids, sampling, rows = iter(forward.block_ids), Sampling(), []
+        for computed, length in zip(forward.computed, forward.lengths, strict=True):
+            if not 0 < length <= longest - computed:
+                raise Refusal("lengths", f"{length} after {computed} is 0, or passes {longest}")
+            blocks = -(-(computed + length) // kv.block_size)
+            if len(table := list(islice(block_ids, blocks))) < blocks:
+                raise Refusal("block_ids", "has too few entries for the rows' tokens")
+            sequence = Sequence(
+                id=0,
+                token_ids=self._blank,
+                prompt_length=0,
+                computed=computed,
+                block_ids=table,
+                sampling=sampling,
+                max_length=longest,
+            )
+            rows.append(Row(sequence, length))
+        return rows

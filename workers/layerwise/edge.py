@@ -1,0 +1,66 @@
+"""An edge's worker. Each call is answered at once, with what it has moved on."""
+
+from collections.abc import Callable
+from functools import partial
+
+from stepring.v1.executor_pb2 import RunRequest
+from stepring.v1.worker_pb2 import Call, Progress, Reply, Resume
+from workers.backends.torch.split import SplitBackend
+from workers.handlers import SKIPPED, Handlers
+from workers.layerwise.pipeline import Pipeline
+from workers.layerwise.turns import Turns
+
+
+class EdgeHandlers(Handlers):
+    _backend: SplitBackend
+    # From `allocate` on.
+    _turns: Turns
+    _pipeline: Pipeline
+
+    def allocate(self, call: Call) -> Reply:
+        reply = super().allocate(call)
+        self._turns = Turns(self._backend)
+        block_size = reply.capacity.block_size
+        self._pipeline = Pipeline(self._runner, self._backend, self._turns, block_size)
+        return reply
+
+    def submit(self, call: Call) -> Reply:
+        return self._progress(call, partial(self._submit, Call.FromString(call.submit)))
+
+    def resume(self, call: Call) -> Reply:
+        return self._progress(call, partial(self._resume, call.resume))
+
+    def _submit(self, run: Call, ended_epoch: int) -> None:
+        pipeline = self._pipeline
+        own = next((each for each in run.run.requests if each.group == self._group), None)
+        if own and (own.epoch != self._epoch or not own.body):
+            self._epoch = own.epoch
+            pipeline.end_epoch(SKIPPED)
+        if own and own.body and own.epoch > ended_epoch:
+            pipeline.submit(run.id, RunRequest.FromString(own.body))
+        else:
+            pipeline.finished[run.id] = SKIPPED
+
+    def _resume(self, answer: Resume, _ended_epoch: int) -> None:
+        if answer.group == self._group:
+            self._pipeline.resume(answer.hidden)
+
+    def _progress(self, call: Call, work: Callable[[int], None]) -> Reply:
+        ended_epoch = self._gate.enter(call.id)
+        try:
+            work(ended_epoch)
+            self._turns.finish()
+        except Exception as error:
+            self._break(error)
+            raise
+        self._gate.abortable = False
+
+        pipeline, progress = self._pipeline, Progress()
+        if not self._rank_in_group:
+            progress.passes.extend(pipeline.outgoing)
+            for id_, response in pipeline.finished.items():
+                run, stepped = response.SerializeToString(), response.HasField("result")
+                progress.finished.add(id=id_, run=run, stepped=stepped)
+        pipeline.outgoing.clear()
+        pipeline.finished.clear()
+        return Reply(progress=progress)

@@ -1,0 +1,160 @@
+"""Runs an edge's requests so that one computes here while others are at the cloud.
+
+It never waits and reads no clock: only a new request or the cloud's answer moves it on. Both reach
+all ranks in one order, so all take the same turns, and their collectives match.
+
+Steps start in order, and the cloud answers in order, so every layer sees the passes in the order
+of their start. That keeps the KV right for steps of one pass, whatever blocks they share. A step is
+held back only if:
+
+  * it names a sequence of an unfinished step, whose next token is not known yet;
+  * it moves blocks, which takes effect in all of the edge's layers at once;
+  * it shares a block with an unfinished step that has more passes to start, and either writes it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.layerwise_pb2 import Pass
+from workers.backends.torch.batch import Batch
+from workers.backends.torch.split import SplitBackend, Stage
+from workers.layerwise.turns import Turns
+from workers.runner import Passes, Runner
+from workers.sequence import Row, Sampled
+
+MOVES = ("swap_out", "swap_in", "copy")
+
+
+class _Blocks(NamedTuple):
+    written: set[int]
+    used: set[int]
+
+    def clash(self, other: "_Blocks") -> bool:
+        return not (self.written.isdisjoint(other.used) and other.written.isdisjoint(self.used))
+
+
+@dataclass(eq=False)
+class _Job:
+    id: int
+    request: pb.RunRequest
+    passes: Passes[pb.RunResponse]
+    sequences: set[int]
+    moves: dict[str, pb.BlockPairs]  # those that the cloud has yet to be sent
+    blocks: _Blocks | None = None  # of a step with several passes
+    # While it is at the cloud: its pass, or the response of a step that only moves blocks.
+    waiting: tuple[list[Row], Batch] | pb.RunResponse | None = None
+
+
+class Pipeline:
+    def __init__(
+        self, runner: Runner, backend: SplitBackend, turns: Turns, block_size: int
+    ) -> None:
+        # For the caller to take away.
+        self.outgoing: list[Pass] = []
+        self.finished: dict[int, pb.RunResponse] = {}
+        self._runner = runner
+        self._backend = backend
+        self._turns = turns
+        self._block_size = block_size
+        # The scheduler's window bounds both.
+        self._queued: deque[_Job] = deque()
+        self._away: deque[_Job] = deque()
+        self._is_stale = False
+
+    def submit(self, id_: int, request: pb.RunRequest) -> None:
+        step = request.step
+        named = {*request.cleanup.sequence_ids, *step.sequence_ids}
+        named.update(new.id for new in step.new_sequences)
+        moves = {name: pairs for name in MOVES if (pairs := getattr(step, name)).sources}
+        self._queued.append(_Job(id_, request, self._runner.begin(request), named, moves))
+        self._start_what_may()
+
+    def resume(self, hidden: bytes) -> None:
+        """Takes the cloud's answer to the oldest pass."""
+        job = self._away.popleft()
+        if isinstance(job.waiting, tuple):
+            rows, batch = job.waiting
+            self._turns.take(Stage.BACK, sum(row.count for row in rows))
+            self._advance(job, self._backend.back(rows, batch, hidden))
+        elif job.waiting is not None:
+            self.finished[job.id] = job.waiting
+        self._start_what_may()
+
+    def end_epoch(self, skipped: pb.RunResponse) -> None:
+        """Skips what has not started, and drops all sequences once the rest has finished."""
+        self.finished.update((job.id, skipped) for job in self._queued)
+        self._queued.clear()
+        self._is_stale = True
+        self._start_what_may()
+
+    def _start_what_may(self) -> None:
+        if self._is_stale:
+            if self._away:
+                return
+            self._runner.reset()
+            self._is_stale = False
+        while self._queued and self._may_start(self._queued[0]):
+            job = self._queued.popleft()
+            if job.request.step.iterations > 1:
+                job.blocks = self._blocks_of(job.request.step)
+            self._advance(job, None)
+
+    def _may_start(self, job: _Job) -> bool:
+        if not all(job.sequences.isdisjoint(other.sequences) for other in self._away):
+            return False
+        if job.request.HasField("cleanup"):
+            return True
+        if len(self._away) >= (1 if job.moves else self._backend.spec.limits.overlapping_steps):
+            return False
+        longer = [other.blocks for other in self._away if other.blocks]
+        return not (longer and any(map(self._blocks_of(job.request.step).clash, longer)))
+
+    def _blocks_of(self, step: pb.Step) -> _Blocks:
+        tables = [(list(new.block_ids), new.computed_tokens) for new in step.new_sequences]
+        known = filter(None, map(self._runner.find, step.sequence_ids))
+        tables += [(sequence.block_ids, sequence.computed) for sequence in known]
+        blocks = _Blocks(set(step.new_block_ids), set(step.new_block_ids))
+        for table, computed in tables:
+            blocks.used.update(table)
+            blocks.written.update(table[computed // self._block_size :])
+        return blocks
+
+    def _advance(self, job: _Job, sampled: Sampled | None) -> None:
+        """Runs the job until it needs the cloud, or has finished."""
+        try:
+            rows = next(job.passes) if sampled is None else job.passes.send(sampled)
+            while not rows:
+                self._turns.run_dummy()
+                rows = job.passes.send(Sampled([]))
+        except StopIteration as end:
+            if job.moves and not end.value.HasField("error"):
+                job.waiting = end.value
+                self._send(job, Pass())
+            else:
+                self.finished[job.id] = end.value
+            return
+        self._turns.take(Stage.FRONT, sum(row.count for row in rows))
+        batch, hidden = self._backend.front(rows)
+        job.waiting = rows, batch
+        self._send(job, self._describe(rows, hidden))
+
+    def _describe(self, rows: list[Row], hidden: bytes) -> Pass:
+        block_ids: list[int] = []
+        for row in rows:
+            last = (row.sequence.computed + row.count - 1) // self._block_size
+            block_ids += row.sequence.block_ids[: last + 1]
+        return Pass(
+            computed=[row.sequence.computed for row in rows],
+            lengths=[row.count for row in rows],
+            block_ids=block_ids,
+            hidden=hidden,
+        )
+
+    def _send(self, job: _Job, forward: Pass) -> None:
+        while job.moves:
+            name, pairs = job.moves.popitem()
+            getattr(forward, name).CopyFrom(pairs)
+        self.outgoing.append(forward)
+        self._away.append(job)
