@@ -591,6 +591,7 @@ class Sampling(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 picks the most likely token."""
     top_k: builtins.int
@@ -617,6 +618,11 @@ class Sampling(google.protobuf.message.Message):
     """
     max_tokens: builtins.int
     """Stops once this many tokens follow the prompt. 0 leaves only ModelInfo.max_model_len."""
+    thinking_budget: builtins.int
+    """The most output tokens that may be thinking: see Thinking. Once they are spent, the next tokens
+    are Thinking.early_stop_token_ids, whatever the options above say. They count as output.
+    Refused if ModelInfo.thinking is unset. A resumed sequence needs only its prompt_length.
+    """
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Sampling one of these stops the sequence, and the token is returned. Nothing else ends it
@@ -637,10 +643,14 @@ class Sampling(google.protobuf.message.Message):
         logprobs: builtins.int | None = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         max_tokens: builtins.int = ...,
+        thinking_budget: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_thinking_budget", b"_thinking_budget", "logprobs", b"logprobs", "thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_thinking_budget", b"_thinking_budget", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_budget", b"_thinking_budget"]) -> typing.Literal["thinking_budget"] | None: ...
 
 global___Sampling = Sampling
 
@@ -677,11 +687,14 @@ class StepResult(google.protobuf.message.Message):
     SKIPPED_IDS_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     wait_ns: builtins.int
     """On the rank that answered: the time from the end of its previous request to the start of this
     one, and the time that this one took.
     """
     run_ns: builtins.int
+    computed_tokens: builtins.int
+    """Tokens that went through the model, over all rows and iterations."""
     @property
     def token_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many tokens each row of the step sampled: 0 for an unfinished prompt and for a refused or
@@ -721,8 +734,9 @@ class StepResult(google.protobuf.message.Message):
         skipped_ids: collections.abc.Iterable[builtins.int] | None = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
+        computed_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs", "refused", b"refused", "run_ns", b"run_ns", "skipped_ids", b"skipped_ids", "stopped", b"stopped", "token_counts", b"token_counts", "token_ids", b"token_ids", "wait_ns", b"wait_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "logprobs", b"logprobs", "refused", b"refused", "run_ns", b"run_ns", "skipped_ids", b"skipped_ids", "stopped", b"stopped", "token_counts", b"token_counts", "token_ids", b"token_ids", "wait_ns", b"wait_ns"]) -> None: ...
 
 global___StepResult = StepResult
 
@@ -923,6 +937,7 @@ class ModelInfo(google.protobuf.message.Message):
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    THINKING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The hub id or the folder that the daemon was given."""
     architecture: builtins.str
@@ -934,6 +949,10 @@ class ModelInfo(google.protobuf.message.Message):
     """The most tokens in a sequence, prompt and output together."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def thinking(self) -> global___Thinking:
+        """Unset unless it is a reasoning model."""
+
     def __init__(
         self,
         *,
@@ -943,10 +962,40 @@ class ModelInfo(google.protobuf.message.Message):
         vocab_size: builtins.int = ...,
         max_model_len: builtins.int = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        thinking: global___Thinking | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "name", b"name", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["thinking", b"thinking"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___ModelInfo = ModelInfo
+
+@typing.final
+class Thinking(google.protobuf.message.Message):
+    """A sequence is thinking after a start token and until a stop token. A start token in the prompt
+    counts, unless a stop token or one of ModelInfo.eos_token_ids follows it there.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_TOKEN_ID_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_ID_FIELD_NUMBER: builtins.int
+    EARLY_STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    start_token_id: builtins.int
+    stop_token_id: builtins.int
+    @property
+    def early_stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The early-stopping text, which is forced in when a budget ends. It includes the stop token."""
+
+    def __init__(
+        self,
+        *,
+        start_token_id: builtins.int = ...,
+        stop_token_id: builtins.int = ...,
+        early_stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["early_stop_token_ids", b"early_stop_token_ids", "start_token_id", b"start_token_id", "stop_token_id", b"stop_token_id"]) -> None: ...
+
+global___Thinking = Thinking
 
 @typing.final
 class KvInfo(google.protobuf.message.Message):
@@ -1325,6 +1374,8 @@ class GroupStatus(google.protobuf.message.Message):
     SCHEDULER_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     REQUESTS_IN_FLIGHT_FIELD_NUMBER: builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
+    SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     dp_group: builtins.int
     scheduler: builtins.str
@@ -1332,6 +1383,9 @@ class GroupStatus(google.protobuf.message.Message):
     steps: builtins.int
     """Steps answered with a result since the daemon started."""
     requests_in_flight: builtins.int
+    computed_tokens: builtins.int
+    """Tokens that those steps computed, prompts included, and tokens that they sampled."""
+    sampled_tokens: builtins.int
     state: global___State.ValueType
     @property
     def epoch(self) -> global___Epoch: ...
@@ -1343,10 +1397,12 @@ class GroupStatus(google.protobuf.message.Message):
         scheduler: builtins.str = ...,
         steps: builtins.int = ...,
         requests_in_flight: builtins.int = ...,
+        computed_tokens: builtins.int = ...,
+        sampled_tokens: builtins.int = ...,
         state: global___State.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["epoch", b"epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dp_group", b"dp_group", "epoch", b"epoch", "requests_in_flight", b"requests_in_flight", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 
@@ -1359,6 +1415,8 @@ class WorkerStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     DEVICE_ID_FIELD_NUMBER: builtins.int
     LOG_LINES_LOST_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     DP_GROUP_FIELD_NUMBER: builtins.int
     rank: builtins.int
@@ -1367,6 +1425,10 @@ class WorkerStatus(google.protobuf.message.Message):
     device_id: builtins.int
     log_lines_lost: builtins.int
     """Lines of its output that were dropped or cut short."""
+    restarts: builtins.int
+    """How often its node's daemon has replaced it."""
+    busy_seconds: builtins.float
+    """Time that this rank has spent in steps. Only the master knows it."""
     node: builtins.int
     dp_group: builtins.int
     def __init__(
@@ -1377,10 +1439,12 @@ class WorkerStatus(google.protobuf.message.Message):
         state: global___WorkerState.ValueType = ...,
         device_id: builtins.int = ...,
         log_lines_lost: builtins.int = ...,
+        restarts: builtins.int = ...,
+        busy_seconds: builtins.float = ...,
         node: builtins.int = ...,
         dp_group: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "pid", b"pid", "rank", b"rank", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus
 

@@ -152,6 +152,10 @@ class Reply(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
+    WAIT_NS_FIELD_NUMBER: builtins.int
+    RUN_NS_FIELD_NUMBER: builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
+    SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     STANDING_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for an error that the worker reports unasked."""
@@ -163,6 +167,11 @@ class Reply(google.protobuf.message.Message):
     """For people: what a recovery command did."""
     stepped: builtins.bool
     """The run was a step, and it has a result."""
+    wait_ns: builtins.int
+    """That result's counts, so that the daemon need not parse it. Every rank gives its own times."""
+    run_ns: builtins.int
+    computed_tokens: builtins.int
+    sampled_tokens: builtins.int
     @property
     def failure(self) -> global___Failure: ...
     @property
@@ -185,10 +194,14 @@ class Reply(google.protobuf.message.Message):
         report: stepring.v1.executor_pb2.RankReport | None = ...,
         message: builtins.str = ...,
         stepped: builtins.bool = ...,
+        wait_ns: builtins.int = ...,
+        run_ns: builtins.int = ...,
+        computed_tokens: builtins.int = ...,
+        sampled_tokens: builtins.int = ...,
         standing: global___Standing | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "standing", b"standing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "standing", b"standing", "stepped", b"stepped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message"] | None: ...
 
 global___Reply = Reply
@@ -509,6 +522,9 @@ class Spec(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     BACKEND_OPTIONS_FIELD_NUMBER: builtins.int
     BIND_CPUS_FIELD_NUMBER: builtins.int
+    THINKING_FIELD_NUMBER: builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PROFILE_DIR_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     vocab_size: builtins.int
     max_model_len: builtins.int
@@ -542,6 +558,8 @@ class Spec(google.protobuf.message.Message):
     """A JSON object of options for the backend."""
     bind_cpus: builtins.bool
     """Pin each worker to cores near its device."""
+    profile_dir: builtins.str
+    """Where this node's traces go. Empty if profiling is off."""
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""
@@ -552,6 +570,10 @@ class Spec(google.protobuf.message.Message):
 
     @property
     def limits(self) -> stepring.v1.executor_pb2.Limits: ...
+    @property
+    def thinking(self) -> stepring.v1.executor_pb2.Thinking: ...
+    @property
+    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -580,9 +602,12 @@ class Spec(google.protobuf.message.Message):
         limits: stepring.v1.executor_pb2.Limits | None = ...,
         backend_options: builtins.str = ...,
         bind_cpus: builtins.bool = ...,
+        thinking: stepring.v1.executor_pb2.Thinking | None = ...,
+        eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        profile_dir: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits", "thinking", b"thinking"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Spec = Spec
 
