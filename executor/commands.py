@@ -29,6 +29,8 @@ class WrongState(Exception):
 
 
 class Commands:
+    clear_transfers: Callable[[], None]  # the daemon's own part of that command
+
     def __init__(
         self, supervisor: Supervisor, lifecycle: Lifecycle, settings: Settings, spawn: Spawn
     ) -> None:
@@ -80,6 +82,7 @@ class Commands:
         return self._pause("by a pause-network command", abort=False)
 
     def _on_clear_transfers(self) -> Awaitable[Outcomes]:
+        self.clear_transfers()
         return self._poll(clear_transfers=Nothing())
 
     async def _on_reinit(self) -> Outcomes:

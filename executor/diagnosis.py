@@ -10,7 +10,8 @@ TIMEOUT = 5.0
 
 
 async def diagnose(mesh: Mesh, error: CallError, call: Call) -> list[RankReport]:
-    due = "; ".join(_describe(mesh, each) for each in call.run.requests) or "a health probe"
+    due = "; ".join(_describe(mesh, each) for each in call.run.requests)
+    due = due or ("a KV pull" if call.HasField("fetch") else "a health probe")
     outcomes = await mesh.keeper.poll(Call(diagnose=Nothing()), TIMEOUT)
     reports = []
     for rank, outcome in sorted(outcomes.items()):
@@ -30,6 +31,6 @@ def _describe(mesh: Mesh, request: Round.Request) -> str:
     run = RunRequest.FromString(request.body)
     name = f"request {run.id} of DP group {mesh.dp_groups[request.group]}, epoch {request.epoch}"
     if not run.HasField("step"):
-        return f"{name} (a cleanup)"
+        return f"{name} ({'a lease' if request.HasField('locks') else 'a cleanup'})"
     rows = len(run.step.sequence_ids)
     return f"{name} (rows: {rows}, tokens: {sum(run.step.token_counts) or rows})"

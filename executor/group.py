@@ -9,6 +9,7 @@ from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.mesh import Mesh
 from executor.tasks import Spawn
+from executor.transfer.leases import Leases
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Abandon, Call, Nothing, Reply
 
@@ -18,7 +19,13 @@ SKIP_NOTHING = 2**64 - 1
 
 class Group:
     def __init__(
-        self, number: int, mesh: Mesh, lifecycle: Lifecycle, holding: asyncio.Lock, spawn: Spawn
+        self,
+        number: int,
+        mesh: Mesh,
+        leases: Leases,
+        lifecycle: Lifecycle,
+        holding: asyncio.Lock,
+        spawn: Spawn,
     ) -> None:
         """The groups of a mesh share `holding`, as only one at a time may hold its ranks."""
         self.number = number
@@ -27,7 +34,10 @@ class Group:
         self.vacant.set()
         self._index = mesh.dp_groups.index(number)
         self.epoch = mesh.epochs[self._index]
-        self._mesh = mesh
+        self.mesh = mesh
+        self.leases = leases  # on blocks, for decode peers
+        self.pulls = 0
+        mesh.on_epochs_end.append(leases.end_epoch)
         self._lifecycle = lifecycle
         self._holding = holding
         self._spawn = spawn
@@ -36,20 +46,25 @@ class Group:
     @property
     def state(self) -> pb.State.ValueType:
         state = self._lifecycle.state
-        return pb.STATE_READY if state == pb.STATE_RECOVERING and self._mesh.is_sound else state
+        return pb.STATE_READY if state == pb.STATE_RECOVERING and self.mesh.is_sound else state
 
     @property
     def in_flight(self) -> int:
-        return self._mesh.rounds.in_flight[self._index]
+        return self.mesh.rounds.in_flight[self._index]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.in_flight or self.pulls or self.leases.live)
 
     def status(self) -> pb.GroupStatus:
         return pb.GroupStatus(
             dp_group=self.number,
             epoch=self.epoch,
             scheduler=self.holder,
-            steps=self._mesh.rounds.steps_done[self._index],
+            steps=self.mesh.rounds.steps_done[self._index],
             requests_in_flight=self.in_flight,
             state=self.state,
+            leases=len(self.leases.live),
         )
 
     @contextmanager
@@ -64,26 +79,38 @@ class Group:
             log.info("the lease ended", scheduler=holder, **self._labels())
             self.holder = ""
             self.vacant.set()
+            self.leases.end_epoch()
             if self.state == pb.STATE_READY:
                 self._drop_work()
 
     def submit(self, request: pb.RunRequest, raw: bytes) -> asyncio.Future[Reply]:
         """Hands the request's own bytes to the ranks, or raises the CallError that refuses it."""
-        if (kind := request.WhichOneof("kind")) not in ("step", "cleanup"):
-            raise CallError(pb.CODE_INVALID_ARGUMENT, "after the Open, send a Step or a Cleanup")
-        if not self._mesh.is_sound or self._lifecycle.state == pb.STATE_PAUSED:
+        if (kind := request.WhichOneof("kind")) in (None, "open"):
+            message = "after the Open, send a Step, a Cleanup or an Export"
+            raise CallError(pb.CODE_INVALID_ARGUMENT, message)
+        self.require_epoch(request.epoch)
+        if kind == "export":
+            return self.leases.add(request.export)
+        passes = (request.step.iterations or 1) if kind == "step" else 0
+        return self.mesh.rounds.submit(self._index, self.epoch.number, raw, passes)
+
+    def require_sound(self) -> None:
+        if not self.mesh.is_sound or self._lifecycle.state == pb.STATE_PAUSED:
             raise CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self._lifecycle}")
-        if request.epoch != self.epoch:
+
+    def require_epoch(self, epoch: pb.Epoch) -> None:
+        self.require_sound()
+        if epoch != self.epoch:
             raise CallError(
                 pb.CODE_ABORTED,
-                f"epoch {request.epoch.number} of boot {request.epoch.boot_id:x} is not the "
+                f"epoch {epoch.number} of boot {epoch.boot_id:x} is not the "
                 f"current one, {self.epoch.number} of boot {self.epoch.boot_id:x}",
             )
-        passes = (request.step.iterations or 1) if kind == "step" else 0
-        return self._mesh.rounds.submit(self._index, self.epoch.number, raw, passes)
+        if not self.holder:
+            raise CallError(pb.CODE_ABORTED, "the epoch's step stream has ended")
 
     def _drop_work(self) -> None:
-        rounds = self._mesh.rounds
+        rounds = self.mesh.rounds
         rounds.drop_queued(self._index, CallError(pb.CODE_ABORTED, "its stream has ended"))
         # One at a time, or schedulers that come and go would pile them up behind a hang.
         resetting = self._reset is not None and not self._reset.done()
@@ -94,9 +121,9 @@ class Group:
 
     async def _skip_sent(self, epoch: int) -> None:
         """Spares the devices the epoch's calls that are already in the ring."""
-        control = self._mesh.control
+        control = self.mesh.control
         async with self._holding:
-            if not self._mesh.is_sound:
+            if not self.mesh.is_sound:
                 return
             abandon = Abandon(group=self._index, epoch=epoch, after=SKIP_NOTHING)
             # A rank that cannot answer here will miss its deadline on the step lane too.

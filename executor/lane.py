@@ -25,14 +25,17 @@ class CallError(Exception):
         message: str,
         ranks: Iterable[int] = (),
         kind: Failure.Kind.ValueType = Failure.KIND_UNSPECIFIED,
+        field: str = "",
     ) -> None:
         super().__init__(message)
         self.code = code
         self.ranks = tuple(ranks)  # those at fault
         self.kind = kind
+        self.field = field
 
     def as_proto(self) -> pb.Error:
-        return pb.Error(code=self.code, message=str(self), rank=next(iter(self.ranks), None))
+        rank = next(iter(self.ranks), None)
+        return pb.Error(code=self.code, message=str(self), field=self.field, rank=rank)
 
 
 Outcomes = dict[int, Reply | CallError]

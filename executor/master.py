@@ -17,6 +17,8 @@ from executor.plan import Plan, make_info
 from executor.settings import Settings
 from executor.supervisor import Supervisor
 from executor.tasks import Spawn, background_tasks
+from executor.transfer.leases import Leases
+from executor.transfer.sides import Sides
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Reply
 
@@ -27,6 +29,7 @@ class Master(Node):
     _keeper: Keeper
     _supervisor: Supervisor
     commands: Commands
+    sides: Sides  # once it has loaded
 
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         super().__init__(settings, lifecycle)
@@ -37,12 +40,15 @@ class Master(Node):
 
     async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None:
         self._plan, self._keeper = plan, keeper
+        info = pb.Info()  # filled in once it has loaded
         for index, ranks in enumerate(plan.topology.meshes):
             seats = [plan.topology.seats[rank] for rank in ranks]
             mesh = Mesh(index, seats, self.settings.step_timeout, self._post, self._on_fault)
             self._meshes.append(mesh)
             holding = asyncio.Lock()
-            self.groups += [Group(n, mesh, self.lifecycle, holding, spawn) for n in mesh.dp_groups]
+            for place, number in enumerate(mesh.dp_groups):
+                leases = Leases(mesh, place, info, self.settings.kv_lease_timeout)
+                self.groups.append(Group(number, mesh, leases, self.lifecycle, holding, spawn))
         self._supervisor = Supervisor(
             plan, self.lifecycle, self._meshes, self.roster, spawn, self._pause_after
         )
@@ -50,7 +56,10 @@ class Master(Node):
 
         self.roster.expect(plan)
         self.roster.weights = await startup.fetch_weights(plan, self.progress)
-        self.loaded = plan.model, make_info(plan, await self._supervisor.start())
+        info.CopyFrom(make_info(plan, await self._supervisor.start()))
+        self.sides = Sides(plan, self.groups, info, self.roster, spawn)
+        self.commands.clear_transfers = self.sides.clear
+        self.loaded = plan.model, info
         self._supervisor.announce()
         await asyncio.Future()
 
@@ -75,6 +84,7 @@ class Master(Node):
         if self.loaded:
             status.info.CopyFrom(self.loaded[1])
             status.incidents.extend(self._supervisor.incidents)
+            self.sides.add_to(status)
         return status
 
     def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None:

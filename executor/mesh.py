@@ -32,6 +32,7 @@ class Mesh:
         self.dp_groups = sorted({seat.dp_group for seat in seats})
         self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
         self.is_sound = False
+        self.on_epochs_end: list[Callable[[], None]] = []
         self._on_fault = on_fault
 
         # Ranks without a worker, and among them those whose node is out of reach too.
@@ -42,11 +43,12 @@ class Mesh:
             for name, absent in (
                 ("step", self.absent),
                 ("control", self.absent),
+                ("transfer", self.absent),
                 ("recovery", self.absent),
                 ("keeper", self.unreachable),
             )
         }
-        self.steps, self.control, self.recovery, self.keeper = self._lanes.values()
+        self.steps, self.control, self.transfer, self.recovery, self.keeper = self._lanes.values()
         leaders = self.ranks[:: len(seats) // len(self.dp_groups)]
         self.rounds = Rounds(self.steps, leaders, step_timeout, self.on_step_error)
 
@@ -89,6 +91,8 @@ class Mesh:
         for group, epoch in enumerate(self.epochs):
             epoch.number += 1
             self.rounds.drop_queued(group, error)
-        self.steps.fail_all(error)
-        self.control.fail_all(error)
+        for listener in self.on_epochs_end:
+            listener()
+        for lane in (self.steps, self.control, self.transfer):
+            lane.fail_all(error)
         return True

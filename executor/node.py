@@ -41,6 +41,7 @@ class Node(ABC):
             state=self.lifecycle.state,
             detail=self.lifecycle.now.detail,
             workers=[workers[rank].status() for rank in sorted(workers)],
+            kv_transfer=pb.KvTransferStatus(),
             version=VERSION,
             pid=os.getpid(),
             uptime_seconds=time.monotonic() - self._started_at,

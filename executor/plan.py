@@ -12,7 +12,7 @@ from executor.settings import Settings
 from executor.topology import Topology
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Partition, Spec
+from stepring.v1.worker_pb2 import Partition, Spec, TransferSpec
 
 VERSION = version("stepring")
 
@@ -56,6 +56,15 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         kv_bytes=math.ceil((settings.kv_gib or 0) * 2**30),
         memory_fraction=settings.memory_fraction or 0,
         swap_bytes=int(settings.swap_gib * 2**30),
+        transfer=TransferSpec(
+            transport=settings.kv_transport,
+            mooncake_protocol=settings.mooncake_protocol,
+            host=settings.kv_host or "",
+            port=settings.kv_port or 0,
+            tls_cert=settings.tls_cert or "",
+            tls_key=settings.tls_key or "",
+            tls_ca=settings.tls_ca or "",
+        ),
         limits=pb.Limits(
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,

@@ -24,7 +24,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Reply
 
 # Bytes in each lane's rings. A larger message still passes, in pieces.
-CALL_BYTES = {"step": 4 << 20, "control": 16 << 10, "recovery": 16 << 10}
+CALL_BYTES = {"step": 4 << 20, "control": 16 << 10, "transfer": 64 << 10, "recovery": 16 << 10}
 REPLY_BYTES = CALL_BYTES | {"step": 1 << 20}
 IDLE_TIMEOUT = 3600.0
 

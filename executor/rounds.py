@@ -13,7 +13,7 @@ from functools import partial
 
 from executor.lane import CallError, Lane, Outcomes
 from stepring.channel import MAX_MESSAGE_BYTES
-from stepring.v1.worker_pb2 import Call, Reply, Round
+from stepring.v1.worker_pb2 import Call, Locks, Reply, Round
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +22,7 @@ class _Request:
     epoch: int
     body: bytes
     passes: int  # 0 if it is no step
+    locks: Locks | None
     answer: asyncio.Future[Reply]
 
     def fail(self, error: CallError) -> None:
@@ -49,8 +50,10 @@ class Rounds:
         self._queues: dict[int, deque[_Request]] = {}
         self._running: set[_Request] = set()
 
-    def submit(self, group: int, epoch: int, body: bytes, passes: int) -> asyncio.Future[Reply]:
-        request = _Request(group, epoch, body, passes, asyncio.Future())
+    def submit(
+        self, group: int, epoch: int, body: bytes, passes: int, locks: Locks | None = None
+    ) -> asyncio.Future[Reply]:
+        request = _Request(group, epoch, body, passes, locks, asyncio.Future())
         self._queues.setdefault(group, deque()).append(request)
         self.in_flight[group] += 1
         self._send_what_is_due()
@@ -68,7 +71,9 @@ class Rounds:
                 if (size := size + len(request.body)) > MAX_MESSAGE_BYTES:
                     break
                 taken.append(self._take(request.group))
-                call.run.requests.add(group=request.group, epoch=request.epoch, body=request.body)
+                call.run.requests.add(
+                    group=request.group, epoch=request.epoch, body=request.body, locks=request.locks
+                )
                 call.run.passes = max(call.run.passes, request.passes)
             self._running.update(request for request in taken if request.passes)
             self._lane.send(call, self._timeout, partial(self._finish, call, taken))

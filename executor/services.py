@@ -17,6 +17,7 @@ from executor.model import read_tokenizer
 from executor.node import Node
 from executor.rpc import Context, abort, loaded, master_of, until_it_ends
 from executor.stream import Stream
+from executor.transfer.services import KV_TRANSFER, add_transfer_services
 from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
 
@@ -132,6 +133,7 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     server.add_generic_rpc_handlers([ExecutorService(node).handler()])
     executor_pb2_grpc.add_AdminServicer_to_server(AdminService(node), server)
     cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(node), server)
+    add_transfer_services(server, node)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
-    names = [EXECUTOR, ADMIN, CLUSTER, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [EXECUTOR, ADMIN, CLUSTER, KV_TRANSFER, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)

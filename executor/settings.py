@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from executor.address import Address
-from executor.topology import MAX_SIZE, Layout
+from executor.topology import MAX_SIZE, MAX_WORKERS_ON_A_NODE, Layout
 from stepring import StepringError, Tls
 from stepring.channel import DEFAULT_ADDRESS
 
@@ -137,6 +137,26 @@ class Settings(BaseModel):
     )
     swap_gib: Gibibytes = Field(0, description="GiB of host memory for each worker's swap space")
 
+    kv_transport: Literal["grpc", "mooncake"] = Field(
+        "grpc", description="grpc or mooncake: what carries KV from prefill to decode"
+    )
+    mooncake_protocol: Literal["tcp", "rdma", "ascend"] = Field(
+        "tcp", description="tcp, rdma or ascend"
+    )
+    kv_host: str | None = Field(
+        None, description="where this node's workers serve KV; by default the node's own address"
+    )
+    kv_port: Annotated[Count, Field(le=65535 - MAX_WORKERS_ON_A_NODE)] | None = Field(
+        None, description="the first worker's port for that, and the others follow; by default any"
+    )
+    kv_link_timeout: Seconds = Field(
+        120, description="seconds that a link waits for its peer before it counts as failed"
+    )
+    kv_pull_timeout: Seconds = Field(60, description="seconds for a pull, once its turn has come")
+    kv_lease_timeout: Annotated[Seconds, Field(le=86400)] = Field(
+        120, description="seconds for which exported blocks wait to be pulled"
+    )
+
     max_model_len: Count | None = Field(
         None, description="most tokens in a sequence; by default the model's limit"
     )
@@ -185,6 +205,8 @@ class Settings(BaseModel):
             yield from self._open_doors()
         if not unknown & {"nodes", "node_rank", "master"}:
             yield from self._node_problems()
+        if self.kv_transport == "mooncake" and not unknown & {"insecure", "listen", "kv_host"}:
+            yield from self._mooncake_problems()
         if self.kv_blocks and self.kv_gib:
             yield "kv_blocks and kv_gib both size the KV cache; set only one"
 
@@ -209,6 +231,17 @@ class Settings(BaseModel):
             )
         if self.node_rank and self.master and not Address.parse(self.master).is_local:
             yield f"master: this node would obey anyone who answers at {self.master}; {remedy}"
+        if self.kv_host and not Address(self.kv_host).is_local:
+            yield f"kv_host: workers would serve KV to anyone at {self.kv_host}; {remedy}"
+
+    def _mooncake_problems(self) -> Iterator[str]:
+        if not self.insecure:
+            yield (
+                "kv_transport: Mooncake listens on every interface with no authentication, even "
+                "beside TLS; set --insecure if this node's networks are trusted"
+            )
+        if not self.node_rank and (self.kv_host or self.address.host) in ("0.0.0.0", "::"):
+            yield "kv_transport: Mooncake needs this node's address for its peers; set --kv-host"
 
     def _node_problems(self) -> Iterator[str]:
         if self.node_rank >= self.nodes:

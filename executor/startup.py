@@ -42,10 +42,10 @@ async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -
 
 
 async def fetch_weights(plan: Plan, progress: Progress) -> str:
-    """Returns their fingerprint, if there are other nodes to compare it with."""
+    """Returns their fingerprint."""
     settings = plan.settings
     progress("fetching the weights")
     folder = await hub.fetch(settings.model, hub.ALL_FILES, settings.load_timeout, progress)
     if folder != plan.model.folder:
         raise Fault(f"{settings.model} changed on the hub while it was being downloaded")
-    return await asyncio.to_thread(fingerprint, folder) if settings.nodes > 1 else "unused"
+    return await asyncio.to_thread(fingerprint, folder)

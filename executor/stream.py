@@ -115,7 +115,7 @@ class Stream:
         await self._lifecycle.stopping()
         over = self._lifecycle.over
         while not over.is_set() and (
-            group.in_flight or time.monotonic() < self._answered_at + DRAINED_AFTER_IDLE
+            group.is_busy or time.monotonic() < self._answered_at + DRAINED_AFTER_IDLE
         ):
             with suppress(TimeoutError):
                 await asyncio.wait_for(over.wait(), DRAINED_AFTER_IDLE / 10)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from stepring.async_client import AsyncClient, AsyncStepStream
     from stepring.client import Client, StepStream
     from stepring.errors import StepringError
-    from stepring.scheduler.request import Output
+    from stepring.scheduler.request import Handover, Output
     from stepring.scheduler.scheduler import Scheduler
     from stepring.text import TextCodec
     from stepring.tls import Tls
@@ -17,6 +17,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStepStream",
     "Client",
+    "Handover",
     "Output",
     "Sampling",
     "Scheduler",
@@ -31,6 +32,7 @@ _HOMES = {
     "AsyncClient": "async_client",
     "AsyncStepStream": "async_client",
     "Client": "client",
+    "Handover": "scheduler.request",
     "Output": "scheduler.request",
     "Sampling": "v1.executor_pb2",
     "Scheduler": "scheduler.scheduler",

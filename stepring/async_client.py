@@ -1,7 +1,8 @@
 """The asyncio client. It has the blocking client's methods, and belongs to one event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -10,7 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.channel import DEFAULT_ADDRESS, async_channel
-from stepring.errors import StepringError, not_healthy, translated
+from stepring.errors import StepringError, is_linked, not_healthy, translated
 from stepring.ledger import (
     CALL_TIMEOUT,
     RECOVER_TIMEOUT,
@@ -21,10 +22,13 @@ from stepring.ledger import (
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1 import transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
 if TYPE_CHECKING:
     from stepring.v1.executor_pb2_grpc import AdminAsyncStub, ExecutorAsyncStub
+    from stepring.v1.transfer_pb2_grpc import KvTransferAsyncStub
 
 
 class AsyncStepStream(Ledger):
@@ -39,7 +43,7 @@ class AsyncStepStream(Ledger):
         self._call = client._executor.Run()
 
     async def send(self, message: Message, timeout: float = STEP_TIMEOUT) -> int:
-        """Sends a Step or a Cleanup under the current epoch, and returns its request id."""
+        """Sends a Step, a Cleanup or an Export under the current epoch, and returns its id."""
         # If the stream has ended, `receive` says why, after any responses that came before.
         with self._calling(), suppress(asyncio.InvalidStateError, grpc.RpcError):
             request = self._request(message)
@@ -83,6 +87,7 @@ class AsyncClient:
         self._channel = async_channel(address, tls)
         self._executor = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
         self._admin = cast("AdminAsyncStub", AdminStub(self._channel))
+        self._transfer = cast("KvTransferAsyncStub", KvTransferStub(self._channel))
         self._health: Any = HealthStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -125,6 +130,58 @@ class AsyncClient:
     ) -> pb.RecoverResponse:
         with self._calling():
             return await self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
+
+    async def set_role(self, role: pb.Role.ValueType, timeout: float = CALL_TIMEOUT) -> None:
+        with self._calling():
+            await self._transfer.SetRole(transfer_pb2.SetRoleRequest(role=role), timeout=timeout)
+
+    async def link(self, peer: str, timeout: float = CALL_TIMEOUT) -> pb.LinkStatus:
+        with self._calling():
+            return await self._transfer.Link(transfer_pb2.LinkRequest(peer=peer), timeout=timeout)
+
+    async def unlink(self, peer: str, timeout: float = CALL_TIMEOUT) -> None:
+        with self._calling():
+            await self._transfer.Unlink(transfer_pb2.UnlinkRequest(peer=peer), timeout=timeout)
+
+    async def links(self, timeout: float = CALL_TIMEOUT) -> list[pb.LinkStatus]:
+        with self._calling():
+            reply = await self._transfer.ListLinks(transfer_pb2.ListLinksRequest(), timeout=timeout)
+        return list(reply.links)
+
+    async def wait_linked(self, peer: str, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not is_linked(await self.links(), peer, last_look=time.monotonic() > deadline):  # noqa: ASYNC110
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def pull(
+        self,
+        epoch: pb.Epoch,
+        items: Iterable[transfer_pb2.PullItem],
+        dp_group: int = 0,
+        timeout: float = STEP_TIMEOUT,
+    ) -> list[transfer_pb2.PullResult]:
+        request = transfer_pb2.PullRequest(dp_group=dp_group, epoch=epoch, items=items)
+        with self._calling():
+            return list((await self._transfer.Pull(request, timeout=timeout)).results)
+
+    async def release(self, handles: Iterable[str], timeout: float = CALL_TIMEOUT) -> None:
+        with self._calling():
+            await self._transfer.Release(
+                transfer_pb2.ReleaseRequest(handles=handles), timeout=timeout
+            )
+
+    async def lease_events(
+        self, epoch: pb.Epoch, dp_group: int = 0
+    ) -> AsyncGenerator[transfer_pb2.LeaseEvent, None]:
+        """Each lease of the epoch as it ends. Raises ABORTED when the epoch does."""
+        request = transfer_pb2.WatchLeasesRequest(dp_group=dp_group, epoch=epoch)
+        with self._calling():
+            call = self._transfer.WatchLeases(request)
+            try:
+                async for event in call:
+                    yield event
+            finally:
+                call.cancel()
 
     async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         with self._calling():

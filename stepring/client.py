@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.channel import DEFAULT_ADDRESS, blocking_channel
-from stepring.errors import StepringError, not_healthy, translated
+from stepring.errors import StepringError, is_linked, not_healthy, translated
 from stepring.ledger import (
     CALL_TIMEOUT,
     RECOVER_TIMEOUT,
@@ -23,7 +23,9 @@ from stepring.ledger import (
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1 import transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
 
 class StepStream(Ledger):
@@ -41,7 +43,7 @@ class StepStream(Ledger):
         self._reader.start()
 
     def send(self, message: Message) -> int:
-        """Queues a Step or a Cleanup under the current epoch, and returns its request id."""
+        """Queues a Step, a Cleanup or an Export under the current epoch, and returns its id."""
         request = self._request(message)
         self._outgoing.put(request)
         return request.id
@@ -90,6 +92,7 @@ class Client:
         self._channel = blocking_channel(address, tls)
         self._executor = ExecutorStub(self._channel)
         self._admin = AdminStub(self._channel)
+        self._transfer = KvTransferStub(self._channel)
         self._health: Any = HealthStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -132,6 +135,56 @@ class Client:
     ) -> pb.RecoverResponse:
         with translated(self.address):
             return self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
+
+    def set_role(self, role: pb.Role.ValueType, timeout: float = CALL_TIMEOUT) -> None:
+        with translated(self.address):
+            self._transfer.SetRole(transfer_pb2.SetRoleRequest(role=role), timeout=timeout)
+
+    def link(self, peer: str, timeout: float = CALL_TIMEOUT) -> pb.LinkStatus:
+        """Has this decode instance link to a prefill instance. It returns at once."""
+        with translated(self.address):
+            return self._transfer.Link(transfer_pb2.LinkRequest(peer=peer), timeout=timeout)
+
+    def unlink(self, peer: str, timeout: float = CALL_TIMEOUT) -> None:
+        with translated(self.address):
+            self._transfer.Unlink(transfer_pb2.UnlinkRequest(peer=peer), timeout=timeout)
+
+    def links(self, timeout: float = CALL_TIMEOUT) -> list[pb.LinkStatus]:
+        with translated(self.address):
+            reply = self._transfer.ListLinks(transfer_pb2.ListLinksRequest(), timeout=timeout)
+        return list(reply.links)
+
+    def wait_linked(self, peer: str, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not is_linked(self.links(), peer, last_look=time.monotonic() > deadline):
+            time.sleep(RETRY_SECONDS)
+
+    def pull(
+        self,
+        epoch: pb.Epoch,
+        items: Iterable[transfer_pb2.PullItem],
+        dp_group: int = 0,
+        timeout: float = STEP_TIMEOUT,
+    ) -> list[transfer_pb2.PullResult]:
+        request = transfer_pb2.PullRequest(dp_group=dp_group, epoch=epoch, items=items)
+        with translated(self.address):
+            return list(self._transfer.Pull(request, timeout=timeout).results)
+
+    def release(self, handles: Iterable[str], timeout: float = CALL_TIMEOUT) -> None:
+        with translated(self.address):
+            self._transfer.Release(transfer_pb2.ReleaseRequest(handles=handles), timeout=timeout)
+
+    def lease_events(
+        self, epoch: pb.Epoch, dp_group: int = 0, timeout: float | None = None
+    ) -> Iterator[transfer_pb2.LeaseEvent]:
+        """Each lease of the epoch as it ends. Raises ABORTED when the epoch does."""
+        request = transfer_pb2.WatchLeasesRequest(dp_group=dp_group, epoch=epoch)
+        with translated(self.address):
+            call = self._transfer.WatchLeases(request, timeout=timeout)
+            try:
+                yield from call
+            finally:
+                call.cancel()
 
     def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         """`service` is "readiness" or "liveness"."""

@@ -1,7 +1,7 @@
 """The one exception that the client and the scheduler raise."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -30,6 +30,18 @@ class StepringError(Exception):
 def not_healthy(address: str, timeout: float) -> StepringError:
     message = f"{address}: not healthy after {timeout:g} s"
     return StepringError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def is_linked(links: Iterable[pb.LinkStatus], peer: str, last_look: bool) -> bool:
+    """Raises if the link has failed, or is not up at the last look."""
+    link = next((each for each in links if each.peer == peer), None)
+    if link is None:
+        raise StepringError(grpc.StatusCode.NOT_FOUND, f"there is no link to {peer}")
+    if link.state == pb.LINK_STATE_FAILED or (last_look and link.state != pb.LINK_STATE_LINKED):
+        code = _BY_NUMBER[link.error.code or pb.CODE_DEADLINE_EXCEEDED]
+        why = link.error.message or "its ranks are still connecting"
+        raise StepringError(code, f"cannot link to {peer}: {why}")
+    return link.state == pb.LINK_STATE_LINKED
 
 
 def explain(error: grpc.RpcError) -> str:

@@ -13,7 +13,7 @@ RECOVER_TIMEOUT = 3600.0
 RETRY_SECONDS = 0.05
 MAX_UNANSWERED = 256
 
-Message = pb.Open | pb.Step | pb.Cleanup
+Message = pb.Open | pb.Step | pb.Cleanup | pb.Export
 
 
 class Ledger:

@@ -73,6 +73,18 @@ def select(device: str, device_id: int, local_workers: int = 1) -> torch.device:
     return torch.device(device, device_id)
 
 
+def adopt(device: str, device_id: int) -> None:
+    """Each thread has a current device of its own."""
+    if device != "cpu":
+        torch.get_device_module(device).set_device(device_id)
+
+
+def synchronize(device: str) -> None:
+    """Waits for the kernels that this thread has queued."""
+    if device != "cpu":
+        torch.get_device_module(device).current_stream().synchronize()
+
+
 def is_open(device: str) -> bool:
     """Whether this process has started the device's runtime, which no fork of it could use."""
     module = getattr(torch, device, None)

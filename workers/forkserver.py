@@ -23,6 +23,7 @@ from workers import __main__ as worker
 from workers import backends
 from workers.errors import WorkerError
 from workers.process import die_with, prepare
+from workers.transfer import transport
 
 MAX_ORDER_BYTES = 1 << 18
 MAX_FDS = 253  # the kernel's limit for one message
@@ -57,7 +58,7 @@ class Orders:
         return _examine(spec, device.check, backends.choose)
 
     def check(self, spec: Spec) -> Outcome:
-        return _examine(spec, backends.check)
+        return _examine(spec, backends.check, transport.check)
 
     def preload(self, spec: Spec) -> Outcome:
         from workers import device

@@ -1,6 +1,7 @@
 """One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
 import gc
+from concurrent.futures import Future
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
 from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
@@ -10,6 +11,7 @@ from workers.gate import Gate
 from workers.rendezvous import Rendezvous
 from workers.runner import Runner
 from workers.swap import BlockMover
+from workers.transfer.desk import Desk
 
 SKIPPED = RunResponse(error=Error(code=CODE_ABORTED, message="the request's epoch is over"))
 
@@ -24,6 +26,7 @@ class Handlers:
         self._backend = backends.find(spec.backend)(spec, placement)
         self._rendezvous = Rendezvous(spec, placement.rank)
         self._gate = Gate()
+        self._desk = Desk(self._backend)
         self._capacity: KvInfo | None = None  # once the weights are loaded
         self._mover: BlockMover | None = None
         self._epoch = 0
@@ -61,6 +64,7 @@ class Handlers:
         if not (self._mover and self._mover.host_blocks == kv.host_blocks):
             self._mover = BlockMover(self._backend, kv)
         self._runner = Runner(self._backend, self._mover, kv)
+        self._runner.rules.leased, self._desk.kv = self._desk.exports.leased, kv
         self._joined, self._gate.broken = True, False
         return Reply(capacity=kv, standing=self._standing())
 
@@ -93,6 +97,8 @@ class Handlers:
         return Reply()
 
     def leave(self, call: Call) -> Reply:
+        self._epoch = 0  # a new master counts from the start
+        self._desk.enter(0)
         if self._device_stopped:
             device.restart(self._placement.device_id)
             self._device_stopped = False
@@ -116,6 +122,14 @@ class Handlers:
         self._gate.release()
         return Reply()
 
+    # The transfer lane
+
+    def offer(self, call: Call) -> Reply:
+        return Reply(source=self._desk.offer(call.offer))
+
+    def fetch(self, call: Call) -> Reply | Future[Reply]:
+        return self._desk.fetch(call.fetch) if call.fetch.group == self._group else Reply()
+
     # The recovery lane
 
     def halt(self, call: Call) -> Reply:
@@ -126,15 +140,22 @@ class Handlers:
         return Reply(message=done, standing=self._standing())
 
     def clear_transfers(self, call: Call) -> Reply:
-        # Swaps and copies are the only moves of KV, and each ends within its step.
-        return Reply(message="no KV transfer is queued")
+        ended = self._desk.end_pulls("clear-transfers ended the pull")
+        return Reply(message=f"ended {ended} pulls" if ended else "no KV transfer is queued")
 
     def _run(self, request: Round.Request, skip: bool) -> Reply:
         body = request.body
-        if request.epoch != self._epoch or not body:
+        drops = not body and not request.HasField("locks")
+        if request.epoch != self._epoch or drops:
             self._epoch = request.epoch
+            self._desk.enter(0 if drops else request.epoch)
             self._runner.reset()
-        response = SKIPPED if skip or not body else self._runner.run(RunRequest.FromString(body))
+        if skip or drops:
+            response = SKIPPED
+        elif body:
+            response = self._runner.run(RunRequest.FromString(body))
+        else:
+            response = self._desk.apply(request.locks)
         if self._rank_in_group:
             return Reply()
         return Reply(run=response.SerializeToString(), stepped=response.HasField("result"))

@@ -23,7 +23,7 @@ class Runner:
         self.lockstep = Lockstep(backend)
         self._backend = backend
         self._mover = mover
-        self._rules = Rules(backend.spec, kv)
+        self.rules = Rules(backend.spec, kv)
         self._max_sequences = backend.spec.limits.max_live_sequences
         self._running: dict[int, Sequence] = {}
         # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
@@ -74,11 +74,11 @@ class Runner:
         return Sampled([])
 
     def _step(self, step: pb.Step, result: pb.StepResult) -> Passes[None]:
-        self._rules.check_step(step)
+        self.rules.check_step(step)
         for new in step.new_sequences:
             self._add(new, result)
         rows = self._make_rows(step, result)
-        self._rules.check_limit("token_counts", sum(row.count for row in rows), "max_step_tokens")
+        self.rules.check_limit("token_counts", sum(row.count for row in rows), "max_step_tokens")
 
         self._mover.move(step)
         if step.dummy:
@@ -102,8 +102,8 @@ class Runner:
             if new.id in self._running or new.id in self._ended:
                 raise Refusal("id", "is in use; send a Cleanup before using it again")
             count = len(self._running) + len(self._ended) + 1
-            self._rules.check_limit("new_sequences", count, "max_live_sequences")
-            self._running[new.id] = self._rules.make_sequence(new)
+            self.rules.check_limit("new_sequences", count, "max_live_sequences")
+            self._running[new.id] = self.rules.make_sequence(new)
         except Refusal as refusal:
             result.refused.append(refusal.error(new.id))
             self._end([new.id])
@@ -130,7 +130,7 @@ class Runner:
                     raise Refusal("sequence_ids", "unknown: never added, or cleaned up since")
                 if id_ in repeated:
                     raise Refusal("sequence_ids", "has more than one row in this step")
-                self._rules.check_row(sequence, count, blocks, iterations)
+                self.rules.check_row(sequence, count, blocks, iterations)
             except Refusal as refusal:
                 result.refused.append(refusal.error(id_))
                 refused.add(id_)

@@ -1,6 +1,7 @@
 """The checks that a step passes before it touches KV. The proto's comments are their spec."""
 
 import math
+from collections.abc import Collection
 from collections.abc import Sequence as Ids
 
 from stepring.v1 import executor_pb2 as pb
@@ -34,6 +35,7 @@ class Rules:
     """Each method raises a Refusal that names the field at fault."""
 
     def __init__(self, spec: Spec, kv: pb.KvInfo) -> None:
+        self.leased: Collection[int] = ()  # a live view of the blocks that may not be written
         self._limits = spec.limits
         self._vocab_size = spec.vocab_size
         self._max_model_len = spec.max_model_len
@@ -61,6 +63,9 @@ class Rules:
         _check_pairs("copy", step.copy, self._device_blocks, self._device_blocks)
         if both := set(step.copy.sources).intersection(step.copy.targets):
             raise Refusal("copy.targets", f"block {min(both)} is also a source")
+        if self.leased:
+            self._check_writable("swap_in.targets", step.swap_in.targets)
+            self._check_writable("copy.targets", step.copy.targets)
 
     def check_limit(self, field: str, amount: int, limit: str) -> None:
         if amount > (most := getattr(self._limits, limit)):
@@ -119,6 +124,15 @@ class Rules:
             # The last token of a sequence is sampled but never computed.
             end = min(end + iterations - 1, sequence.max_length - 1)
         self._check_covers(len(sequence.block_ids) + len(blocks), end)
+        if self.leased:
+            first, last = sequence.computed // self._block_size, (end - 1) // self._block_size
+            self._check_writable("block_ids", (sequence.block_ids + blocks)[first : last + 1])
+
+    def _check_writable(self, field: str, block_ids: Ids[int]) -> None:
+        for block_id in block_ids:
+            if block_id in self.leased:
+                why = f"block {block_id} is exported, and its lease has not ended"
+                raise Refusal(field, why, pb.CODE_FAILED_PRECONDITION)
 
     def _check_covers(self, blocks: int, tokens: int) -> None:
         if blocks * self._block_size < tokens:

@@ -16,6 +16,8 @@ COMMANDS = {
     "health": "exit 0 if a daemon is healthy, and 1 if it is not",
     "status": "show a daemon's state, model and workers",
     "generate": "generate text through a daemon, with the reference scheduler",
+    "link": "add, remove or list a decode instance's links to prefill instances",
+    "role": "show an instance's role, or change it once it is drained",
     "recover": "pause, restart or resume a daemon's devices, with MindIE's recovery commands",
 }
 

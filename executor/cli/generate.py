@@ -6,19 +6,20 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 
 import grpc
 import uvloop
 
 from executor.cli.prompts import Prompt, read_prompts
-from executor.cli.target import add_target, ranged, tls_of
+from executor.cli.target import add_target, address, ranged, tls_of
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
 
 # Enough to fill any batch, without holding a whole large file's requests in the scheduler.
 MAX_AT_ONCE = 2048
+LINK_TIMEOUT = 30
 
 
 @dataclass
@@ -39,6 +40,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         help="JSON Lines with `prompt` or `prompt_token_ids`, run as one batch; - for stdin",
     )
     add = parser.add_argument
+    add("--prefill", metavar="ADDR", type=address, help="a prefill instance; --target decodes")
+    add("--lora", metavar="NAME", help="a loaded adapter")
     add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
     add("--max-tokens", metavar="N", type=ranged(int, 1, 2**31), default=128, help="default 128")
     add("--temperature", metavar="T", type=ranged(float, 0, 100), help="default 0: greedy")
@@ -63,17 +66,22 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
 
 
 async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -> int:
-    async with (
-        AsyncClient(flags.target, tls_of(flags)) as client,
-        Scheduler(
-            client,
-            name=f"stepring generate (pid {os.getpid()})",
-            reconnect_timeout=flags.reconnect_timeout,
-        ) as scheduler,
-        background_tasks() as spawn,
-    ):
+    async def schedule(client: AsyncClient) -> Scheduler:
+        name = f"stepring generate (pid {os.getpid()})"
+        return await stack.enter_async_context(
+            Scheduler(client, name=name, reconnect_timeout=flags.reconnect_timeout)
+        )
+
+    async with AsyncExitStack() as stack, background_tasks() as spawn:
+        client = await stack.enter_async_context(AsyncClient(flags.target, tls_of(flags)))
+        scheduler, prefill = await schedule(client), None
+        if flags.prefill:
+            peer = await stack.enter_async_context(AsyncClient(flags.prefill, tls_of(flags)))
+            prefill = await schedule(peer)
+            await client.link(flags.prefill)
+            await client.wait_linked(flags.prefill, LINK_TIMEOUT)
         needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())
-        job = Job(flags, scheduler, await _codec(client, needs_text))
+        job = Job(flags, scheduler, prefill, await _codec(client, needs_text))
         answers = {line: Answer() for line in prompts}
         tasks = {line: spawn(job.answer(prompts[line], answers[line])) for line in prompts}
         for line, answer in answers.items():
@@ -93,10 +101,15 @@ async def _codec(client: AsyncClient, required: bool) -> TextCodec | None:
 
 class Job:
     def __init__(
-        self, flags: argparse.Namespace, scheduler: Scheduler, codec: TextCodec | None
+        self,
+        flags: argparse.Namespace,
+        scheduler: Scheduler,
+        prefill: Scheduler | None,
+        codec: TextCodec | None,
     ) -> None:
         self._flags = flags
         self._scheduler = scheduler
+        self._prefill = prefill
         self._codec = codec
         self._turns = asyncio.Semaphore(MAX_AT_ONCE)
         self._streaming = flags.input is None and not flags.json
@@ -117,7 +130,11 @@ class Job:
                 self._turns,
                 aclosing(
                     self._scheduler.generate(
-                        self._encode(prompt), sampling, ignore_eos=flags.ignore_eos
+                        self._encode(prompt),
+                        sampling,
+                        ignore_eos=flags.ignore_eos,
+                        lora=flags.lora,
+                        prefill=self._prefill,
                     )
                 ) as outputs,
             ):

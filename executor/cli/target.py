@@ -16,7 +16,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         metavar="ADDR",
-        type=_address,
+        type=address,
         default=os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS,
         help=f"the daemon's host:port or unix:PATH (default STEPRING_TARGET, or {DEFAULT_ADDRESS})",
     )
@@ -52,7 +52,7 @@ def ranged(kind: type[Number], low: float, high: float) -> Callable[[str], Numbe
     return parse
 
 
-def _address(text: str) -> str:
+def address(text: str) -> str:
     try:
         return str(Address.parse(text))
     except ValueError as error:

@@ -5,10 +5,12 @@ import json
 from collections.abc import Mapping
 
 from executor.plan import VERSION, Plan
-from stepring.v1 import cluster_pb2, executor_pb2, worker_pb2
+from stepring.v1 import cluster_pb2, executor_pb2, peer_pb2, worker_pb2
 
 # From the messages themselves, so that nobody can change one and forget a version number.
-_MESSAGES = b"".join(m.DESCRIPTOR.serialized_pb for m in (executor_pb2, worker_pb2, cluster_pb2))
+_MESSAGES = b"".join(
+    m.DESCRIPTOR.serialized_pb for m in (executor_pb2, worker_pb2, cluster_pb2, peer_pb2)
+)
 PROTOCOL = f"{VERSION}+{hashlib.sha256(_MESSAGES).hexdigest()[:8]}"
 CONFIG = "the model's "
 NOT_THE_MODEL = ("transformers_version", "_name_or_path")
@@ -16,19 +18,27 @@ MAX_NAMED = 4
 MAX_VALUE = 80
 
 
+def model_facts(plan: Plan) -> dict[str, str]:
+    return {
+        CONFIG + key: json.dumps(value, sort_keys=True)
+        for key, value in plan.model.config.items()
+        if key not in NOT_THE_MODEL
+    }
+
+
 def facts_of(plan: Plan) -> dict[str, str]:
     """In the order in which differences are named."""
     settings, spec = plan.settings, plan.spec
-    config = {key: value for key, value in plan.model.config.items() if key not in NOT_THE_MODEL}
     facts: dict[str, object] = {
         "protocol": PROTOCOL,
-        **{CONFIG + key: json.dumps(value, sort_keys=True) for key, value in config.items()},
+        **model_facts(plan),
         "nodes": settings.nodes,
         **plan.topology.sizes,
         "backend": spec.backend,
         "backend_options": json.dumps(settings.backend_options, sort_keys=True),
         "device": spec.device,
         "dtype": spec.dtype,
+        "kv_transport": settings.kv_transport,
         "block_size": spec.block_size or "the default",
         "max_model_len": spec.max_model_len,
         "max_step_tokens": spec.limits.max_step_tokens,
@@ -45,15 +55,20 @@ def disagreement(
     if our_weights and hello.weights and theirs == ours:
         ours = {CONFIG + "weights' fingerprint": our_weights}
         theirs = dict.fromkeys(ours, hello.weights)
+    found = differences(ours, "the master", theirs, node)
+    if CONFIG in found and hello.model != our_model:
+        return f"model is {hello.model} on {node} and {our_model} on the master; {found}"
+    return found
+
+
+def differences(ours: Mapping[str, str], us: str, theirs: Mapping[str, str], them: str) -> str:
     keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
     if "protocol" in keys:
         keys = ["protocol"]
-    parts = [
-        f"{key} is {_shown(theirs, key)} on {node} and {_shown(ours, key)} on the master"
+    parts = (
+        f"{key} is {_shown(theirs, key)} on {them} and {_shown(ours, key)} on {us}"
         for key in keys[:MAX_NAMED]
-    ]
-    if any(key.startswith(CONFIG) for key in keys) and hello.model != our_model:
-        parts.insert(0, f"model is {hello.model} on {node} and {our_model} on the master")
+    )
     return "; ".join(parts) + (", and more differs" if keys[MAX_NAMED:] else "")
 
 

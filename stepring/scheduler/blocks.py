@@ -3,12 +3,19 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 
 def digest(previous: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block by its tokens and, through `previous`, by all the tokens before them."""
     return hashlib.sha256(previous + array("I", token_ids).tobytes()).digest()
+
+
+def chain(previous: bytes, token_ids: Sequence[int], block_size: int) -> Iterator[bytes]:
+    """The digests of the full blocks."""
+    for end in range(block_size, len(token_ids) + 1, block_size):
+        yield (previous := digest(previous, token_ids[end - block_size : end]))
 
 
 class BlockPool:
@@ -41,6 +48,13 @@ class BlockPool:
             blocks.append(block)
         self._users.update(blocks)
         return blocks
+
+    def share(self, blocks: Sequence[int]) -> None:
+        """Adds a user to blocks that have one."""
+        self._users.update(blocks)
+
+    def count_cached(self, digests: Iterable[bytes]) -> int:
+        return sum(1 for _ in takewhile(self._by_digest.__contains__, digests))
 
     def give_back(self, blocks: Sequence[int]) -> None:
         # Last block first: a prefix's tail is of no use once its head has been evicted.

@@ -3,17 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from stepring.async_client import AsyncClient, AsyncStepStream
 from stepring.errors import StepringError
 from stepring.ledger import RETRY_SECONDS
-from stepring.scheduler.planner import Planner
-from stepring.scheduler.request import Output
+from stepring.scheduler.courier import Courier
+from stepring.scheduler.handover import HandoverPlanner
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -44,7 +45,7 @@ class Options:
 
 class Driver:
     def __init__(
-        self, client: AsyncClient, dp_group: int, planner: Planner, options: Options
+        self, client: AsyncClient, dp_group: int, planner: HandoverPlanner, options: Options
     ) -> None:
         self.planner = planner
         # The scheduler's drivers, and among them those whose groups fail together with this one.
@@ -58,16 +59,13 @@ class Driver:
         self._options = options
         self._has_news = asyncio.Event()
         self._waited = self._unheard = 0.0
+        self._exports: dict[int, int] = {}  # each one's request id, by its id on the stream
         self._told = False  # of this outage, in the log
 
-    def add(
-        self,
-        prompt: Sequence[int],
-        sampling: pb.Sampling,
-        deliver: Callable[[Output | StepringError], None],
-    ) -> int:
+    def add(self, *request: Any, **extras: Any) -> int:
+        """Takes what the planner's does."""
         self._has_news.set()
-        return self.planner.add(prompt, sampling, deliver)
+        return self.planner.add(*request, **extras)
 
     def abort(self, request_id: int) -> None:
         if self.planner.abort(request_id):
@@ -100,7 +98,9 @@ class Driver:
                 self.planner.adopt(await self._client.info())
                 self.is_up = True
                 self.has_tried.set()
-                await self._drive(stream)
+                courier = Courier(self._client, self._group, self.planner, self._has_news.set)
+                async with aclosing(courier):
+                    await self._drive(stream, courier)
         except StepringError as error:
             if error.code not in PASSING or not (
                 self.has_tried.is_set() or await self._will_open(error)
@@ -115,14 +115,17 @@ class Driver:
         mending = (pb.STATE_RECOVERING, pb.STATE_READY)
         return error.code == Code.UNAVAILABLE and (await self._client.status()).state in mending
 
-    async def _drive(self, stream: AsyncStepStream) -> None:
-        draining = False
+    async def _drive(self, stream: AsyncStepStream, courier: Courier) -> None:
+        draining, planner, self._exports = False, self.planner, {}
         while not self.failure:
             self._has_news.clear()
             await self._fill_pipeline(stream)
+            courier.tend(stream.epoch)
+            if draining:
+                planner.turn_away_prefills("the daemon is stopping")
             if stream.in_flight:
                 draining |= await self._take_response(stream) == pb.STATE_DRAINING
-            elif draining:
+            elif draining and not (planner.leases or planner.pulls):
                 return
             else:
                 await self._has_news.wait()
@@ -132,10 +135,14 @@ class Driver:
         planner = self.planner
         # A suspect runs alone on all the devices that it could take down.
         if next((each for each in self.partners if each.planner.has_suspects), self) is self:
-            depth = min(self._options.depth, planner.info.limits.max_steps_in_flight)
+            depth = min(
+                self._options.depth * planner.batches, planner.info.limits.max_steps_in_flight
+            )
             while planner.steps_in_flight < depth and (messages := planner.plan()):
                 for message in messages:
-                    await stream.send(message, self._options.step_timeout)
+                    sent = await stream.send(message, self._options.step_timeout)
+                    if isinstance(message, pb.Export):
+                        self._exports[sent] = message.id
 
     async def _take_response(self, stream: AsyncStepStream) -> pb.State.ValueType:
         epoch, had_suspects = stream.epoch.number, self.planner.has_suspects
@@ -145,7 +152,10 @@ class Driver:
         if response.HasField("result") and not self.failure:
             self.planner.apply(response.result)
             self._waited, self._told = 0, False
-        if response.epoch.number != epoch or response.HasField("error"):
+        export = self._exports.pop(response.id, None)
+        if export and response.epoch.number == epoch:
+            self.planner.on_exported(export, response)
+        elif response.epoch.number != epoch or response.HasField("error"):
             await self._recompute(stream, response)
         if had_suspects:
             self._wake_partners()
@@ -163,7 +173,7 @@ class Driver:
         self.is_up = True
 
     async def _discard_responses(self, stream: AsyncStepStream) -> list[pb.Error]:
-        timeout = self._options.step_timeout
+        timeout, self._exports = self._options.step_timeout, {}
         return [(await stream.receive(timeout)).error for _ in range(stream.in_flight)]
 
     async def _wait_until_served(self, why: str, has_lease: bool = False) -> None:
@@ -171,6 +181,7 @@ class Driver:
         self.is_up = served = False
         while not (served or self.failure):
             self._hand_over()
+            self.planner.turn_away_prefills(why)
             if len(self.planner) and not self._told:
                 self._told = True
                 log.warning("waiting for DP group %d: %s", self._group, why)

@@ -12,11 +12,12 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import grpc
 
 from stepring.errors import StepringError
+from stepring.ledger import Message
 from stepring.scheduler.blocks import BlockPool
 from stepring.scheduler.request import Output, Request, length_limit
 from stepring.v1 import executor_pb2 as pb
@@ -34,6 +35,8 @@ TOKENS_TO_CLEAR = 2
 class Counters:
     steps: int = 0
     prefix_hit_tokens: int = 0
+    pulls: int = 0  # requests whose prompt's KV came from a prefill instance
+    pull_fallbacks: int = 0  # those for which it should have, and was computed here instead
     preemptions: int = 0
     swaps: int = 0  # preemptions that kept their KV on the host
     recomputes: int = 0  # requests that lost their KV to a fault
@@ -53,12 +56,14 @@ class Planner:
         """Planners that hand requests to each other must draw from the same `ids`."""
         self.counters = Counters()
         self.info = info
+        self.steps_answered = 0
         self._wanted_tokens = max_step_tokens
         self._wanted_iterations = iterations
         self._prefix_caching = prefix_caching
         self._max_strikes = max_strikes
         self._suspects: set[int] = set()
         self._owes_dummy = False
+        self._turn = 0  # the batch that was planned last
         self._ids = ids or itertools.count(1)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
@@ -91,6 +96,7 @@ class Planner:
         )
         self._max_running = min(limits.max_step_sequences, self._max_tokens)
         self._iterations = min(self._wanted_iterations, limits.max_iterations)
+        self.batches = limits.overlapping_steps or 1
         self._admit_below = math.inf
         self.lose_kv()
         for request in list(self._waiting.values()):
@@ -119,17 +125,38 @@ class Planner:
         prompt: Sequence[int],
         sampling: pb.Sampling,
         deliver: Callable[[Output | StepringError], None],
+        generated: Sequence[int] = (),
+        **extras: Any,
     ) -> int:
+        """`extras` are fields of the Request."""
         max_length = length_limit(prompt, sampling, self.info)
         bounded = pb.Sampling()
         bounded.CopyFrom(sampling)
         bounded.max_tokens = max_length - len(prompt)
-        request = Request(next(self._ids), list(prompt), len(prompt), max_length, bounded, deliver)
-        self._waiting[request.id] = request
+        request = Request(
+            next(self._ids),
+            [*prompt, *generated],
+            len(prompt),
+            max_length,
+            bounded,
+            deliver,
+            **extras,
+        )
+        if reason := request.finish_reason:
+            deliver(Output([], [], reason))
+        else:
+            self._waiting[request.id] = request
         return request.id
 
     def abort(self, request_id: int) -> bool:
         """Returns whether it had the request."""
+        return self._drop(request_id)
+
+    def ask_for_the_epoch(self) -> None:
+        """Any response tells it, and no sequence has the id 0."""
+        self._gone.append(0)
+
+    def _drop(self, request_id: int) -> bool:
         self._suspects.discard(request_id)
         if request := self._waiting.pop(request_id, None):
             self.host_blocks.give_back(request.host_blocks)
@@ -137,7 +164,7 @@ class Planner:
             self._retire(request)
         return request is not None
 
-    def plan(self) -> list[pb.Step | pb.Cleanup]:
+    def plan(self) -> list[Message]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""
         step, rows = pb.Step(), list[tuple[int, int]]()
         if self._owes_dummy:
@@ -152,17 +179,13 @@ class Planner:
         prefilling = any(each.planned < len(each.token_ids) - 1 for each in self._running.values())
         # Extra iterations would keep a prompt waiting.
         step.iterations = 1 if prefilling or self._waiting else self._iterations
-        budget, crowded = self._max_tokens, False
-        for request in list(self._running.values()):
-            if budget and request.id in self._running and request.planned < request.max_length - 1:
-                running = len(self._running)
-                count = self._add_row(step, rows, request, budget)
-                budget -= count
-                crowded |= not count or len(self._running) < running
-        while budget and not crowded and (admitted := self._admit(step)):
-            budget -= self._add_row(step, rows, admitted, budget)
+        for _ in range(self.batches):
+            self._turn = (self._turn + 1) % self.batches
+            self._fill(step, rows)
+            if rows or step.swap_out.sources:
+                break
 
-        messages: list[pb.Step | pb.Cleanup] = []
+        messages: list[Message] = []
         if self._gone:
             messages.append(pb.Cleanup(sequence_ids=self._gone))
             self._gone = []
@@ -174,6 +197,7 @@ class Planner:
 
     def apply(self, result: pb.StepResult) -> None:
         """Takes the result of the oldest step in flight."""
+        self.steps_answered += 1
         for error in result.refused:
             if request := self._running.get(error.sequence_id):
                 self._fail(request, StepringError.from_proto(error))
@@ -194,7 +218,7 @@ class Planner:
                     request.strikes = 0
                     self._suspects.discard(id_)
                 if id_ in reasons:
-                    self.abort(id_)
+                    self._drop(id_)
                 if tokens:
                     request.deliver(Output(tokens, logprobs.get(id_, []), reasons.get(id_)))
 
@@ -237,6 +261,21 @@ class Planner:
         requests.sort(key=lambda request: (request.id not in self._suspects, request.id))
         self._waiting = OrderedDict((request.id, request) for request in requests)
 
+    def _fill(self, step: pb.Step, rows: list[tuple[int, int]]) -> None:
+        """With the requests of the batch whose turn it is, and its share of those that wait."""
+        batch = [each for each in self._running.values() if each.batch == self._turn]
+        budget, crowded = self._max_tokens, False
+        for request in batch:
+            if budget and request.id in self._running and request.planned < request.max_length - 1:
+                running = len(self._running)
+                count = self._add_row(step, rows, request, budget)
+                budget -= count
+                crowded |= not count or len(self._running) < running
+        for _ in range(len(batch), math.ceil(min(len(self), self._max_running) / self.batches)):
+            if not budget or crowded or not (admitted := self._admit(step)):
+                break
+            budget -= self._add_row(step, rows, admitted, budget)
+
     def _add_row(
         self, step: pb.Step, rows: list[tuple[int, int]], request: Request, budget: int
     ) -> int:
@@ -264,6 +303,17 @@ class Planner:
         request = next(iter(self._waiting.values()))
         if request.id >= self._admit_below or (self._suspects and self._running):
             return None
+        if not self._reserve(request):
+            return None
+        if request.host_blocks:
+            step.swap_in.sources.extend(request.host_blocks)
+            step.swap_in.targets.extend(request.blocks[: len(request.host_blocks)])
+            self.host_blocks.give_back(request.host_blocks)
+            request.host_blocks = []
+        return self._start(step, self._waiting.pop(request.id))
+
+    def _reserve(self, request: Request, spare: int = 0) -> bool:
+        """Gives it the blocks for all the tokens that it has, if there are enough."""
         length = len(request.token_ids)
         hits = []
         if self._prefix_caching and not request.host_blocks:
@@ -272,20 +322,19 @@ class Planner:
             hits = self.blocks.take_cached(request.digests_of(full_blocks, self._block_size))
         needed = self._blocks_for(length) - len(hits)
         # A spare block for each running request keeps this one from being preempted at once.
-        if needed + len(self._running) > self.blocks.free:
+        if needed + len(self._running) + spare > self.blocks.free:
             self.blocks.give_back(hits)
-            return None
+            return False
 
         request.blocks = hits + self.blocks.take(needed)
         request.cached_blocks = len(hits)
-        if request.host_blocks:
-            step.swap_in.sources.extend(request.host_blocks)
-            step.swap_in.targets.extend(request.blocks[: len(request.host_blocks)])
-            self.host_blocks.give_back(request.host_blocks)
-            request.host_blocks = []
-        else:
+        if not request.host_blocks:
             request.planned = len(hits) * self._block_size
             self.counters.prefix_hit_tokens += request.planned
+        return True
+
+    def _start(self, step: pb.Step, request: Request) -> Request:
+        request.batch = self._turn
         step.new_sequences.add(
             id=request.id,
             token_ids=request.token_ids,
@@ -293,8 +342,9 @@ class Planner:
             computed_tokens=request.planned,
             block_ids=request.blocks,
             sampling=request.sampling,
+            adapter=request.adapter,
         )
-        self._running[request.id] = self._waiting.pop(request.id)
+        self._running[request.id] = request
         return request
 
     def _preempt_youngest(self, step: pb.Step) -> Request:
@@ -315,6 +365,9 @@ class Planner:
         # Its blocks are free at once: steps run in order, so its queued rows come before any reuse.
         del self._running[request.id]
         self._gone.append(request.id)
+        self._free_blocks(request)
+
+    def _free_blocks(self, request: Request) -> None:
         self.blocks.give_back(request.blocks)
         request.blocks = []
 

@@ -7,7 +7,7 @@ from typing import Literal
 import grpc
 
 from stepring.errors import StepringError
-from stepring.scheduler.blocks import digest
+from stepring.scheduler.blocks import chain
 from stepring.v1 import executor_pb2 as pb
 
 
@@ -20,6 +20,19 @@ class Output:
     finish_reason: Literal["stop", "length"] | None
 
 
+@dataclass(frozen=True)
+class Handover:
+    """What a prefill scheduler gives a decode scheduler for one request. It can be pickled."""
+
+    failure: str | None = None  # why there is nothing to pull, and decode has to compute the prompt
+    peer: str = ""
+    handle: str = ""
+    token_ids: list[int] = field(default_factory=list)  # the first token
+    logprobs: list[pb.Logprobs] = field(default_factory=list)
+    prompt_digest: bytes = b""
+    request_id: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     id: int
@@ -28,6 +41,10 @@ class Request:
     max_length: int
     sampling: pb.Sampling
     deliver: Callable[[Output | StepringError], None]
+    adapter: pb.Adapter | None = None
+    on_export: Callable[[str], None] | None = None  # if set, its prompt's KV is exported
+    handover: Handover | None = None  # if set, its prompt's KV is yet to be pulled
+    batch: int = 0  # of those that can overlap
     planned: int = 0  # tokens that will have KV once the steps in flight have run
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # hold its KV while it is swapped out
@@ -36,10 +53,24 @@ class Request:
     strikes: int = 0  # faults in a row that struck while it was running
     length_at_strike: int = 0
 
+    @property
+    def adapter_digest(self) -> str:
+        return self.adapter.digest if self.adapter else ""
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        """By the workers' rule, for output that they have not seen."""
+        if len(self.token_ids) > self.prompt_length:
+            if self.token_ids[-1] in self.sampling.stop_token_ids:
+                return "stop"
+            if len(self.token_ids) >= self.max_length:
+                return "length"
+        return None
+
     def digests_of(self, blocks: int, block_size: int) -> list[bytes]:
-        while (start := len(self.digests) * block_size) < blocks * block_size:
-            previous = self.digests[-1] if self.digests else b""
-            self.digests.append(digest(previous, self.token_ids[start : start + block_size]))
+        previous = self.digests[-1] if self.digests else self.adapter_digest.encode()
+        rest = self.token_ids[len(self.digests) * block_size : blocks * block_size]
+        self.digests += chain(previous, rest, block_size)
         return self.digests[:blocks]
 
 

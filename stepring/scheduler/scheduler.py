@@ -3,18 +3,21 @@
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import grpc
 
 from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
 from stepring.ledger import STEP_TIMEOUT
+from stepring.scheduler.blocks import chain, digest
 from stepring.scheduler.driver import Driver, Options
-from stepring.scheduler.planner import Counters, Planner
-from stepring.scheduler.request import Output
+from stepring.scheduler.handover import HandoverPlanner
+from stepring.scheduler.planner import Counters
+from stepring.scheduler.request import Handover, Output, length_limit
 from stepring.v1 import executor_pb2 as pb
 
 CLOSE_TIMEOUT = 1.0
@@ -30,6 +33,8 @@ class Scheduler:
     After a fault, or a restart of the daemon, requests are recomputed and go on with the same
     tokens. They fail when the daemon has been out of reach for `reconnect_timeout` seconds, or not
     ready for `recovery_timeout`. One that is running at `max_strikes` faults in a row fails alone.
+
+    `advertise` is where decode daemons reach this prefill daemon; by default where the client does.
     """
 
     info: pb.Info
@@ -49,17 +54,19 @@ class Scheduler:
         reconnect_timeout: float = 30,
         recovery_timeout: float = 600,
         max_strikes: int = 4,
+        advertise: str | None = None,
     ) -> None:
         if min(depth, iterations, max_step_tokens or 1, max_requests, max_strikes) < 1:
             raise ValueError(
                 "depth, max_step_tokens, iterations, max_requests and max_strikes start at 1"
             )
         self._client = client
+        self._peer = advertise or client.address
         self._dp_groups = dp_groups
         self._max_requests = max_requests
         self._options = Options(name, depth, step_timeout, reconnect_timeout, recovery_timeout)
         self._make_planner = partial(
-            Planner,
+            HandoverPlanner,
             max_step_tokens=max_step_tokens,
             iterations=iterations,
             prefix_caching=prefix_caching,
@@ -105,41 +112,169 @@ class Scheduler:
         by_group = (astuple(driver.planner.counters) for driver in self._drivers)
         return Counters(*map(sum, zip(*by_group, strict=True)))
 
+    @property
+    def is_up(self) -> bool:
+        return any(driver.is_up and not driver.failure for driver in self._drivers)
+
+    @property
+    def load(self) -> int:
+        """Requests that are running or waiting."""
+        return sum(len(driver.planner) for driver in self._drivers)
+
+    def cached_tokens(self, prompt: Sequence[int], lora: str | None = None) -> int:
+        """How many leading tokens the prefix cache of the best DP group holds."""
+        salt = next((each.digest for each in self.info.adapters if each.name == lora), lora or "")
+        return max((_cached(driver, prompt, salt) for driver in self._drivers), default=0)
+
     async def generate(
         self,
         prompt: Sequence[int],
         sampling: pb.Sampling | None = None,
         *,
         ignore_eos: bool = False,
+        lora: str | None = None,
+        generated: Sequence[int] = (),
+        handover: Handover | None = None,
+        prefill: "Scheduler | None" = None,
     ) -> AsyncGenerator[Output, None]:
-        """Yields the output as it comes. Closing the generator aborts the request."""
-        chosen = self._least_busy()
+        """Yields the output as it comes. Closing the generator aborts the request.
+
+        `lora` names a loaded adapter. `generated` is output that the caller has already, to go on
+        from. On a decode instance, the prompt's KV is pulled from a `handover`, or from one that
+        the scheduler `prefill` is asked for. If that fails, the prompt is computed here.
+        """
+        adapter = await self._adapter(lora)
         options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
         options.MergeFrom(sampling or pb.Sampling())
-
+        length_limit(prompt, options, self._least_busy().planner.info)
         # No more can come than the model's limit, so a slow reader holds up no one else.
         outputs: asyncio.Queue[Output | StepringError] = asyncio.Queue(
             self.info.model.max_model_len
         )
-        request_id = chosen.add(prompt, options, outputs.put_nowait)
+        request_id = 0
         try:
+            if prefill and not generated:
+                handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
+            chosen = self._least_busy()
+            source = None if generated else _usable(handover, prompt, chosen.planner)
+            request_id = chosen.add(
+                prompt, options, outputs.put_nowait, generated, adapter=adapter, handover=source
+            )
             while isinstance(output := await outputs.get(), Output):
+                if prefill and handover:  # at once, in case it was not pulled
+                    prefill.release(handover)
+                    handover = None
                 yield output
                 if output.finish_reason:
                     return
             raise output
         finally:
-            for driver in self._drivers:  # it may have moved
-                driver.abort(request_id)
+            self._abort(request_id)
+            if prefill and handover:
+                prefill.release(handover)
+
+    async def prefill(
+        self,
+        prompt: Sequence[int],
+        sampling: pb.Sampling | None = None,
+        *,
+        ignore_eos: bool = False,
+        lora: str | None = None,
+    ) -> Handover:
+        """Computes the prompt and the first token on a prefill instance, and exports the KV.
+
+        Give the result to the decode side's `generate`, and afterwards to `release`. It raises only
+        for a request that is wrong in itself, and otherwise sets `Handover.failure`.
+        """
+        options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
+        options.MergeFrom(sampling or pb.Sampling())
+        options.max_tokens = 1
+        try:
+            return await self._export(prompt, options, lora)
+        except StepringError as error:
+            # A prompt that is too long here may still fit on the decode side.
+            if error.code == grpc.StatusCode.INVALID_ARGUMENT and error.field != "token_ids":
+                raise
+            return Handover(failure=f"prefill failed: {error}")
+
+    def release(self, handover: Handover) -> None:
+        """Frees its blocks, unless they have been pulled or freed already."""
+        for driver in self._drivers:
+            lease = driver.planner.leases.get(handover.request_id)
+            if lease and lease.handle == handover.handle:
+                driver.abort(handover.request_id)
+
+    async def _export(
+        self, prompt: Sequence[int], options: pb.Sampling, lora: str | None
+    ) -> Handover:
+        if not self._least_busy().is_up:
+            raise StepringError(grpc.StatusCode.UNAVAILABLE, f"{self._client.address} is down")
+        adapter = await self._adapter(lora)
+        news: asyncio.Queue[Output | str | StepringError] = asyncio.Queue(
+            self.info.model.max_model_len
+        )
+        request_id = self._least_busy().add(
+            prompt, options, news.put_nowait, adapter=adapter, on_export=news.put_nowait
+        )
+        try:
+            if not isinstance(first := await news.get(), Output):
+                raise cast(StepringError, first)
+            if not isinstance(handle := await news.get(), str):
+                raise cast(StepringError, handle)
+        except BaseException:
+            self._abort(request_id)
+            raise
+        return Handover(
+            None,
+            self._peer,
+            handle,
+            first.token_ids,
+            first.logprobs,
+            digest(b"", prompt),
+            request_id,
+        )
+
+    async def _adapter(self, name: str | None) -> pb.Adapter | None:
+        """Asks the daemon each time, since other weights may have been loaded under the name."""
+        if name is None:
+            return None
+        with suppress(StepringError):  # the workers check the digest that was seen last
+            self.info = await self._client.info()
+        for adapter in self.info.adapters:
+            if adapter.name == name:
+                return adapter
+        message = f"no adapter named {name!r} is loaded; load it with `stepring lora load`"
+        raise StepringError(grpc.StatusCode.NOT_FOUND, message, "adapter")
+
+    def _abort(self, request_id: int) -> None:
+        for driver in self._drivers:  # it may have moved
+            driver.abort(request_id)
 
     def _least_busy(self) -> Driver:
         if not self._drivers:
             message = "enter the scheduler with `async with`"
             raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
-        if sum(len(driver.planner) for driver in self._drivers) >= self._max_requests:
+        if self.load >= self._max_requests:
             message = f"{self._max_requests} requests are running or waiting, which is the limit"
             raise StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         driver = min(self._drivers, key=lambda d: (bool(d.failure), not d.is_up, len(d.planner)))
         if driver.failure:
             raise StepringError(driver.failure.code, str(driver.failure))
         return driver
+
+
+def _cached(driver: Driver, prompt: Sequence[int], salt: str) -> int:
+    size = driver.planner.info.kv.block_size
+    return size * driver.planner.blocks.count_cached(chain(salt.encode(), prompt[:-1], size))
+
+
+def _usable(
+    handover: Handover | None, prompt: Sequence[int], planner: HandoverPlanner
+) -> Handover | None:
+    if handover and handover.failure:
+        planner.fall_back(handover.failure)
+        return None
+    if handover and handover.prompt_digest != digest(b"", prompt):
+        message = "the handover was made for another prompt"
+        raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, "handover")
+    return handover

@@ -71,8 +71,12 @@ class _CodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """A rank did not answer within the step timeout, counted from when the request's turn came. The
     epoch rises, and a late answer is dropped.
     """
+    CODE_NOT_FOUND: _Code.ValueType  # 5
+    """What the request names does not exist, or no longer does. The epoch stays."""
     CODE_RESOURCE_EXHAUSTED: _Code.ValueType  # 8
     """The request passes one of the Limits. The epoch stays."""
+    CODE_FAILED_PRECONDITION: _Code.ValueType  # 9
+    """The request is not allowed now, such as a write to an exported block. The epoch stays."""
     CODE_ABORTED: _Code.ValueType  # 10
     """The request's epoch is over. This is the fate of all requests behind one that ended an epoch."""
     CODE_INTERNAL: _Code.ValueType  # 13
@@ -81,6 +85,8 @@ class _CodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """A rank has died (Error.rank says which), a node was lost, the daemon was paused, or its state
     allows no steps. The epoch has risen, unless the daemon is about to exit.
     """
+    CODE_DATA_LOSS: _Code.ValueType  # 15
+    """Only of a pull: its data was damaged on the way."""
 
 class Code(_Code, metaclass=_CodeEnumTypeWrapper):
     """gRPC's status codes, with its numbers."""
@@ -92,8 +98,12 @@ CODE_DEADLINE_EXCEEDED: Code.ValueType  # 4
 """A rank did not answer within the step timeout, counted from when the request's turn came. The
 epoch rises, and a late answer is dropped.
 """
+CODE_NOT_FOUND: Code.ValueType  # 5
+"""What the request names does not exist, or no longer does. The epoch stays."""
 CODE_RESOURCE_EXHAUSTED: Code.ValueType  # 8
 """The request passes one of the Limits. The epoch stays."""
+CODE_FAILED_PRECONDITION: Code.ValueType  # 9
+"""The request is not allowed now, such as a write to an exported block. The epoch stays."""
 CODE_ABORTED: Code.ValueType  # 10
 """The request's epoch is over. This is the fate of all requests behind one that ended an epoch."""
 CODE_INTERNAL: Code.ValueType  # 13
@@ -102,6 +112,8 @@ CODE_UNAVAILABLE: Code.ValueType  # 14
 """A rank has died (Error.rank says which), a node was lost, the daemon was paused, or its state
 allows no steps. The epoch has risen, unless the daemon is about to exit.
 """
+CODE_DATA_LOSS: Code.ValueType  # 15
+"""Only of a pull: its data was damaged on the way."""
 global___Code = Code
 
 class _Role:
@@ -172,6 +184,37 @@ STATE_FAILED: State.ValueType  # 5
 STATE_PAUSED: State.ValueType  # 6
 """By a recovery command. It takes no steps, and mends nothing until it is told to."""
 global___State = State
+
+class _LinkState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LinkStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LinkState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LINK_STATE_UNSPECIFIED: _LinkState.ValueType  # 0
+    LINK_STATE_WAITING: _LinkState.ValueType  # 1
+    """For the peer, or for one of its ranks."""
+    LINK_STATE_RUNNING: _LinkState.ValueType  # 2
+    """The ranks are connecting."""
+    LINK_STATE_LINKED: _LinkState.ValueType  # 3
+    LINK_STATE_FAILED: _LinkState.ValueType  # 4
+    """The sides differ (CODE_FAILED_PRECONDITION), or it has waited for --kv-link-timeout. It is
+    still tried every second.
+    """
+
+class LinkState(_LinkState, metaclass=_LinkStateEnumTypeWrapper): ...
+
+LINK_STATE_UNSPECIFIED: LinkState.ValueType  # 0
+LINK_STATE_WAITING: LinkState.ValueType  # 1
+"""For the peer, or for one of its ranks."""
+LINK_STATE_RUNNING: LinkState.ValueType  # 2
+"""The ranks are connecting."""
+LINK_STATE_LINKED: LinkState.ValueType  # 3
+LINK_STATE_FAILED: LinkState.ValueType  # 4
+"""The sides differ (CODE_FAILED_PRECONDITION), or it has waited for --kv-link-timeout. It is
+still tried every second.
+"""
+global___LinkState = LinkState
 
 class _WorkerState:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -257,6 +300,7 @@ class RunRequest(google.protobuf.message.Message):
     OPEN_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     CLEANUP_FIELD_NUMBER: builtins.int
+    EXPORT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the scheduler and returned in the response."""
     @property
@@ -269,6 +313,8 @@ class RunRequest(google.protobuf.message.Message):
     def step(self) -> global___Step: ...
     @property
     def cleanup(self) -> global___Cleanup: ...
+    @property
+    def export(self) -> global___Export: ...
     def __init__(
         self,
         *,
@@ -277,10 +323,11 @@ class RunRequest(google.protobuf.message.Message):
         open: global___Open | None = ...,
         step: global___Step | None = ...,
         cleanup: global___Cleanup | None = ...,
+        export: global___Export | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "kind", b"kind", "open", b"open", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "id", b"id", "kind", b"kind", "open", b"open", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step", "cleanup"] | None: ...
+    def HasField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "kind", b"kind", "open", b"open", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "id", b"id", "kind", b"kind", "open", b"open", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step", "cleanup", "export"] | None: ...
 
 global___RunRequest = RunRequest
 
@@ -293,12 +340,15 @@ class RunResponse(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    HANDLE_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___State.ValueType
     """The DP group's: STATE_READY also while only other groups are recovering.
     In STATE_DRAINING, finish what is running, take on nothing new, and close the stream. The
     daemon ends a draining stream that has been idle for a second, or when its drain time is over.
     """
+    handle: builtins.str
+    """Of an Export, for a decode instance's Pull."""
     @property
     def epoch(self) -> global___Epoch:
         """The DP group's epoch now. If it is not the request's, all sequences and the contents of all
@@ -321,10 +371,11 @@ class RunResponse(google.protobuf.message.Message):
         state: global___State.ValueType = ...,
         result: global___StepResult | None = ...,
         error: global___Error | None = ...,
+        handle: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "outcome", b"outcome", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "id", b"id", "outcome", b"outcome", "result", b"result", "state", b"state"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result", "error"] | None: ...
+    def HasField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "outcome", b"outcome", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "id", b"id", "outcome", b"outcome", "result", b"result", "state", b"state"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result", "error", "handle"] | None: ...
 
 global___RunResponse = RunResponse
 
@@ -674,6 +725,44 @@ class Cleanup(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["sequence_ids", b"sequence_ids"]) -> None: ...
 
 global___Cleanup = Cleanup
+
+@typing.final
+class Export(google.protobuf.message.Message):
+    """Leases blocks to whichever decode instance gets the handle; see transfer.proto. Only in
+    ROLE_PREFILL. It can be sent right behind the step that computes them. Until a LeaseEvent says that
+    the lease has ended, or the epoch does, a row that would write one of the blocks is refused, and a
+    swap or a copy into one fails its step. A refused Export affects nothing else.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    BLOCK_IDS_FIELD_NUMBER: builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Chosen by the scheduler, and returned in the LeaseEvent."""
+    tokens: builtins.int
+    """How many leading tokens of a sequence, and exactly the blocks that hold them."""
+    adapter_digest: builtins.str
+    """Of the adapter that the KV was computed with; empty for the base model."""
+    seconds: builtins.float
+    """From the response until the lease expires, at most a day. 0 means --kv-lease-timeout."""
+    @property
+    def block_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        tokens: builtins.int = ...,
+        block_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        adapter_digest: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "block_ids", b"block_ids", "id", b"id", "seconds", b"seconds", "tokens", b"tokens"]) -> None: ...
+
+global___Export = Export
 
 @typing.final
 class StepResult(google.protobuf.message.Message):
@@ -1048,12 +1137,22 @@ class KvLayout(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     BLOCK_BYTES_FIELD_NUMBER: builtins.int
     AXES_FIELD_NUMBER: builtins.int
+    PACKING_FIELD_NUMBER: builtins.int
+    FIRST_KV_HEAD_FIELD_NUMBER: builtins.int
+    POOLS_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
     layers: builtins.int
     kv_heads: builtins.int
     head_dim: builtins.int
     dtype: builtins.str
     block_bytes: builtins.int
     """Of that rank's slice of one block, over all layers, keys and values."""
+    packing: builtins.str
+    """Without axes: a name for that order, equal only where the bytes mean the same."""
+    first_kv_head: builtins.int
+    """The rank has the model's KV heads from this one on, for the tokens of this pool."""
+    pools: builtins.int
+    pool: builtins.int
     @property
     def axes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The axes of one block of one layer, outermost first, out of "kv" (keys, then values), "token",
@@ -1069,8 +1168,12 @@ class KvLayout(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         block_bytes: builtins.int = ...,
         axes: collections.abc.Iterable[builtins.str] | None = ...,
+        packing: builtins.str = ...,
+        first_kv_head: builtins.int = ...,
+        pools: builtins.int = ...,
+        pool: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["axes", b"axes", "block_bytes", b"block_bytes", "dtype", b"dtype", "head_dim", b"head_dim", "kv_heads", b"kv_heads", "layers", b"layers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["axes", b"axes", "block_bytes", b"block_bytes", "dtype", b"dtype", "first_kv_head", b"first_kv_head", "head_dim", b"head_dim", "kv_heads", b"kv_heads", "layers", b"layers", "packing", b"packing", "pool", b"pool", "pools", b"pools"]) -> None: ...
 
 global___KvLayout = KvLayout
 
@@ -1235,6 +1338,8 @@ class Status(google.protobuf.message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
     INCIDENTS_FIELD_NUMBER: builtins.int
+    KV_TRANSFER_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     detail: builtins.str
     """What the daemon is doing, or what went wrong."""
@@ -1259,6 +1364,12 @@ class Status(google.protobuf.message.Message):
     def incidents(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Incident]:
         """The latest eight faults, oldest first."""
 
+    @property
+    def kv_transfer(self) -> global___KvTransferStatus:
+        """This instance's pulls since the daemon started, and its links to prefill peers."""
+
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LinkStatus]: ...
     def __init__(
         self,
         *,
@@ -1273,11 +1384,62 @@ class Status(google.protobuf.message.Message):
         uptime_seconds: builtins.float = ...,
         nodes: collections.abc.Iterable[global___NodeStatus] | None = ...,
         incidents: collections.abc.Iterable[global___Incident] | None = ...,
+        kv_transfer: global___KvTransferStatus | None = ...,
+        links: collections.abc.Iterable[global___LinkStatus] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "incidents", b"incidents", "info", b"info", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "kv_transfer", b"kv_transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "incidents", b"incidents", "info", b"info", "kv_transfer", b"kv_transfer", "links", b"links", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class KvTransferStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PULLS_OK_FIELD_NUMBER: builtins.int
+    PULLS_FAILED_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    pulls_ok: builtins.int
+    pulls_failed: builtins.int
+    bytes: builtins.int
+    """Of the pulls that succeeded."""
+    def __init__(
+        self,
+        *,
+        pulls_ok: builtins.int = ...,
+        pulls_failed: builtins.int = ...,
+        bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "pulls_failed", b"pulls_failed", "pulls_ok", b"pulls_ok"]) -> None: ...
+
+global___KvTransferStatus = KvTransferStatus
+
+@typing.final
+class LinkStatus(google.protobuf.message.Message):
+    """Merged over all ranks and nodes: a link is up only if every rank has reached its sources."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    peer: builtins.str
+    state: global___LinkState.ValueType
+    @property
+    def error(self) -> global___Error:
+        """Why it is waiting or has failed, with the rank if one is at fault."""
+
+    def __init__(
+        self,
+        *,
+        peer: builtins.str = ...,
+        state: global___LinkState.ValueType = ...,
+        error: global___Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "peer", b"peer", "state", b"state"]) -> None: ...
+
+global___LinkStatus = LinkStatus
 
 @typing.final
 class Incident(google.protobuf.message.Message):
@@ -1377,6 +1539,7 @@ class GroupStatus(google.protobuf.message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     dp_group: builtins.int
     scheduler: builtins.str
     """Who holds the lease; empty if no one does."""
@@ -1387,6 +1550,8 @@ class GroupStatus(google.protobuf.message.Message):
     """Tokens that those steps computed, prompts included, and tokens that they sampled."""
     sampled_tokens: builtins.int
     state: global___State.ValueType
+    leases: builtins.int
+    """Exports that have not yet been pulled, released or expired."""
     @property
     def epoch(self) -> global___Epoch: ...
     def __init__(
@@ -1400,9 +1565,10 @@ class GroupStatus(google.protobuf.message.Message):
         computed_tokens: builtins.int = ...,
         sampled_tokens: builtins.int = ...,
         state: global___State.ValueType = ...,
+        leases: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["epoch", b"epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "leases", b"leases", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 

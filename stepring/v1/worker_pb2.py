@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from stepring.v1 import executor_pb2 as stepring_dot_v1_dot_executor__pb2
+from stepring.v1 import peer_pb2 as stepring_dot_v1_dot_peer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stepring/v1/worker.proto\x12\x14stepring.v1.internal\x1a\x1astepring/v1/executor.proto\"\xb0\x05\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x31\n\nhost_store\x18\x03 \x01(\x0b\x32\x1b.stepring.v1.internal.StoreH\x00\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\'\n\x08\x61llocate\x18\x05 \x01(\x0b\x32\x13.stepring.v1.KvInfoH\x00\x12*\n\x03run\x18\x06 \x01(\x0b\x32\x1b.stepring.v1.internal.RoundH\x00\x12.\n\x05probe\x18\x07 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12.\n\x05leave\x18\x08 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12-\n\x04hold\x18\t \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12\x30\n\x07\x61\x62\x61ndon\x18\n \x01(\x0b\x32\x1d.stepring.v1.internal.AbandonH\x00\x12*\n\x04halt\x18\x0b \x01(\x0b\x32\x1a.stepring.v1.internal.HaltH\x00\x12\x38\n\x0f\x63lear_transfers\x18\x0c \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12+\n\x04kill\x18\r \x01(\x0b\x32\x1b.stepring.v1.internal.RanksH\x00\x12\x34\n\x0bkill_frozen\x18\x0e \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12.\n\x05start\x18\x0f \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12\x31\n\x08\x64iagnose\x18\x10 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x42\x06\n\x04\x62ody\"\x86\x03\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x30\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1d.stepring.v1.internal.FailureH\x00\x12\x14\n\nrendezvous\x18\x03 \x01(\tH\x00\x12\'\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.stepring.v1.KvInfoH\x00\x12\r\n\x03run\x18\x05 \x01(\x0cH\x00\x12\x16\n\x0clast_started\x18\x06 \x01(\x04H\x00\x12)\n\x06report\x18\x07 \x01(\x0b\x32\x17.stepring.v1.RankReportH\x00\x12\x11\n\x07message\x18\x08 \x01(\tH\x00\x12\x0f\n\x07stepped\x18\t \x01(\x08\x12\x0f\n\x07wait_ns\x18\x32 \x01(\x04\x12\x0e\n\x06run_ns\x18\x33 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x34 \x01(\r\x12\x16\n\x0esampled_tokens\x18\x35 \x01(\r\x12\x30\n\x08standing\x18\n \x01(\x0b\x32\x1e.stepring.v1.internal.StandingB\x06\n\x04\x62ody\"\x85\x01\n\x05Round\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.stepring.v1.internal.Round.Request\x12\x0e\n\x06passes\x18\x02 \x01(\r\x1a\x35\n\x07Request\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\"6\n\x07\x41\x62\x61ndon\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x04\"\x15\n\x04Halt\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\",\n\x08Standing\x12\x0e\n\x06intact\x18\x01 \x01(\x08\x12\x10\n\x08reusable\x18\x02 \x01(\x08\"!\n\x05Store\x12\n\n\x02ip\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"\x16\n\x05Ranks\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xc5\x01\n\x05Order\x12,\n\x06\x63hoose\x18\x01 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12-\n\x07preload\x18\x02 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12+\n\x05\x63heck\x18\x03 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12*\n\x04\x66ork\x18\x04 \x01(\x0b\x32\x1a.stepring.v1.internal.ForkH\x00\x42\x06\n\x04\x62ody\"&\n\x04\x46ork\x12\x11\n\targuments\x18\x01 \x03(\t\x12\x0b\n\x03\x66\x64s\x18\x02 \x03(\r\"H\n\x07Outcome\x12\x30\n\x08\x66indings\x18\x01 \x01(\x0b\x32\x1e.stepring.v1.internal.Findings\x12\x0b\n\x03pid\x18\x02 \x01(\r\"\t\n\x07Nothing\"\xb6\x01\n\x07\x46\x61ilure\x12\x30\n\x04kind\x18\x01 \x01(\x0e\x32\".stepring.v1.internal.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"h\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_CONFIG\x10\x01\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x02\x12\x0f\n\x0bKIND_DEVICE\x10\x03\x12\x10\n\x0cKIND_NETWORK\x10\x04\"\x9d\x05\n\x04Spec\x12\x11\n\tmodel_dir\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\ndevice_ids\x18\x06 \x03(\r\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x11\n\tkv_blocks\x18\t \x01(\r\x12\x17\n\x0fmemory_fraction\x18\n \x01(\x01\x12\x12\n\nswap_bytes\x18\x0b \x01(\x04\x12\n\n\x02tp\x18\x0c \x01(\r\x12\n\n\x02\x64p\x18\x11 \x01(\r\x12\n\n\x02\x63p\x18\x12 \x01(\r\x12\n\n\x02sp\x18\x13 \x01(\r\x12\n\n\x02\x65p\x18\x14 \x01(\r\x12\x0b\n\x03\x65tp\x18\x15 \x01(\r\x12\x36\n\x06groups\x18\x16 \x03(\x0b\x32&.stepring.v1.internal.Spec.GroupsEntry\x12\r\n\x05nodes\x18\x17 \x01(\r\x12\x10\n\x08kv_bytes\x18\x18 \x01(\x04\x12\x12\n\nrendezvous\x18\r \x01(\t\x12\x13\n\x0bscratch_dir\x18\x19 \x01(\t\x12#\n\x06limits\x18\x0e \x01(\x0b\x32\x13.stepring.v1.Limits\x12\x17\n\x0f\x62\x61\x63kend_options\x18\x0f \x01(\t\x12\x11\n\tbind_cpus\x18\x10 \x01(\x08\x12\'\n\x08thinking\x18\x32 \x01(\x0b\x32\x15.stepring.v1.Thinking\x12\x15\n\reos_token_ids\x18\x33 \x03(\r\x12\x13\n\x0bprofile_dir\x18\x34 \x01(\t\x1aN\n\x0bGroupsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.stepring.v1.internal.Partition:\x02\x38\x01\"Z\n\tPartition\x12\x35\n\x06groups\x18\x01 \x03(\x0b\x32%.stepring.v1.internal.Partition.Group\x1a\x16\n\x05Group\x12\r\n\x05ranks\x18\x01 \x03(\r\"U\n\x08\x46indings\x12(\n\x04spec\x18\x01 \x01(\x0b\x32\x1a.stepring.v1.internal.Spec\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\r\n\x05notes\x18\x03 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stepring/v1/worker.proto\x12\x14stepring.v1.internal\x1a\x1astepring/v1/executor.proto\x1a\x16stepring/v1/peer.proto\"\x8c\x06\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\x12\x31\n\nhost_store\x18\x03 \x01(\x0b\x32\x1b.stepring.v1.internal.StoreH\x00\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\'\n\x08\x61llocate\x18\x05 \x01(\x0b\x32\x13.stepring.v1.KvInfoH\x00\x12*\n\x03run\x18\x06 \x01(\x0b\x32\x1b.stepring.v1.internal.RoundH\x00\x12.\n\x05probe\x18\x07 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12.\n\x05leave\x18\x08 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12-\n\x04hold\x18\t \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12\x30\n\x07\x61\x62\x61ndon\x18\n \x01(\x0b\x32\x1d.stepring.v1.internal.AbandonH\x00\x12,\n\x05offer\x18\x11 \x01(\x0b\x32\x1b.stepring.v1.internal.HostsH\x00\x12,\n\x05\x66\x65tch\x18\x12 \x01(\x0b\x32\x1b.stepring.v1.internal.FetchH\x00\x12*\n\x04halt\x18\x0b \x01(\x0b\x32\x1a.stepring.v1.internal.HaltH\x00\x12\x38\n\x0f\x63lear_transfers\x18\x0c \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12+\n\x04kill\x18\r \x01(\x0b\x32\x1b.stepring.v1.internal.RanksH\x00\x12\x34\n\x0bkill_frozen\x18\x0e \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12.\n\x05start\x18\x0f \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x12\x31\n\x08\x64iagnose\x18\x10 \x01(\x0b\x32\x1d.stepring.v1.internal.NothingH\x00\x42\x06\n\x04\x62ody\"\xe8\x03\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x30\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1d.stepring.v1.internal.FailureH\x00\x12\x14\n\nrendezvous\x18\x03 \x01(\tH\x00\x12\'\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.stepring.v1.KvInfoH\x00\x12\r\n\x03run\x18\x05 \x01(\x0cH\x00\x12\x16\n\x0clast_started\x18\x06 \x01(\x04H\x00\x12)\n\x06report\x18\x07 \x01(\x0b\x32\x17.stepring.v1.RankReportH\x00\x12\x11\n\x07message\x18\x08 \x01(\tH\x00\x12.\n\x06source\x18\x0b \x01(\x0b\x32\x1c.stepring.v1.internal.SourceH\x00\x12\x30\n\x07\x66\x65tched\x18\x0c \x01(\x0b\x32\x1d.stepring.v1.internal.FetchedH\x00\x12\x0f\n\x07stepped\x18\t \x01(\x08\x12\x0f\n\x07wait_ns\x18\x32 \x01(\x04\x12\x0e\n\x06run_ns\x18\x33 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x34 \x01(\r\x12\x16\n\x0esampled_tokens\x18\x35 \x01(\r\x12\x30\n\x08standing\x18\n \x01(\x0b\x32\x1e.stepring.v1.internal.StandingB\x06\n\x04\x62ody\"\xb1\x01\n\x05Round\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.stepring.v1.internal.Round.Request\x12\x0e\n\x06passes\x18\x02 \x01(\r\x1a\x61\n\x07Request\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12*\n\x05locks\x18\x04 \x01(\x0b\x32\x1b.stepring.v1.internal.Locks\"J\n\x05Locks\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x11\n\tblock_ids\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x0e\n\x06unlock\x18\x04 \x03(\t\"\x18\n\x05Hosts\x12\x0f\n\x07\x62y_rank\x18\x01 \x03(\t\"\xd9\x01\n\x05\x46\x65tch\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12*\n\x05offer\x18\x03 \x01(\x0b\x32\x1b.stepring.v1.internal.Offer\x12*\n\x05hosts\x18\x04 \x01(\x0b\x32\x1b.stepring.v1.internal.Hosts\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x0e\n\x06handle\x18\x06 \x01(\t\x12\x13\n\x0bstart_token\x18\x07 \x01(\r\x12\x11\n\tend_token\x18\x08 \x01(\r\x12\x11\n\tblock_ids\x18\t \x03(\r\";\n\x07\x46\x65tched\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.stepring.v1.Error\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\"\x8b\x01\n\x0cTransferSpec\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x19\n\x11mooncake_protocol\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04port\x18\x04 \x01(\r\x12\x10\n\x08tls_cert\x18\x05 \x01(\t\x12\x0f\n\x07tls_key\x18\x06 \x01(\t\x12\x0e\n\x06tls_ca\x18\x07 \x01(\t\"6\n\x07\x41\x62\x61ndon\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x04\"\x15\n\x04Halt\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\",\n\x08Standing\x12\x0e\n\x06intact\x18\x01 \x01(\x08\x12\x10\n\x08reusable\x18\x02 \x01(\x08\"!\n\x05Store\x12\n\n\x02ip\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"\x16\n\x05Ranks\x12\r\n\x05ranks\x18\x01 \x03(\r\"\xc5\x01\n\x05Order\x12,\n\x06\x63hoose\x18\x01 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12-\n\x07preload\x18\x02 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12+\n\x05\x63heck\x18\x03 \x01(\x0b\x32\x1a.stepring.v1.internal.SpecH\x00\x12*\n\x04\x66ork\x18\x04 \x01(\x0b\x32\x1a.stepring.v1.internal.ForkH\x00\x42\x06\n\x04\x62ody\"&\n\x04\x46ork\x12\x11\n\targuments\x18\x01 \x03(\t\x12\x0b\n\x03\x66\x64s\x18\x02 \x03(\r\"H\n\x07Outcome\x12\x30\n\x08\x66indings\x18\x01 \x01(\x0b\x32\x1e.stepring.v1.internal.Findings\x12\x0b\n\x03pid\x18\x02 \x01(\r\"\t\n\x07Nothing\"\xb6\x01\n\x07\x46\x61ilure\x12\x30\n\x04kind\x18\x01 \x01(\x0e\x32\".stepring.v1.internal.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"h\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_CONFIG\x10\x01\x12\x16\n\x12KIND_OUT_OF_MEMORY\x10\x02\x12\x0f\n\x0bKIND_DEVICE\x10\x03\x12\x10\n\x0cKIND_NETWORK\x10\x04\"\xd3\x05\n\x04Spec\x12\x11\n\tmodel_dir\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x12\n\ndevice_ids\x18\x06 \x03(\r\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x11\n\tkv_blocks\x18\t \x01(\r\x12\x17\n\x0fmemory_fraction\x18\n \x01(\x01\x12\x12\n\nswap_bytes\x18\x0b \x01(\x04\x12\n\n\x02tp\x18\x0c \x01(\r\x12\n\n\x02\x64p\x18\x11 \x01(\r\x12\n\n\x02\x63p\x18\x12 \x01(\r\x12\n\n\x02sp\x18\x13 \x01(\r\x12\n\n\x02\x65p\x18\x14 \x01(\r\x12\x0b\n\x03\x65tp\x18\x15 \x01(\r\x12\x36\n\x06groups\x18\x16 \x03(\x0b\x32&.stepring.v1.internal.Spec.GroupsEntry\x12\r\n\x05nodes\x18\x17 \x01(\r\x12\x10\n\x08kv_bytes\x18\x18 \x01(\x04\x12\x12\n\nrendezvous\x18\r \x01(\t\x12\x13\n\x0bscratch_dir\x18\x19 \x01(\t\x12#\n\x06limits\x18\x0e \x01(\x0b\x32\x13.stepring.v1.Limits\x12\x17\n\x0f\x62\x61\x63kend_options\x18\x0f \x01(\t\x12\x11\n\tbind_cpus\x18\x10 \x01(\x08\x12\'\n\x08thinking\x18\x32 \x01(\x0b\x32\x15.stepring.v1.Thinking\x12\x15\n\reos_token_ids\x18\x33 \x03(\r\x12\x13\n\x0bprofile_dir\x18\x34 \x01(\t\x12\x34\n\x08transfer\x18\x1a \x01(\x0b\x32\".stepring.v1.internal.TransferSpec\x1aN\n\x0bGroupsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.stepring.v1.internal.Partition:\x02\x38\x01\"Z\n\tPartition\x12\x35\n\x06groups\x18\x01 \x03(\x0b\x32%.stepring.v1.internal.Partition.Group\x1a\x16\n\x05Group\x12\r\n\x05ranks\x18\x01 \x03(\r\"U\n\x08\x46indings\x12(\n\x04spec\x18\x01 \x01(\x0b\x32\x1a.stepring.v1.internal.Spec\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\r\n\x05notes\x18\x03 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,44 +35,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SPEC_GROUPSENTRY']._loaded_options = None
   _globals['_SPEC_GROUPSENTRY']._serialized_options = b'8\001'
-  _globals['_CALL']._serialized_start=79
-  _globals['_CALL']._serialized_end=767
-  _globals['_REPLY']._serialized_start=770
-  _globals['_REPLY']._serialized_end=1160
-  _globals['_ROUND']._serialized_start=1163
-  _globals['_ROUND']._serialized_end=1296
-  _globals['_ROUND_REQUEST']._serialized_start=1243
-  _globals['_ROUND_REQUEST']._serialized_end=1296
-  _globals['_ABANDON']._serialized_start=1298
-  _globals['_ABANDON']._serialized_end=1352
-  _globals['_HALT']._serialized_start=1354
-  _globals['_HALT']._serialized_end=1375
-  _globals['_STANDING']._serialized_start=1377
-  _globals['_STANDING']._serialized_end=1421
-  _globals['_STORE']._serialized_start=1423
-  _globals['_STORE']._serialized_end=1456
-  _globals['_RANKS']._serialized_start=1458
-  _globals['_RANKS']._serialized_end=1480
-  _globals['_ORDER']._serialized_start=1483
-  _globals['_ORDER']._serialized_end=1680
-  _globals['_FORK']._serialized_start=1682
-  _globals['_FORK']._serialized_end=1720
-  _globals['_OUTCOME']._serialized_start=1722
-  _globals['_OUTCOME']._serialized_end=1794
-  _globals['_NOTHING']._serialized_start=1796
-  _globals['_NOTHING']._serialized_end=1805
-  _globals['_FAILURE']._serialized_start=1808
-  _globals['_FAILURE']._serialized_end=1990
-  _globals['_FAILURE_KIND']._serialized_start=1886
-  _globals['_FAILURE_KIND']._serialized_end=1990
-  _globals['_SPEC']._serialized_start=1993
-  _globals['_SPEC']._serialized_end=2662
-  _globals['_SPEC_GROUPSENTRY']._serialized_start=2584
-  _globals['_SPEC_GROUPSENTRY']._serialized_end=2662
-  _globals['_PARTITION']._serialized_start=2664
-  _globals['_PARTITION']._serialized_end=2754
-  _globals['_PARTITION_GROUP']._serialized_start=2732
-  _globals['_PARTITION_GROUP']._serialized_end=2754
-  _globals['_FINDINGS']._serialized_start=2756
-  _globals['_FINDINGS']._serialized_end=2841
+  _globals['_CALL']._serialized_start=103
+  _globals['_CALL']._serialized_end=883
+  _globals['_REPLY']._serialized_start=886
+  _globals['_REPLY']._serialized_end=1374
+  _globals['_ROUND']._serialized_start=1377
+  _globals['_ROUND']._serialized_end=1554
+  _globals['_ROUND_REQUEST']._serialized_start=1457
+  _globals['_ROUND_REQUEST']._serialized_end=1554
+  _globals['_LOCKS']._serialized_start=1556
+  _globals['_LOCKS']._serialized_end=1630
+  _globals['_HOSTS']._serialized_start=1632
+  _globals['_HOSTS']._serialized_end=1656
+  _globals['_FETCH']._serialized_start=1659
+  _globals['_FETCH']._serialized_end=1876
+  _globals['_FETCHED']._serialized_start=1878
+  _globals['_FETCHED']._serialized_end=1937
+  _globals['_TRANSFERSPEC']._serialized_start=1940
+  _globals['_TRANSFERSPEC']._serialized_end=2079
+  _globals['_ABANDON']._serialized_start=2081
+  _globals['_ABANDON']._serialized_end=2135
+  _globals['_HALT']._serialized_start=2137
+  _globals['_HALT']._serialized_end=2158
+  _globals['_STANDING']._serialized_start=2160
+  _globals['_STANDING']._serialized_end=2204
+  _globals['_STORE']._serialized_start=2206
+  _globals['_STORE']._serialized_end=2239
+  _globals['_RANKS']._serialized_start=2241
+  _globals['_RANKS']._serialized_end=2263
+  _globals['_ORDER']._serialized_start=2266
+  _globals['_ORDER']._serialized_end=2463
+  _globals['_FORK']._serialized_start=2465
+  _globals['_FORK']._serialized_end=2503
+  _globals['_OUTCOME']._serialized_start=2505
+  _globals['_OUTCOME']._serialized_end=2577
+  _globals['_NOTHING']._serialized_start=2579
+  _globals['_NOTHING']._serialized_end=2588
+  _globals['_FAILURE']._serialized_start=2591
+  _globals['_FAILURE']._serialized_end=2773
+  _globals['_FAILURE_KIND']._serialized_start=2669
+  _globals['_FAILURE_KIND']._serialized_end=2773
+  _globals['_SPEC']._serialized_start=2776
+  _globals['_SPEC']._serialized_end=3499
+  _globals['_SPEC_GROUPSENTRY']._serialized_start=3421
+  _globals['_SPEC_GROUPSENTRY']._serialized_end=3499
+  _globals['_PARTITION']._serialized_start=3501
+  _globals['_PARTITION']._serialized_end=3591
+  _globals['_PARTITION_GROUP']._serialized_start=3569
+  _globals['_PARTITION_GROUP']._serialized_end=3591
+  _globals['_FINDINGS']._serialized_start=3593
+  _globals['_FINDINGS']._serialized_end=3678
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import stepring.v1.executor_pb2
+import stepring.v1.peer_pb2
 import sys
 import typing
 
@@ -40,6 +41,8 @@ class Call(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
     CLEAR_TRANSFERS_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
@@ -86,6 +89,17 @@ class Call(google.protobuf.message.Message):
     @property
     def abandon(self) -> global___Abandon: ...
     @property
+    def offer(self) -> global___Hosts:
+        """-- The transfer lane.
+
+        Starts serving exported blocks, unless it does already. Gives source.
+        """
+
+    @property
+    def fetch(self) -> global___Fetch:
+        """Gives fetched, when the rank will write no more for it. Several run at once."""
+
+    @property
     def halt(self) -> global___Halt:
         """-- The recovery lane.
 
@@ -126,6 +140,8 @@ class Call(google.protobuf.message.Message):
         leave: global___Nothing | None = ...,
         hold: global___Nothing | None = ...,
         abandon: global___Abandon | None = ...,
+        offer: global___Hosts | None = ...,
+        fetch: global___Fetch | None = ...,
         halt: global___Halt | None = ...,
         clear_transfers: global___Nothing | None = ...,
         kill: global___Ranks | None = ...,
@@ -133,9 +149,9 @@ class Call(google.protobuf.message.Message):
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "probe", b"probe", "run", b"run", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "probe", b"probe", "run", b"run", "start", b"start", "timeout", b"timeout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "hold", "abandon", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "run", b"run", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "run", b"run", "start", b"start", "timeout", b"timeout"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "hold", "abandon", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 
@@ -151,6 +167,8 @@ class Reply(google.protobuf.message.Message):
     LAST_STARTED_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    FETCHED_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
@@ -179,6 +197,10 @@ class Reply(google.protobuf.message.Message):
     @property
     def report(self) -> stepring.v1.executor_pb2.RankReport: ...
     @property
+    def source(self) -> stepring.v1.peer_pb2.Source: ...
+    @property
+    def fetched(self) -> global___Fetched: ...
+    @property
     def standing(self) -> global___Standing:
         """After allocate, halt and leave."""
 
@@ -193,6 +215,8 @@ class Reply(google.protobuf.message.Message):
         last_started: builtins.int = ...,
         report: stepring.v1.executor_pb2.RankReport | None = ...,
         message: builtins.str = ...,
+        source: stepring.v1.peer_pb2.Source | None = ...,
+        fetched: global___Fetched | None = ...,
         stepped: builtins.bool = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
@@ -200,9 +224,9 @@ class Reply(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         standing: global___Standing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "standing", b"standing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "standing", b"standing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "source", "fetched"] | None: ...
 
 global___Reply = Reply
 
@@ -219,19 +243,24 @@ class Round(google.protobuf.message.Message):
         GROUP_FIELD_NUMBER: builtins.int
         EPOCH_FIELD_NUMBER: builtins.int
         BODY_FIELD_NUMBER: builtins.int
+        LOCKS_FIELD_NUMBER: builtins.int
         group: builtins.int
         """Counts from the mesh's first."""
         epoch: builtins.int
         body: builtins.bytes
-        """A RunRequest as the scheduler sent it. Empty to drop every sequence."""
+        """A RunRequest as the scheduler sent it. With neither it nor locks, every sequence is dropped."""
+        @property
+        def locks(self) -> global___Locks: ...
         def __init__(
             self,
             *,
             group: builtins.int = ...,
             epoch: builtins.int = ...,
             body: builtins.bytes = ...,
+            locks: global___Locks | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["locks", b"locks"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group", "locks", b"locks"]) -> None: ...
 
     REQUESTS_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
@@ -248,6 +277,155 @@ class Round(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["passes", b"passes", "requests", b"requests"]) -> None: ...
 
 global___Round = Round
+
+@typing.final
+class Locks(google.protobuf.message.Message):
+    """With nothing set, it only brings the ranks into its epoch."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    BLOCK_IDS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    UNLOCK_FIELD_NUMBER: builtins.int
+    handle: builtins.str
+    """A new lease."""
+    tokens: builtins.int
+    @property
+    def block_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def unlock(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The handles of leases that have ended."""
+
+    def __init__(
+        self,
+        *,
+        handle: builtins.str = ...,
+        block_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tokens: builtins.int = ...,
+        unlock: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_ids", b"block_ids", "handle", b"handle", "tokens", b"tokens", "unlock", b"unlock"]) -> None: ...
+
+global___Locks = Locks
+
+@typing.final
+class Hosts(google.protobuf.message.Message):
+    """The address of each rank's node, for a rank whose own spec gives none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BY_RANK_FIELD_NUMBER: builtins.int
+    @property
+    def by_rank(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        by_rank: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_rank", b"by_rank"]) -> None: ...
+
+global___Hosts = Hosts
+
+@typing.final
+class Fetch(google.protobuf.message.Message):
+    """A PullItem, for the ranks of one DP group. Without a handle, they only try the way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    HANDLE_FIELD_NUMBER: builtins.int
+    START_TOKEN_FIELD_NUMBER: builtins.int
+    END_TOKEN_FIELD_NUMBER: builtins.int
+    BLOCK_IDS_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    epoch: builtins.int
+    seconds: builtins.float
+    handle: builtins.str
+    start_token: builtins.int
+    end_token: builtins.int
+    @property
+    def offer(self) -> stepring.v1.peer_pb2.Offer: ...
+    @property
+    def hosts(self) -> global___Hosts: ...
+    @property
+    def block_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        group: builtins.int = ...,
+        epoch: builtins.int = ...,
+        offer: stepring.v1.peer_pb2.Offer | None = ...,
+        hosts: global___Hosts | None = ...,
+        seconds: builtins.float = ...,
+        handle: builtins.str = ...,
+        start_token: builtins.int = ...,
+        end_token: builtins.int = ...,
+        block_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["hosts", b"hosts", "offer", b"offer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["block_ids", b"block_ids", "end_token", b"end_token", "epoch", b"epoch", "group", b"group", "handle", b"handle", "hosts", b"hosts", "offer", b"offer", "seconds", b"seconds", "start_token", b"start_token"]) -> None: ...
+
+global___Fetch = Fetch
+
+@typing.final
+class Fetched(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    bytes: builtins.int
+    @property
+    def error(self) -> stepring.v1.executor_pb2.Error: ...
+    def __init__(
+        self,
+        *,
+        error: stepring.v1.executor_pb2.Error | None = ...,
+        bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "error", b"error"]) -> None: ...
+
+global___Fetched = Fetched
+
+@typing.final
+class TransferSpec(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    MOONCAKE_PROTOCOL_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    TLS_CERT_FIELD_NUMBER: builtins.int
+    TLS_KEY_FIELD_NUMBER: builtins.int
+    TLS_CA_FIELD_NUMBER: builtins.int
+    transport: builtins.str
+    mooncake_protocol: builtins.str
+    host: builtins.str
+    port: builtins.int
+    """Of local rank 0; 0 for any."""
+    tls_cert: builtins.str
+    """Paths."""
+    tls_key: builtins.str
+    tls_ca: builtins.str
+    def __init__(
+        self,
+        *,
+        transport: builtins.str = ...,
+        mooncake_protocol: builtins.str = ...,
+        host: builtins.str = ...,
+        port: builtins.int = ...,
+        tls_cert: builtins.str = ...,
+        tls_key: builtins.str = ...,
+        tls_ca: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "mooncake_protocol", b"mooncake_protocol", "port", b"port", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "transport", b"transport"]) -> None: ...
+
+global___TransferSpec = TransferSpec
 
 @typing.final
 class Abandon(google.protobuf.message.Message):
@@ -525,6 +703,7 @@ class Spec(google.protobuf.message.Message):
     THINKING_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROFILE_DIR_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     vocab_size: builtins.int
     max_model_len: builtins.int
@@ -574,6 +753,8 @@ class Spec(google.protobuf.message.Message):
     def thinking(self) -> stepring.v1.executor_pb2.Thinking: ...
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def transfer(self) -> global___TransferSpec: ...
     def __init__(
         self,
         *,
@@ -605,9 +786,10 @@ class Spec(google.protobuf.message.Message):
         thinking: stepring.v1.executor_pb2.Thinking | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         profile_dir: builtins.str = ...,
+        transfer: global___TransferSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits", "thinking", b"thinking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Spec = Spec
 

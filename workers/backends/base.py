@@ -25,7 +25,8 @@ class Placement:
 
 
 class Backend(ABC):
-    """Runs one rank of a model. Every method is called from the worker's main thread.
+    """Runs one rank of a model. Only `read_blocks` and `write_blocks` are called off the main
+    thread, for blocks that no running pass writes.
 
     The runner has checked all that it passes in, and keeps the sequences. The ranks of a DP group
     make the same calls in the same order, and must sample the same tokens.

@@ -95,7 +95,14 @@ class TorchBackend(Backend):
         pools, scale = self.groups.pools.size, config.attention_scale
         block_size = math.ceil((self.spec.block_size or _DEFAULT_BLOCK_SIZE) / pools) * pools
         heads, kv_heads = map(len, shard.heads)
-        kv = KvShape(len(self._part.layers), block_size, kv_heads, config.head_size, dtype)
+        kv = KvShape(
+            len(self._part.layers),
+            block_size,
+            kv_heads,
+            config.head_size,
+            dtype,
+            first_kv_head=shard.heads.kv.start,
+        )
         if pools == 1:
             return Attention(heads, kv, self._device, scale)
         sources = [shard.heads]

@@ -21,6 +21,7 @@ class KvShape:
     # Token i of a block is in pool i % pools, which divides the block size.
     pools: int = 1
     pool: int = 0
+    first_kv_head: int = 0
 
     @property
     def slots(self) -> int:
@@ -44,6 +45,9 @@ class KvShape:
             dtype=str(self.dtype).removeprefix("torch."),
             block_bytes=self.block_bytes,
             axes=["token", "kv", "head", "dim"],
+            first_kv_head=self.first_kv_head,
+            pools=self.pools,
+            pool=self.pool,
         )
         return KvInfo(block_size=self.block_size, device_blocks=device_blocks, layout=layout)
 
@@ -53,19 +57,20 @@ class KvCache:
         self.spare_block = device_blocks  # for dummy batches; no scheduler knows of it
         size = (shape.layers, device_blocks + 1, shape.slots * 2 * shape.kv_heads)
         slots = buffer(device, (*size, shape.head_size), shape.dtype)
-        self._blocks = slots.flatten(2)
+        self._rows = slots.flatten(2).flatten(0, 1)  # one for each block of each layer
+        self._layer_starts = torch.arange(shape.layers, device=device) * (device_blocks + 1)
         # Each is (slots, key heads then value heads, head size). With a token's keys and values
         # side by side, one operation stores both and one fetches both.
         self.layers = slots.view(shape.layers, -1, 2 * shape.kv_heads, shape.head_size).unbind()
 
     def read(self, block_ids: list[int]) -> Tensor:
-        blocks = self._blocks.index_select(1, self._index(block_ids))
-        return blocks.transpose(0, 1).flatten(1).view(torch.uint8)
+        rows = self._rows.index_select(0, self._index(block_ids))
+        return rows.view(len(block_ids), len(self.layers) * rows.shape[1]).view(torch.uint8)
 
     def write(self, block_ids: list[int], data: Tensor) -> None:
-        layers, _, width = self._blocks.shape
-        blocks = data.to(self._blocks.device).view(self._blocks.dtype).view(-1, layers, width)
-        self._blocks.index_copy_(1, self._index(block_ids), blocks.transpose(0, 1))
+        rows = data.to(self._rows.device).view(self._rows.dtype).view(-1, self._rows.shape[1])
+        self._rows.index_copy_(0, self._index(block_ids), rows)
 
     def _index(self, block_ids: list[int]) -> Tensor:
-        return torch.tensor(block_ids, dtype=torch.int64, device=self._blocks.device)
+        blocks = torch.tensor(block_ids, dtype=torch.int64, device=self._rows.device)
+        return (blocks[:, None] + self._layer_starts).flatten()

@@ -30,7 +30,13 @@ class PoolAttention(Attention):
         """`sources` has the heads that each of the sp ranks projects."""
         queries = range(sources[0].queries.start, sources[-1].queries.stop)
         kv_heads = range(sources[0].kv.start, sources[-1].kv.stop)
-        kv = replace(kv, kv_heads=len(kv_heads), pools=groups.pools.size, pool=groups.pools.index)
+        kv = replace(
+            kv,
+            first_kv_head=kv_heads.start,
+            kv_heads=len(kv_heads),
+            pools=groups.pools.size,
+            pool=groups.pools.index,
+        )
         super().__init__(len(queries), kv, device, scale)
         self.output_size, self.output_dtype = kv.head_size + 1, torch.float32
         self.holds_scores = True

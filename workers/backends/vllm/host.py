@@ -68,6 +68,14 @@ class Host:
         kv.device_blocks = device_blocks
         kv.layout.block_bytes = blocks.block_bytes
         kv.layout.axes.extend(blocks.axes(kv.layout.kv_heads, kv.layout.head_dim))
+        kv.layout.pools = 1
+        model, tp = self._config.model_config, self._spec.tp
+        if not model.use_mla:  # whose one latent head is on every rank
+            kv.layout.first_kv_head = (
+                self._placement.rank % tp * model.get_total_num_kv_heads() // tp
+            )
+        if not kv.layout.axes:
+            kv.layout.packing = self._cache.packing()
         return blocks, kv
 
     def settle(self) -> None:

@@ -1,0 +1,72 @@
+"""What a prefill instance tells its peers: where its ranks are, and whether a lease holds."""
+
+from collections.abc import Callable, Sequence
+
+from executor.group import Group
+from executor.lane import CallError
+from executor.transfer.leases import MAX_SECONDS, invalid, require_role
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.peer_pb2 import ClaimRequest, Description, Offer
+from stepring.v1.transfer_pb2 import LeaseEnd
+from stepring.v1.worker_pb2 import Call, Hosts
+
+OFFER_TIMEOUT = 30.0
+
+
+class Prefill:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        info: pb.Info,
+        facts: dict[str, str],
+        hosts: Callable[[Group], Hosts],
+    ) -> None:
+        self._groups = groups
+        self._info = info
+        self._facts = facts
+        self._hosts = hosts
+        # Each with its epoch: a worker is never replaced within one.
+        self._offers: dict[int, tuple[int, Offer]] = {}
+
+    async def describe(self) -> Description:
+        require_role(self._info, pb.ROLE_PREFILL, "be linked to")
+        return Description(facts=self._facts, offers=[await self._offer(g) for g in self._groups])
+
+    async def claim(self, claim: ClaimRequest) -> Description:
+        group = self._holder_of(claim.handle)
+        export = group.leases.live[claim.handle].export
+        if claim.adapter_digest != export.adapter_digest:
+            theirs, ours = (d or "none" for d in (claim.adapter_digest, export.adapter_digest))
+            message = f"the KV was computed with the adapter weights {ours}, not with {theirs}"
+            raise CallError(pb.CODE_FAILED_PRECONDITION, message)
+        if claim.tokens > export.tokens:
+            raise invalid("end_token", f"{claim.tokens} is past the {export.tokens} exported")
+        group.leases.keep(claim.handle, min(MAX_SECONDS, claim.seconds))
+        return Description(facts=self._facts, offers=[await self._offer(group)])
+
+    def end(self, handle: str, how: LeaseEnd.ValueType) -> None:
+        for group in self._groups:
+            group.leases.end(handle, how)
+
+    def _holder_of(self, handle: str) -> Group:
+        for group in self._groups:
+            if handle in group.leases.live:
+                return group
+        why = "it was made in an epoch that is over, or never"
+        for group in self._groups:
+            if fate := group.leases.fate_of(handle):
+                why = "it has been " + LeaseEnd.Name(fate).removeprefix("LEASE_END_").lower()
+        raise CallError(pb.CODE_NOT_FOUND, f"the handle is stale: {why}")
+
+    async def _offer(self, group: Group) -> Offer:
+        group.require_sound()
+        epoch = group.epoch.number
+        if self._offers.get(group.number, (None,))[0] != epoch:
+            replies = await group.mesh.transfer.call(Call(offer=self._hosts(group)), OFFER_TIMEOUT)
+            sources = [
+                reply.source
+                for seat, reply in zip(group.mesh.seats, replies, strict=True)
+                if seat.dp_group == group.number
+            ]
+            self._offers[group.number] = epoch, Offer(sources=sources)
+        return self._offers[group.number][1]

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+from tests.reference import Reference
+
+pytest.register_assert_rewrite("tests.transfer.support")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Like SmolLM2, it has 3 KV heads, which 2 ranks split unevenly."""
+    folder = tmp_path_factory.mktemp("three-heads")
+    return tiny_checkpoint(folder, "llama", num_attention_heads=6, num_key_value_heads=3)
+
+
+@pytest.fixture(scope="session")
+def reference(model):
+    return Reference(model)

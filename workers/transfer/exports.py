@@ -1,0 +1,61 @@
+"""The blocks that this rank has exported: no step may write them, and peers may read them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stepring.v1.executor_pb2 import CODE_INVALID_ARGUMENT, CODE_NOT_FOUND, KvInfo
+from stepring.v1.peer_pb2 import Read
+from stepring.v1.worker_pb2 import Locks
+from workers.backends.base import Backend
+from workers.transfer import regroup
+from workers.transfer.errors import TransferError
+
+
+@dataclass(frozen=True)
+class _Lease:
+    block_ids: list[int]
+    tokens: int
+
+
+class Exports:
+    """Only the main thread changes it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.leased: Counter[int] = Counter()  # each block's number of leases
+        self._backend = backend
+        self._leases: dict[str, _Lease] = {}
+
+    def apply(self, locks: Locks) -> None:
+        if locks.handle:
+            self._leases[locks.handle] = _Lease(list(locks.block_ids), locks.tokens)
+            self.leased.update(locks.block_ids)
+        for handle in locks.unlock:
+            if lease := self._leases.pop(handle, None):
+                self.leased -= Counter(lease.block_ids)
+
+    def clear(self) -> None:
+        self._leases.clear()
+        self.leased.clear()
+
+    def read(self, read: Read, kv: KvInfo) -> Tensor:
+        """On any thread. Gives bytes on the host."""
+        lease = self._find(read.handle)
+        tokens = range(read.tokens.start, read.tokens.stop, read.tokens.step or 1)
+        if not tokens or tokens.stop > lease.tokens:
+            raise TransferError(CODE_INVALID_ARGUMENT, "those tokens were not exported")
+        first, end = tokens.start // kv.block_size, math.ceil(tokens.stop / kv.block_size)
+        blocks = self._backend.read_blocks(lease.block_ids[first:end]).cpu()
+        # Steps write them only after the unlock, so if it still holds, the copy is right.
+        self._find(read.handle)
+        if read.whole_blocks:
+            regroup.clear_tail(blocks, kv, tokens.stop)
+            return blocks.flatten()
+        return regroup.gather(blocks, kv, first, tokens, range(read.heads.start, read.heads.stop))
+
+    def _find(self, handle: str) -> _Lease:
+        if lease := self._leases.get(handle):
+            return lease
+        raise TransferError(CODE_NOT_FOUND, "the handle is stale: its lease ended during the pull")
