@@ -6,6 +6,8 @@ import signal
 from executor import notify
 from executor.cluster.slave import Slave
 from executor.errors import Fault
+from executor.layerwise.cloud import Cloud
+from executor.layerwise.edge import Edge
 from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.master import Master
@@ -21,7 +23,8 @@ async def serve(settings: Settings) -> int:
     lifecycle = Lifecycle()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, lifecycle, number)
-    node = Slave(settings, lifecycle) if settings.node_rank else Master(settings, lifecycle)
+    master = {"edge": Edge, "cloud": Cloud}.get(settings.role, Master)
+    node = Slave(settings, lifecycle) if settings.node_rank else master(settings, lifecycle)
 
     async with background_tasks() as spawn:
         spawn(notify.report_states(lifecycle))

@@ -9,8 +9,11 @@ from stepring.v1.worker_pb2 import Call, Nothing, Round
 TIMEOUT = 5.0
 
 
-async def diagnose(mesh: Mesh, error: CallError, call: Call) -> list[RankReport]:
-    due = "; ".join(_describe(mesh, each) for each in call.run.requests)
+async def diagnose(mesh: Mesh, error: CallError, call: Call, role: str) -> list[RankReport]:
+    due = "; ".join(
+        "a pass from the edge" if role == "cloud" else _describe(mesh, each)
+        for each in call.run.requests
+    )
     due = due or ("a KV pull" if call.HasField("fetch") else "a health probe")
     outcomes = await mesh.keeper.poll(Call(diagnose=Nothing()), TIMEOUT)
     reports = []

@@ -9,6 +9,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Failure, Reply
@@ -154,12 +155,12 @@ class Lane:
         if oldest:
             self._clock = oldest, self._loop.call_later(oldest.call.timeout, self._expire, oldest)
 
-    def _expire(self, pending: _Pending) -> None:
-        def missed(*ranks: int) -> CallError:
-            names, seconds = ", ".join(map(str, ranks)), pending.call.timeout
-            message = f"rank {names} did not answer in {seconds:g} s"
-            return CallError(pb.CODE_DEADLINE_EXCEEDED, message, ranks)
+    def missed(self, seconds: float, *ranks: int) -> CallError:
+        message = f"rank {', '.join(map(str, ranks))} did not answer in {seconds:g} s"
+        return CallError(pb.CODE_DEADLINE_EXCEEDED, message, ranks)
 
+    def _expire(self, pending: _Pending) -> None:
+        missed = partial(self.missed, pending.call.timeout)
         late = [rank for rank in self._ranks if rank not in pending.outcomes]
         if pending.hears_all:
             self._end(pending, pending.outcomes | {rank: missed(rank) for rank in late})

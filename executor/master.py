@@ -24,6 +24,9 @@ from stepring.v1.worker_pb2 import Call, Reply
 
 
 class Master(Node):
+    # An edge and a cloud have their own.
+    mesh_type: type[Mesh] = Mesh
+    supervisor_type: type[Supervisor] = Supervisor
     # From `work` on.
     _plan: Plan
     _keeper: Keeper
@@ -43,13 +46,14 @@ class Master(Node):
         info = pb.Info()  # filled in once it has loaded
         for index, ranks in enumerate(plan.topology.meshes):
             seats = [plan.topology.seats[rank] for rank in ranks]
-            mesh = Mesh(index, seats, self.settings.step_timeout, self._post, self._on_fault)
+            timeout = self.settings.step_timeout
+            mesh = self.mesh_type(index, seats, timeout, self._post, self._on_fault)
             self._meshes.append(mesh)
             holding = asyncio.Lock()
             for place, number in enumerate(mesh.dp_groups):
                 leases = Leases(mesh, place, info, self.settings.kv_lease_timeout)
                 self.groups.append(Group(number, mesh, leases, self.lifecycle, holding, spawn))
-        self._supervisor = Supervisor(
+        self._supervisor = self.supervisor_type(
             plan, self.lifecycle, self._meshes, self.roster, spawn, self._pause_after
         )
         self.commands = Commands(self._supervisor, self.lifecycle, self.settings, spawn)

@@ -49,7 +49,8 @@ class Mesh:
             )
         }
         self.steps, self.control, self.transfer, self.recovery, self.keeper = self._lanes.values()
-        leaders = self.ranks[:: len(seats) // len(self.dp_groups)]
+        self.leaders = leaders = self.ranks[:: len(seats) // len(self.dp_groups)]
+        self.step_timeout = step_timeout
         self.rounds = Rounds(self.steps, leaders, step_timeout, self.on_step_error)
 
     def deliver(self, lane: str, rank: int, reply: Reply) -> None:

@@ -12,7 +12,7 @@ from executor.settings import Settings
 from executor.topology import Topology
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Partition, Spec, TransferSpec
+from stepring.v1.worker_pb2 import Partition, Spec, Split, TransferSpec
 
 VERSION = version("stepring")
 
@@ -65,6 +65,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             tls_key=settings.tls_key or "",
             tls_ca=settings.tls_ca or "",
         ),
+        split=_split(settings),
         limits=pb.Limits(
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,
@@ -73,8 +74,15 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             max_iterations=64,
             max_live_sequences=16384,
             max_logprobs=20,
+            overlapping_steps=settings.overlapping_steps if settings.role == "edge" else 0,
         ),
     )
+
+
+def _split(settings: Settings) -> Split | None:
+    first, last, is_edge = settings.first_layers, settings.last_layers, settings.role == "edge"
+    split = Split(is_edge=is_edge, first_layers=first, last_layers=last)
+    return split if settings.is_layerwise else None
 
 
 def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:

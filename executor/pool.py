@@ -108,7 +108,7 @@ class Pool:
             for fd in fds:
                 stack.callback(os.close, fd)
             os.write(spec_fd, self._plan.spec.SerializeToString())
-            flags = mindie_flags(seat, self._plan.topology, self._label)
+            flags = mindie_flags(seat, self._plan.topology, self._label, self._plan.settings.role)
             flags += ["--spec_fd", str(spec_fd), "--stack_fd", str(stack_fd)]
             replies = {}
             for lane, size in REPLY_BYTES.items():

@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from executor.commands import ALLOWED_IN, WrongState
 from executor.errors import ConfigError
 from executor.lane import CallError
+from executor.layerwise.cloud import LAYERWISE, LayerwiseService
 from executor.lifecycle import Lifecycle
 from executor.model import read_tokenizer
 from executor.node import Node
@@ -20,6 +21,7 @@ from executor.stream import Stream
 from executor.transfer.services import KV_TRANSFER, add_transfer_services
 from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1.layerwise_pb2_grpc import add_LayerwiseServicer_to_server
 
 EXECUTOR, ADMIN, CLUSTER = (f"stepring.v1.{name}" for name in ("Executor", "Admin", "Cluster"))
 
@@ -53,6 +55,9 @@ class ExecutorService:
 
     async def run(self, _: object, context: Context) -> None:
         master, _model, info = await loaded(self._node, context)
+        if info.role == pb.ROLE_CLOUD:
+            message = "this is a layerwise cloud, which takes steps only from its edge; call that"
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, message)
         stream = Stream(context, master.lifecycle, info.limits.max_steps_in_flight)
         await until_it_ends(stream.serve(master.groups), context)
 
@@ -134,6 +139,8 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     executor_pb2_grpc.add_AdminServicer_to_server(AdminService(node), server)
     cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(node), server)
     add_transfer_services(server, node)
+    add_LayerwiseServicer_to_server(LayerwiseService(node), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
     names = [EXECUTOR, ADMIN, CLUSTER, KV_TRANSFER, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names.append(LAYERWISE)
     reflection.enable_server_reflection(names, server)

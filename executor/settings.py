@@ -80,6 +80,13 @@ class Settings(BaseModel):
         "standard", description="standard, prefill or decode, or a layerwise edge or cloud"
     )
 
+    cloud: AddressText | None = Field(None, description="the cloud's --listen, for an edge")
+    first_layers: Count = Field(1, description="layers that an edge runs before the cloud's")
+    last_layers: Count = Field(1, description="layers that an edge runs after the cloud's")
+    overlapping_steps: Annotated[Count, Field(le=8)] = Field(
+        2, description="independent steps that an edge has under way at once"
+    )
+
     backend: Annotated[str, AfterValidator(_known_backend)] | None = Field(
         None, description="torch or vllm; by default vllm on an NPU with vllm-ascend, else torch"
     )
@@ -196,6 +203,10 @@ class Settings(BaseModel):
         return Tls.from_paths(self.tls_cert, self.tls_key, self.tls_ca)
 
     @property
+    def is_layerwise(self) -> bool:
+        return self.role in ("edge", "cloud")
+
+    @property
     def layout(self) -> Layout:
         return Layout(**{field.name: getattr(self, field.name) for field in fields(Layout)})
 
@@ -207,6 +218,8 @@ class Settings(BaseModel):
             yield from self._node_problems()
         if self.kv_transport == "mooncake" and not unknown & {"insecure", "listen", "kv_host"}:
             yield from self._mooncake_problems()
+        if not unknown & {"role", "cloud", "node_rank"}:
+            yield from self._cloud_problems()
         if self.kv_blocks and self.kv_gib:
             yield "kv_blocks and kv_gib both size the KV cache; set only one"
 
@@ -242,6 +255,14 @@ class Settings(BaseModel):
             )
         if not self.node_rank and (self.kv_host or self.address.host) in ("0.0.0.0", "::"):
             yield "kv_transport: Mooncake needs this node's address for its peers; set --kv-host"
+        if self.cloud and not Address.parse(self.cloud).is_local:
+            yield f"cloud: hidden states would go to anyone who answers at {self.cloud}; {remedy}"
+
+    def _cloud_problems(self) -> Iterator[str]:
+        if self.role == "edge" and not (self.cloud or self.node_rank):
+            yield "role: an edge needs a cloud; set --cloud to the cloud's --listen"
+        if self.cloud and not self.is_layerwise:
+            yield f"cloud: only an edge has a cloud, and the role is {self.role}; set --role edge"
 
     def _node_problems(self) -> Iterator[str]:
         if self.node_rank >= self.nodes:

@@ -163,7 +163,7 @@ class Supervisor:
         self, mesh: Mesh, error: CallError, call: Call | None, incident: pb.Incident
     ) -> None:
         if call and error.code == pb.CODE_DEADLINE_EXCEEDED:
-            incident.ranks.extend(await diagnose(mesh, error, call))
+            incident.ranks.extend(await diagnose(mesh, error, call, self._settings.role))
         if self._settings.on_fault == "pause":
             self._pause(error)
         elif self._settings.on_fault == "exit":

@@ -85,7 +85,7 @@ class Worker:
         return text.decode(errors="replace")
 
 
-def mindie_flags(seat: Seat, topology: Topology, label: str) -> list[str]:
+def mindie_flags(seat: Seat, topology: Topology, label: str, role: str) -> list[str]:
     flags: dict[str, object] = {
         "local_rank": seat.local_rank,
         "local_world_size": len(topology.on_node(seat.node)),
@@ -96,4 +96,6 @@ def mindie_flags(seat: Seat, topology: Topology, label: str) -> list[str]:
     }
     if topology.nodes > 1:
         flags |= {"global_rank": seat.rank, "global_world_size": len(topology.seats)}
+    if role_type := {"edge": "master", "cloud": "slave"}.get(role):
+        flags |= {"layerwise_disaggregated": "true", "layerwise_disaggregated_role_type": role_type}
     return [word for name, value in flags.items() for word in (f"--{name}", str(value))]

@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,11 @@ from stepring.v1.worker_pb2 import Spec
 from workers.backends.base import Placement
 from workers.process import prepare
 
+LAYERWISE = {
+    "master": "workers.layerwise.edge:EdgeHandlers",
+    "slave": "workers.layerwise.cloud:CloudHandlers",
+}
+
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m workers", description=__doc__)
@@ -19,6 +25,8 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         parser.add_argument(f"--{flag}", type=int, required=True)
     parser.add_argument("--global_rank", type=int)
     parser.add_argument("--global_world_size", type=int)
+    parser.add_argument("--layerwise_disaggregated", choices=["true", "false"])
+    parser.add_argument("--layerwise_disaggregated_role_type", choices=LAYERWISE, default="master")
     parser.add_argument("--shm_name_prefix", required=True, help="only a label for the memfds")
     parser.add_argument("--spec_fd", type=int, required=True, help="a file that holds the Spec")
     parser.add_argument("--stack_fd", type=int, required=True, help="gets the stacks on SIGUSR1")
@@ -50,7 +58,11 @@ def main(arguments: Sequence[str]) -> NoReturn:
         local_world_size=flags.local_world_size,
         device_id=flags.npu_device_id,
     )
-    serve(spec, placement, {name: Lane(*rings) for name, *rings in flags.lane})
+    kind = "workers.handlers:Handlers"
+    if flags.layerwise_disaggregated == "true":
+        kind = LAYERWISE[flags.layerwise_disaggregated_role_type]
+    lanes = {name: Lane(*rings) for name, *rings in flags.lane}
+    serve(pkgutil.resolve_name(kind)(spec, placement), lanes)
     # Tearing down a device runtime can hang, and the kernel frees everything anyway.
     os._exit(0)
 

@@ -23,7 +23,7 @@ class Handlers:
         self._spec = spec
         self._placement = placement
         self._group, self._rank_in_group = divmod(placement.rank, spec.tp * spec.cp)
-        self._backend = backends.find(spec.backend)(spec, placement)
+        self._backend = backends.of(spec)(spec, placement)
         self._rendezvous = Rendezvous(spec, placement.rank)
         self._gate = Gate()
         self._desk = Desk(self._backend)

@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from shm import PeerGone, Reader, Ring, Writer
-from stepring.v1.worker_pb2 import Call, Failure, Reply, Spec
+from stepring.v1.worker_pb2 import Call, Failure, Reply
 from workers import device
-from workers.backends.base import Placement
 from workers.errors import WorkerError
 from workers.handlers import Handlers
 
@@ -57,9 +56,7 @@ class Lane:
             self.send(reply, call.timeout)
 
 
-def serve(spec: Spec, placement: Placement, lanes: dict[str, Lane]) -> None:
-    handlers = Handlers(spec, placement)
-
+def serve(handlers: Handlers, lanes: dict[str, Lane]) -> None:
     def report_unasked(crash: threading.ExceptHookArgs) -> None:
         if isinstance(crash.exc_value, Exception):
             lanes["control"].send(Reply(failure=_describe(crash.exc_value)), REPORT_TIMEOUT)

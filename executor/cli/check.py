@@ -17,6 +17,7 @@ from executor.cli.flags import draft_from, parse_flags
 from executor.cli.table import print_pairs, print_table, print_wrapped
 from executor.draft import LAYOUT, Draft
 from executor.errors import ConfigError, Fault
+from executor.layerwise.terms import describe_split
 from executor.model import Model
 from executor.settings import Settings
 from executor.startup import probe, read_config
@@ -131,6 +132,7 @@ class Inspection:
             "node_rank": None if draft.stranger or not topology else settings.node_rank,
             "sizes": topology.sizes if topology else {},
             "lockstep": topology and topology.lockstep,
+            "layerwise": describe_split(settings, model),
             "ranks": [
                 asdict(seat) | ({"host": draft.hosts.get(seat.node)} if draft.hosts else {})
                 for seat in (topology.seats if topology else ())
@@ -225,6 +227,8 @@ def _print_plan(report: dict[str, Any]) -> None:
     pairs["sizes"] = ", ".join(f"{name} {size}" for name, size in report["sizes"].items())
     if report["lockstep"]:
         pairs["lockstep"] = "experts span the DP groups, so all of them enter every forward pass"
+    if split := report["layerwise"]:
+        pairs |= {key.replace("_", " "): value for key, value in split.items() if value}
     print_pairs(pairs)
     print_table([{k: "?" if v is None else v for k, v in r.items()} for r in report["ranks"]])
     if shown := [kind for kind in report["groups"] if report["sizes"][kind] > 1]:

@@ -5,12 +5,11 @@ import json
 from collections.abc import Mapping
 
 from executor.plan import VERSION, Plan
-from stepring.v1 import cluster_pb2, executor_pb2, peer_pb2, worker_pb2
+from stepring.v1 import cluster_pb2, executor_pb2, layerwise_pb2, lora_pb2, peer_pb2, worker_pb2
 
 # From the messages themselves, so that nobody can change one and forget a version number.
-_MESSAGES = b"".join(
-    m.DESCRIPTOR.serialized_pb for m in (executor_pb2, worker_pb2, cluster_pb2, peer_pb2)
-)
+_FILES = executor_pb2, worker_pb2, cluster_pb2, layerwise_pb2, lora_pb2, peer_pb2
+_MESSAGES = b"".join(each.DESCRIPTOR.serialized_pb for each in _FILES)
 PROTOCOL = f"{VERSION}+{hashlib.sha256(_MESSAGES).hexdigest()[:8]}"
 CONFIG = "the model's "
 NOT_THE_MODEL = ("transformers_version", "_name_or_path")
@@ -44,6 +43,8 @@ def facts_of(plan: Plan) -> dict[str, str]:
         "max_step_tokens": spec.limits.max_step_tokens,
         "max_step_sequences": spec.limits.max_step_sequences,
     }
+    if settings.is_layerwise:
+        facts |= {key: getattr(settings, key) for key in ("role", "first_layers", "last_layers")}
     return {key: str(value) for key, value in facts.items()}
 
 

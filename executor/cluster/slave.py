@@ -42,7 +42,7 @@ class Slave(Node):
     async def work(self, plan: Plan, keeper: Keeper, spawn: Spawn) -> None:
         spawn(self._fetch_weights(plan))
         # One channel for all tries: a closed one goes on dialling until its calls are collected.
-        options = _channel_options(self.settings.keepalive)
+        options = channel_options(self.settings.keepalive)
         async with async_channel(str(self._master), self.settings.tls, options) as channel:
             await self._keep_joining(ClusterStub(channel), plan, keeper)
         self.lifecycle.over.set()
@@ -156,7 +156,7 @@ class Slave(Node):
             self.lifecycle.move(pb.STATE_RECOVERING, detail)
 
 
-def _channel_options(keepalive: float) -> list[tuple[str, int]]:
+def channel_options(keepalive: float) -> list[tuple[str, int]]:
     """gRPC then drops a connection that has gone silent about when the link does, and redials."""
     keepalive_ms = int(keepalive * 1000)
     options = dict(CLIENT_OPTIONS) | {

@@ -12,6 +12,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import stepring.v1.executor_pb2
+import stepring.v1.layerwise_pb2
 import stepring.v1.peer_pb2
 import sys
 import typing
@@ -39,6 +40,8 @@ class Call(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    SUBMIT_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
@@ -55,6 +58,10 @@ class Call(google.protobuf.message.Message):
     """Seconds that the daemon waits, from when the call's turn comes."""
     load: builtins.str
     """Joins the mesh at this rendezvous, and loads the weights unless it has them. Gives capacity."""
+    submit: builtins.bytes
+    """On an edge, in place of run: a Call that has one, and the cloud's answer to a DP group's
+    oldest pass. Both give progress.
+    """
     @property
     def host_store(self) -> global___Store:
         """Opens a TCPStore on rank 0, for a mesh that spans nodes. Gives rendezvous."""
@@ -77,6 +84,8 @@ class Call(google.protobuf.message.Message):
     def leave(self) -> global___Nothing:
         """Follows a halt: drops all sequences, restarts the device and closes the collectives."""
 
+    @property
+    def resume(self) -> global___Resume: ...
     @property
     def hold(self) -> global___Nothing:
         """-- The control lane.
@@ -138,6 +147,8 @@ class Call(google.protobuf.message.Message):
         run: global___Round | None = ...,
         probe: global___Nothing | None = ...,
         leave: global___Nothing | None = ...,
+        submit: builtins.bytes = ...,
+        resume: global___Resume | None = ...,
         hold: global___Nothing | None = ...,
         abandon: global___Abandon | None = ...,
         offer: global___Hosts | None = ...,
@@ -149,9 +160,9 @@ class Call(google.protobuf.message.Message):
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "run", b"run", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "run", b"run", "start", b"start", "timeout", b"timeout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "hold", "abandon", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "start", b"start", "submit", b"submit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "start", b"start", "submit", b"submit", "timeout", b"timeout"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "submit", "resume", "hold", "abandon", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 
@@ -167,6 +178,7 @@ class Reply(google.protobuf.message.Message):
     LAST_STARTED_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
@@ -197,6 +209,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def report(self) -> stepring.v1.executor_pb2.RankReport: ...
     @property
+    def progress(self) -> global___Progress: ...
+    @property
     def source(self) -> stepring.v1.peer_pb2.Source: ...
     @property
     def fetched(self) -> global___Fetched: ...
@@ -215,6 +229,7 @@ class Reply(google.protobuf.message.Message):
         last_started: builtins.int = ...,
         report: stepring.v1.executor_pb2.RankReport | None = ...,
         message: builtins.str = ...,
+        progress: global___Progress | None = ...,
         source: stepring.v1.peer_pb2.Source | None = ...,
         fetched: global___Fetched | None = ...,
         stepped: builtins.bool = ...,
@@ -224,9 +239,9 @@ class Reply(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         standing: global___Standing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "standing", b"standing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "source", "fetched"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "standing", b"standing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "progress", "source", "fetched"] | None: ...
 
 global___Reply = Reply
 
@@ -426,6 +441,48 @@ class TransferSpec(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["host", b"host", "mooncake_protocol", b"mooncake_protocol", "port", b"port", "tls_ca", b"tls_ca", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "transport", b"transport"]) -> None: ...
 
 global___TransferSpec = TransferSpec
+
+@typing.final
+class Resume(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    HIDDEN_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    hidden: builtins.bytes
+    def __init__(
+        self,
+        *,
+        group: builtins.int = ...,
+        hidden: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "hidden", b"hidden"]) -> None: ...
+
+global___Resume = Resume
+
+@typing.final
+class Progress(google.protobuf.message.Message):
+    """Only the first rank of each DP group fills it in."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PASSES_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    @property
+    def passes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[stepring.v1.layerwise_pb2.Pass]: ...
+    @property
+    def finished(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reply]:
+        """To Calls that came in a submit."""
+
+    def __init__(
+        self,
+        *,
+        passes: collections.abc.Iterable[stepring.v1.layerwise_pb2.Pass] | None = ...,
+        finished: collections.abc.Iterable[global___Reply] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finished", b"finished", "passes", b"passes"]) -> None: ...
+
+global___Progress = Progress
 
 @typing.final
 class Abandon(google.protobuf.message.Message):
@@ -700,6 +757,7 @@ class Spec(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     BACKEND_OPTIONS_FIELD_NUMBER: builtins.int
     BIND_CPUS_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PROFILE_DIR_FIELD_NUMBER: builtins.int
@@ -750,6 +808,10 @@ class Spec(google.protobuf.message.Message):
     @property
     def limits(self) -> stepring.v1.executor_pb2.Limits: ...
     @property
+    def split(self) -> global___Split:
+        """Set on either side of a layerwise pair."""
+
+    @property
     def thinking(self) -> stepring.v1.executor_pb2.Thinking: ...
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -783,15 +845,38 @@ class Spec(google.protobuf.message.Message):
         limits: stepring.v1.executor_pb2.Limits | None = ...,
         backend_options: builtins.str = ...,
         bind_cpus: builtins.bool = ...,
+        split: global___Split | None = ...,
         thinking: stepring.v1.executor_pb2.Thinking | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         profile_dir: builtins.str = ...,
         transfer: global___TransferSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Spec = Spec
+
+@typing.final
+class Split(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_EDGE_FIELD_NUMBER: builtins.int
+    FIRST_LAYERS_FIELD_NUMBER: builtins.int
+    LAST_LAYERS_FIELD_NUMBER: builtins.int
+    is_edge: builtins.bool
+    first_layers: builtins.int
+    """The edge's. The cloud has the layers between."""
+    last_layers: builtins.int
+    def __init__(
+        self,
+        *,
+        is_edge: builtins.bool = ...,
+        first_layers: builtins.int = ...,
+        last_layers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_layers", b"first_layers", "is_edge", b"is_edge", "last_layers", b"last_layers"]) -> None: ...
+
+global___Split = Split
 
 @typing.final
 class Partition(google.protobuf.message.Message):

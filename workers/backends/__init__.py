@@ -3,7 +3,7 @@
 import pkgutil
 from importlib.util import find_spec
 
-from stepring.v1.worker_pb2 import Findings
+from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.errors import ConfigError
 
@@ -11,6 +11,7 @@ BUILT_IN = {
     "torch": "workers.backends.torch:TorchBackend",
     "vllm": "workers.backends.vllm:VllmBackend",
 }
+SPLIT = "workers.backends.torch.split:SplitBackend"
 
 
 def default_for(device: str) -> str:
@@ -26,12 +27,22 @@ def find(name: str) -> type[Backend]:
     return backend
 
 
+def of(spec: Spec) -> type[Backend]:
+    return find(SPLIT if spec.HasField("split") else spec.backend)
+
+
 def choose(findings: Findings) -> None:
-    findings.spec.backend = findings.spec.backend or default_for(findings.spec.device)
+    spec, is_split = findings.spec, findings.spec.HasField("split")
+    spec.backend = spec.backend or ("torch" if is_split else default_for(spec.device))
+    if is_split and spec.backend != "torch":
+        findings.problems.append(
+            f"the {spec.backend} backend cannot run a layerwise "
+            f"{'edge' if spec.split.is_edge else 'cloud'}. Use --backend torch, or another --role"
+        )
 
 
 def check(findings: Findings) -> None:
     choose(findings)
     # On a device stack that is broken, a backend would only fail less clearly.
     if not findings.problems:
-        find(findings.spec.backend).check(findings)
+        of(findings.spec).check(findings)
