@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from executor import startup
+from executor.adapters import Adapters
 from executor.cluster.roster import Roster
 from executor.commands import Commands
 from executor.group import Group
@@ -32,6 +33,7 @@ class Master(Node):
     _keeper: Keeper
     _supervisor: Supervisor
     commands: Commands
+    adapters: Adapters
     sides: Sides  # once it has loaded
 
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
@@ -56,6 +58,7 @@ class Master(Node):
         self._supervisor = self.supervisor_type(
             plan, self.lifecycle, self._meshes, self.roster, spawn, self._pause_after
         )
+        self.adapters = self._supervisor.adapters
         self.commands = Commands(self._supervisor, self.lifecycle, self.settings, spawn)
 
         self.roster.expect(plan)
@@ -64,6 +67,7 @@ class Master(Node):
         self.sides = Sides(plan, self.groups, info, self.roster, spawn)
         self.commands.clear_transfers = self.sides.clear
         self.loaded = plan.model, info
+        self.adapters.info = self.loaded[1]
         self._supervisor.announce()
         await asyncio.Future()
 

@@ -66,6 +66,8 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             tls_ca=settings.tls_ca or "",
         ),
         split=_split(settings),
+        max_loras=settings.max_loras,
+        max_lora_rank=settings.max_lora_rank,
         limits=pb.Limits(
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,

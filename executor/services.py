@@ -14,6 +14,7 @@ from executor.errors import ConfigError
 from executor.lane import CallError
 from executor.layerwise.cloud import LAYERWISE, LayerwiseService
 from executor.lifecycle import Lifecycle
+from executor.lora_service import LORA, LoraService
 from executor.model import read_tokenizer
 from executor.node import Node
 from executor.rpc import Context, abort, loaded, master_of, until_it_ends
@@ -22,6 +23,7 @@ from executor.transfer.services import KV_TRANSFER, add_transfer_services
 from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2_grpc import add_LayerwiseServicer_to_server
+from stepring.v1.lora_pb2_grpc import add_LoraServicer_to_server
 
 EXECUTOR, ADMIN, CLUSTER = (f"stepring.v1.{name}" for name in ("Executor", "Admin", "Cluster"))
 
@@ -140,7 +142,16 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(node), server)
     add_transfer_services(server, node)
     add_LayerwiseServicer_to_server(LayerwiseService(node), server)
+    add_LoraServicer_to_server(LoraService(node), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
-    names = [EXECUTOR, ADMIN, CLUSTER, KV_TRANSFER, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [
+        EXECUTOR,
+        ADMIN,
+        CLUSTER,
+        LORA,
+        KV_TRANSFER,
+        health.SERVICE_NAME,
+        reflection.SERVICE_NAME,
+    ]
     names.append(LAYERWISE)
     reflection.enable_server_reflection(names, server)

@@ -172,6 +172,14 @@ class Settings(BaseModel):
         256, description="most sequences in one step"
     )
 
+    max_loras: Annotated[Index, Field(le=256)] | None = Field(
+        None, description="LoRA adapters loaded at once; by default 4, or 0 on the vllm backend"
+    )
+    max_lora_rank: Annotated[Count, Field(le=512)] = Field(
+        64, description="the highest rank of a LoRA adapter"
+    )
+    lora_timeout: Seconds = Field(120, description="seconds for the ranks to read a LoRA adapter")
+
     step_timeout: Seconds = Field(300, description="seconds for a step, once its turn has come")
     fault_grace: Seconds = Field(
         10, description="seconds for a worker to come back after a fault, before it is replaced"
@@ -220,6 +228,8 @@ class Settings(BaseModel):
             yield from self._mooncake_problems()
         if not unknown & {"role", "cloud", "node_rank"}:
             yield from self._cloud_problems()
+        if self.max_loras and self.role in ("edge", "cloud"):
+            yield f"max_loras: --role {self.role} does not support LoRA"
         if self.kv_blocks and self.kv_gib:
             yield "kv_blocks and kv_gib both size the KV cache; set only one"
 

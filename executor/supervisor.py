@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from executor import rebuild
+from executor.adapters import Adapters
 from executor.cluster.roster import Roster
 from executor.diagnosis import diagnose
 from executor.errors import ConfigError, Fault
@@ -54,6 +55,7 @@ class Supervisor:
         pause: Callable[[CallError], None],
     ) -> None:
         self.meshes = meshes
+        self.adapters = Adapters(plan, meshes, spawn)
         self.incidents: deque[pb.Incident] = deque(maxlen=KEPT_INCIDENTS)
         self._plan = plan
         self._settings = plan.settings
@@ -115,6 +117,7 @@ class Supervisor:
             if not await rebuild.clear(mesh, self._settings.fault_grace):
                 await self._load(mesh)
                 await rebuild.allocate(mesh, self._settings, self._kv)
+            await self.adapters.restore(mesh)
         self._mark_sound([mesh])
 
     def announce(self) -> None:
@@ -205,6 +208,7 @@ class Supervisor:
                 raise error
         for mesh in meshes:
             mesh.is_sound = True
+            self.adapters.prune(mesh)
             record = self._records[mesh]
             record.steps_done, record.sound_at = sum(mesh.rounds.steps_done), time.monotonic()
             if incident := record.incident:

@@ -1,6 +1,7 @@
 """The asyncio client. It has the blocking client's methods, and belongs to one event loop."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -22,7 +23,7 @@ from stepring.ledger import (
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1 import transfer_pb2
+from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
 from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
@@ -88,6 +89,7 @@ class AsyncClient:
         self._executor = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
         self._admin = cast("AdminAsyncStub", AdminStub(self._channel))
         self._transfer = cast("KvTransferAsyncStub", KvTransferStub(self._channel))
+        self._lora = cast("lora_pb2_grpc.LoraAsyncStub", lora_pb2_grpc.LoraStub(self._channel))
         self._health: Any = HealthStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -182,6 +184,26 @@ class AsyncClient:
                     yield event
             finally:
                 call.cancel()
+
+    async def load_lora(
+        self, name: str, path: str | os.PathLike[str], timeout: float = STEP_TIMEOUT
+    ) -> lora_pb2.LoraResult:
+        """`path` is absolute, and on the daemon's nodes. A refusal is in the result's outcome."""
+        request = lora_pb2.LoadLoraRequest(name=name, path=os.fspath(path))
+        with self._calling():
+            return await self._lora.Load(request, timeout=timeout)
+
+    async def unload_lora(
+        self, name: str, force: bool = False, timeout: float = CALL_TIMEOUT
+    ) -> lora_pb2.LoraResult:
+        """`force` ends the sequences that use it."""
+        request = lora_pb2.UnloadLoraRequest(name=name, force=force)
+        with self._calling():
+            return await self._lora.Unload(request, timeout=timeout)
+
+    async def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
+        with self._calling():
+            return await self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
 
     async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         with self._calling():

@@ -1,5 +1,6 @@
 """The blocking client. Any thread may use it."""
 
+import os
 import queue
 import threading
 import time
@@ -23,7 +24,7 @@ from stepring.ledger import (
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1 import transfer_pb2
+from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
 from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
@@ -93,6 +94,7 @@ class Client:
         self._executor = ExecutorStub(self._channel)
         self._admin = AdminStub(self._channel)
         self._transfer = KvTransferStub(self._channel)
+        self._lora = lora_pb2_grpc.LoraStub(self._channel)
         self._health: Any = HealthStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -185,6 +187,26 @@ class Client:
                 yield from call
             finally:
                 call.cancel()
+
+    def load_lora(
+        self, name: str, path: str | os.PathLike[str], timeout: float = STEP_TIMEOUT
+    ) -> lora_pb2.LoraResult:
+        """`path` is absolute, and on the daemon's nodes. A refusal is in the result's outcome."""
+        request = lora_pb2.LoadLoraRequest(name=name, path=os.fspath(path))
+        with translated(self.address):
+            return self._lora.Load(request, timeout=timeout)
+
+    def unload_lora(
+        self, name: str, force: bool = False, timeout: float = CALL_TIMEOUT
+    ) -> lora_pb2.LoraResult:
+        """`force` ends the sequences that use it."""
+        request = lora_pb2.UnloadLoraRequest(name=name, force=force)
+        with translated(self.address):
+            return self._lora.Unload(request, timeout=timeout)
+
+    def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
+        with translated(self.address):
+            return self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
 
     def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         """`service` is "readiness" or "liveness"."""

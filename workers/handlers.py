@@ -8,6 +8,7 @@ from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
 from workers import affinity, backends, device
 from workers.backends.base import Placement
 from workers.gate import Gate
+from workers.lora.shelf import Shelf
 from workers.rendezvous import Rendezvous
 from workers.runner import Runner
 from workers.swap import BlockMover
@@ -26,6 +27,7 @@ class Handlers:
         self._backend = backends.of(spec)(spec, placement)
         self._rendezvous = Rendezvous(spec, placement.rank)
         self._gate = Gate()
+        self._shelf = Shelf(self._backend)
         self._desk = Desk(self._backend)
         self._capacity: KvInfo | None = None  # once the weights are loaded
         self._mover: BlockMover | None = None
@@ -111,6 +113,9 @@ class Handlers:
         self._gate.open()
         return Reply(standing=self._standing())
 
+    def change_loras(self, call: Call) -> Reply:
+        return self._shelf.change(call.change_loras)
+
     # The control lane
 
     def hold(self, call: Call) -> Reply:
@@ -129,6 +134,15 @@ class Handlers:
 
     def fetch(self, call: Call) -> Reply | Future[Reply]:
         return self._desk.fetch(call.fetch) if call.fetch.group == self._group else Reply()
+
+    def stage_lora(self, call: Call) -> Future[Reply]:
+        return self._shelf.stage(call.stage_lora)
+
+    def unstage_lora(self, call: Call) -> Reply:
+        return self._shelf.unstage(call.unstage_lora)
+
+    def count_lora_users(self, call: Call) -> Reply:
+        return Reply(users=0 if self._rank_in_group else self._runner.users(call.count_lora_users))
 
     # The recovery lane
 

@@ -23,7 +23,7 @@ class Runner:
         self.lockstep = Lockstep(backend)
         self._backend = backend
         self._mover = mover
-        self.rules = Rules(backend.spec, kv)
+        self.rules = Rules(backend.spec, kv, backend.adapters)
         self._max_sequences = backend.spec.limits.max_live_sequences
         self._running: dict[int, Sequence] = {}
         # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
@@ -72,6 +72,11 @@ class Runner:
             return self._backend.forward(rows)
         self._backend.forward_dummy()
         return Sampled([])
+
+    def users(self, adapter: str) -> int:
+        """Any thread may ask, so it counts in a copy."""
+        used = (sequence.adapter for sequence in list(self._running.values()))
+        return sum(each is self._backend.adapters.get(adapter) for each in used if each)
 
     def _step(self, step: pb.Step, result: pb.StepResult) -> Passes[None]:
         self.rules.check_step(step)

@@ -1,12 +1,12 @@
 """The checks that a step passes before it touches KV. The proto's comments are their spec."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Ids
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
-from workers.sequence import Sequence
+from workers.sequence import Adapter, Sequence
 
 FLOAT_RANGES = {
     "temperature": (0, math.inf),
@@ -34,7 +34,8 @@ class Refusal(Exception):
 class Rules:
     """Each method raises a Refusal that names the field at fault."""
 
-    def __init__(self, spec: Spec, kv: pb.KvInfo) -> None:
+    def __init__(self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter]) -> None:
+        self._adapters = adapters
         self.leased: Collection[int] = ()  # a live view of the blocks that may not be written
         self._limits = spec.limits
         self._vocab_size = spec.vocab_size
@@ -110,9 +111,12 @@ class Rules:
             sampling=sampling,
             max_length=min(max_length, self._max_model_len),
             stop_ids=frozenset(sampling.stop_token_ids),
+            adapter=self._find_adapter(new.adapter),
         )
 
     def check_row(self, sequence: Sequence, count: int, blocks: list[int], iterations: int) -> None:
+        if sequence.adapter and sequence.adapter.weights is None:
+            raise Refusal("adapter", f"{sequence.adapter.name!r} was unloaded")
         pending = len(sequence.token_ids) - sequence.computed
         if not 0 < count <= pending:
             raise Refusal("token_counts", f"{count} is not from 1 to the {pending} left to compute")
@@ -133,6 +137,15 @@ class Rules:
             if block_id in self.leased:
                 why = f"block {block_id} is exported, and its lease has not ended"
                 raise Refusal(field, why, pb.CODE_FAILED_PRECONDITION)
+
+    def _find_adapter(self, wanted: pb.Adapter) -> Adapter | None:
+        if not (wanted.name or wanted.digest):
+            return None
+        if (adapter := self._adapters.get(wanted.name)) is None:
+            raise Refusal("adapter", f"{wanted.name!r:.220} is not loaded")
+        if wanted.digest not in ("", adapter.digest):
+            raise Refusal("adapter", f"{wanted.name!r} has other weights than that digest's")
+        return adapter
 
     def _check_covers(self, blocks: int, tokens: int) -> None:
         if blocks * self._block_size < tokens:

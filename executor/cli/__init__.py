@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": "generate text through a daemon, with the reference scheduler",
     "link": "add, remove or list a decode instance's links to prefill instances",
     "role": "show an instance's role, or change it once it is drained",
+    "lora": "load, unload or list a daemon's LoRA adapters",
     "recover": "pause, restart or resume a daemon's devices, with MindIE's recovery commands",
 }
 

@@ -39,6 +39,8 @@ def facts_of(plan: Plan) -> dict[str, str]:
         "dtype": spec.dtype,
         "kv_transport": settings.kv_transport,
         "block_size": spec.block_size or "the default",
+        "max_loras": spec.max_loras,
+        "max_lora_rank": spec.max_lora_rank,
         "max_model_len": spec.max_model_len,
         "max_step_tokens": spec.limits.max_step_tokens,
         "max_step_sequences": spec.limits.max_step_sequences,

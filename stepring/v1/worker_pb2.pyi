@@ -13,6 +13,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import stepring.v1.executor_pb2
 import stepring.v1.layerwise_pb2
+import stepring.v1.lora_pb2
 import stepring.v1.peer_pb2
 import sys
 import typing
@@ -40,10 +41,14 @@ class Call(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    CHANGE_LORAS_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
+    STAGE_LORA_FIELD_NUMBER: builtins.int
+    UNSTAGE_LORA_FIELD_NUMBER: builtins.int
+    COUNT_LORA_USERS_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
@@ -62,6 +67,9 @@ class Call(google.protobuf.message.Message):
     """On an edge, in place of run: a Call that has one, and the cloud's answer to a DP group's
     oldest pass. Both give progress.
     """
+    unstage_lora: builtins.str
+    """These two take an adapter's name. The first rank of each DP group gives users."""
+    count_lora_users: builtins.str
     @property
     def host_store(self) -> global___Store:
         """Opens a TCPStore on rank 0, for a mesh that spans nodes. Gives rendezvous."""
@@ -85,6 +93,8 @@ class Call(google.protobuf.message.Message):
         """Follows a halt: drops all sequences, restarts the device and closes the collectives."""
 
     @property
+    def change_loras(self) -> global___LoraChange: ...
+    @property
     def resume(self) -> global___Resume: ...
     @property
     def hold(self) -> global___Nothing:
@@ -97,6 +107,12 @@ class Call(google.protobuf.message.Message):
 
     @property
     def abandon(self) -> global___Abandon: ...
+    @property
+    def stage_lora(self) -> stepring.v1.lora_pb2.LoraAdapter:
+        """Reads an adapter and keeps it aside, in place of any other. With a digest, only if it still
+        has that one. Gives staged.
+        """
+
     @property
     def offer(self) -> global___Hosts:
         """-- The transfer lane.
@@ -147,10 +163,14 @@ class Call(google.protobuf.message.Message):
         run: global___Round | None = ...,
         probe: global___Nothing | None = ...,
         leave: global___Nothing | None = ...,
+        change_loras: global___LoraChange | None = ...,
         submit: builtins.bytes = ...,
         resume: global___Resume | None = ...,
         hold: global___Nothing | None = ...,
         abandon: global___Abandon | None = ...,
+        stage_lora: stepring.v1.lora_pb2.LoraAdapter | None = ...,
+        unstage_lora: builtins.str = ...,
+        count_lora_users: builtins.str = ...,
         offer: global___Hosts | None = ...,
         fetch: global___Fetch | None = ...,
         halt: global___Halt | None = ...,
@@ -160,9 +180,9 @@ class Call(google.protobuf.message.Message):
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "start", b"start", "submit", b"submit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "clear_transfers", b"clear_transfers", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "start", b"start", "submit", b"submit", "timeout", b"timeout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "submit", "resume", "hold", "abandon", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "submit", b"submit", "unstage_lora", b"unstage_lora"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "change_loras", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "count_lora_users", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 
@@ -178,6 +198,8 @@ class Reply(google.protobuf.message.Message):
     LAST_STARTED_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    STAGED_FIELD_NUMBER: builtins.int
+    USERS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
@@ -195,6 +217,7 @@ class Reply(google.protobuf.message.Message):
     last_started: builtins.int
     message: builtins.str
     """For people: what a recovery command did."""
+    users: builtins.int
     stepped: builtins.bool
     """The run was a step, and it has a result."""
     wait_ns: builtins.int
@@ -208,6 +231,8 @@ class Reply(google.protobuf.message.Message):
     def capacity(self) -> stepring.v1.executor_pb2.KvInfo: ...
     @property
     def report(self) -> stepring.v1.executor_pb2.RankReport: ...
+    @property
+    def staged(self) -> stepring.v1.lora_pb2.LoraResult: ...
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -229,6 +254,8 @@ class Reply(google.protobuf.message.Message):
         last_started: builtins.int = ...,
         report: stepring.v1.executor_pb2.RankReport | None = ...,
         message: builtins.str = ...,
+        staged: stepring.v1.lora_pb2.LoraResult | None = ...,
+        users: builtins.int = ...,
         progress: global___Progress | None = ...,
         source: stepring.v1.peer_pb2.Source | None = ...,
         fetched: global___Fetched | None = ...,
@@ -239,9 +266,9 @@ class Reply(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         standing: global___Standing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "standing", b"standing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "standing", b"standing", "stepped", b"stepped", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "progress", "source", "fetched"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "standing", b"standing", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "standing", b"standing", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched"] | None: ...
 
 global___Reply = Reply
 
@@ -507,6 +534,31 @@ class Abandon(google.protobuf.message.Message):
 global___Abandon = Abandon
 
 @typing.final
+class LoraChange(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEEP_FIELD_NUMBER: builtins.int
+    ADD_FIELD_NUMBER: builtins.int
+    @property
+    def keep(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[stepring.v1.executor_pb2.Adapter]:
+        """All others are dropped."""
+
+    @property
+    def add(self) -> stepring.v1.executor_pb2.Adapter:
+        """The staged one, unless the rank has it already."""
+
+    def __init__(
+        self,
+        *,
+        keep: collections.abc.Iterable[stepring.v1.executor_pb2.Adapter] | None = ...,
+        add: stepring.v1.executor_pb2.Adapter | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["add", b"add"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add", b"add", "keep", b"keep"]) -> None: ...
+
+global___LoraChange = LoraChange
+
+@typing.final
 class Halt(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -757,6 +809,8 @@ class Spec(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     BACKEND_OPTIONS_FIELD_NUMBER: builtins.int
     BIND_CPUS_FIELD_NUMBER: builtins.int
+    MAX_LORAS_FIELD_NUMBER: builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
@@ -795,6 +849,9 @@ class Spec(google.protobuf.message.Message):
     """A JSON object of options for the backend."""
     bind_cpus: builtins.bool
     """Pin each worker to cores near its device."""
+    max_loras: builtins.int
+    """Unset leaves the choice to the backend's check."""
+    max_lora_rank: builtins.int
     profile_dir: builtins.str
     """Where this node's traces go. Empty if profiling is off."""
     @property
@@ -845,14 +902,17 @@ class Spec(google.protobuf.message.Message):
         limits: stepring.v1.executor_pb2.Limits | None = ...,
         backend_options: builtins.str = ...,
         bind_cpus: builtins.bool = ...,
+        max_loras: builtins.int | None = ...,
+        max_lora_rank: builtins.int = ...,
         split: global___Split | None = ...,
         thinking: stepring.v1.executor_pb2.Thinking | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         profile_dir: builtins.str = ...,
         transfer: global___TransferSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "limits", b"limits", "max_loras", b"max_loras", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
 
 global___Spec = Spec
 

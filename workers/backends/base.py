@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.sequence import Row, Sampled
+from workers.sequence import Adapter, Row, Sampled
 
 if TYPE_CHECKING:
     import torch
+
+    from workers.lora.slots import Slots
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +36,14 @@ class Backend(ABC):
 
     # Whether `leave` and `rejoin` work. If not, mending the mesh takes a new process.
     can_rejoin = False
+    # From `load` on, if it takes LoRA adapters.
+    lora: "Slots[Any] | None" = None
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """`spec` is the one from `check`."""
         self.spec = spec
         self.placement = placement
+        self.adapters: dict[str, Adapter] = {}  # by name; only the Shelf changes it
 
     @classmethod
     @abstractmethod

@@ -16,6 +16,7 @@ from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.kv_cache import KvCache, KvShape
+from workers.backends.torch.lora import TorchSlots, choose_slots
 from workers.backends.torch.model import Model, Part, activation_bytes, weight_bytes
 from workers.backends.torch.pools import PoolAttention, PooledBatch
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
@@ -30,11 +31,13 @@ _DEFAULT_BLOCK_SIZE = 16
 
 class TorchBackend(Backend):
     can_rejoin = True
+    lora: TorchSlots
     _cache: KvCache  # from `allocate` on
 
     @classmethod
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
+        choose_slots(spec)
         if spec.backend_options not in ("", "{}"):
             problems.append(
                 f"the torch backend takes no options, and got {spec.backend_options}. "
@@ -73,6 +76,7 @@ class TorchBackend(Backend):
         self._dispatcher = Dispatcher(self.groups, self._device)
 
         budget = self._budget(config, shard)
+        self.lora, weights.lora.room = weights.lora, budget.spare
         budget.check_swap(memory.available_host_bytes())
         size = weight_bytes(config, weights, shard, part)
         blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
@@ -147,6 +151,7 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def forward(self, rows: list[Row]) -> Sampled:
         batch = self._make_batch(rows)
+        self.lora.begin_pass(rows, batch.own)
         hidden = self._model.embed(batch)
         self._model.run_layers(hidden, batch, self._cache)
         return self._conclude(rows, batch, hidden)

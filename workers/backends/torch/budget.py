@@ -30,6 +30,13 @@ class Budget:
             return max(0, int(self.fraction * share))
         return max(0, min(int(self.fraction * self.total), self.free - _RUNTIME_BYTES))
 
+    @property
+    def spare(self) -> int:
+        """What the fraction leaves. LoRA adapters may take it."""
+        if self.spec.device == "cpu":
+            return self.free // self.local_workers - self.spec.swap_bytes - self.allowed
+        return self.free - _RUNTIME_BYTES - self.allowed
+
     def check_swap(self, host_free: int) -> None:
         if self.local_workers * self.spec.swap_bytes > host_free:
             raise OutOfMemoryError(

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workers.backends.torch.config import read_json
+from workers.backends.torch.lora import TorchSlots
 from workers.errors import ConfigError
 
 _STORED_TYPES = ("F32", "BF16", "F16")
@@ -21,6 +22,7 @@ class Weights:
 
     def __init__(self, model_dir: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+        self.lora = TorchSlots(device)  # what adapters add to these weights
         self._model_dir = model_dir
         self._used = {"lm_head.weight"}  # a copy, if the embeddings are tied
         self._tensors: dict[str, tuple[Path, Any]] = {}  # the file, and a lazy slice of it
