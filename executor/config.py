@@ -9,7 +9,7 @@ from pathlib import Path
 from executor.draft import Draft, Entry, File, Source, flag_of, read_bytes
 from executor.errors import ConfigError
 from executor.mindie.translate import open_json, translate
-from executor.settings import Settings
+from executor.settings import VERBATIM, Settings
 from executor.topology import make_topology
 
 PREFIX = "STEPRING_"
@@ -87,6 +87,10 @@ def _offer(draft: Draft, entry: Entry) -> None:
     draft.problems.append(f"{entry.origin} is not a setting; {hint}")
 
 
+def _trimmed(key: str, value: object) -> object:
+    return value.strip() if isinstance(value, str) and key not in VERBATIM else value
+
+
 def _offer_environ(draft: Draft, environ: Mapping[str, str]) -> None:
     if table := environ.get("RANK_TABLE_FILE", "").strip():
         draft.offer(Entry("rank_table", table, "RANK_TABLE_FILE", Source.VARIABLE))
@@ -95,7 +99,7 @@ def _offer_environ(draft: Draft, environ: Mapping[str, str]) -> None:
         key = name.removeprefix(PREFIX).lower()
         injected = in_a_pod and SERVICE_LINK.fullmatch(name) and key not in Settings.model_fields
         if name.startswith(PREFIX) and value and name not in NOT_SETTINGS and not injected:
-            _offer(draft, Entry(key, value.strip(), name, Source.VARIABLE))
+            _offer(draft, Entry(key, _trimmed(key, value), name, Source.VARIABLE))
 
 
 def _offer_toml(draft: Draft, path: Path, data: bytes) -> None:
@@ -118,7 +122,7 @@ def _offer_toml(draft: Draft, path: Path, data: bytes) -> None:
             raise ConfigError(f"{path} has both {spellings[key]} and {name}; keep one")
         if key in Settings.model_fields:
             file.read.add(name)
-        value = value.strip() if isinstance(value, str) else value
+        value = _trimmed(key, value)
         _offer(draft, Entry(key, value, f"{name} in {path}", Source.FILE, (file, name)))
 
 

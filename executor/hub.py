@@ -8,7 +8,7 @@ from executor.child import run_module
 from executor.errors import ConfigError, Fault
 from executor.output import Output
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
 ALL_FILES = ("*.json", "*.safetensors", "*.jinja")
 
 

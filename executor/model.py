@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 
 from executor.errors import ConfigError
 from executor.topology import Shape
-from stepring.v1.executor_pb2 import Tokenizer
+from stepring.v1.executor_pb2 import Thinking, Tokenizer
 
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
@@ -79,6 +79,7 @@ class Model:
     eos_token_ids: tuple[int, ...]
     shape: Shape
     config: dict[str, Any]
+    thinking: Thinking | None = None
 
 
 def read_model(folder: Path, max_model_len: int | None) -> Model:

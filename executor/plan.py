@@ -43,6 +43,8 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         },
         nodes=len({topology.seats[rank].node for rank in mesh}),
         model_dir=str(model.folder),
+        thinking=model.thinking,
+        eos_token_ids=model.eos_token_ids,
         vocab_size=model.vocab_size,
         max_model_len=model.max_model_len,
         backend=settings.backend or "",
@@ -110,6 +112,7 @@ def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
         model=pb.ModelInfo(
             name=settings.model_name or settings.model,
             architecture=model.architecture,
+            thinking=model.thinking,
             dtype=spec.dtype,
             vocab_size=model.vocab_size,
             max_model_len=model.max_model_len,

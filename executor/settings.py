@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    StringConstraints,
     model_validator,
 )
 
@@ -22,6 +23,8 @@ from stepring.channel import DEFAULT_ADDRESS
 
 INT32_MAX = 2**31 - 1
 MAX_STEP_SEQUENCES = 2048
+# Settings in which the spaces and line breaks at the ends count.
+VERBATIM = ("early_stopping_text",)
 
 
 def split_commas(value: object) -> object:
@@ -58,6 +61,7 @@ Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(not_boolean)]
 Size = Annotated[Count, Field(le=MAX_SIZE)]
 Gibibytes = Annotated[float, Field(ge=0, le=2**20), BeforeValidator(not_boolean)]
 AddressText = Annotated[str, AfterValidator(_valid_address)]
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, max_length=1024)]
 DeviceIds = Annotated[tuple[Index, ...], Field(min_length=1), BeforeValidator(split_commas)]
 
 
@@ -180,6 +184,14 @@ class Settings(BaseModel):
     )
     lora_timeout: Seconds = Field(120, description="seconds for the ranks to read a LoRA adapter")
 
+    thinking_start: str | None = Field(
+        None, description="the token that starts thinking; by default <think>, if the model has it"
+    )
+    thinking_stop: str | None = Field(None, description="the token that stops thinking")
+    early_stopping_text: Verbatim | None = Field(
+        None, description="what is forced in when a thinking budget ends; by default one sentence"
+    )
+
     step_timeout: Seconds = Field(300, description="seconds for a step, once its turn has come")
     fault_grace: Seconds = Field(
         10, description="seconds for a worker to come back after a fault, before it is replaced"
@@ -254,6 +266,8 @@ class Settings(BaseModel):
             )
         if self.node_rank and self.master and not Address.parse(self.master).is_local:
             yield f"master: this node would obey anyone who answers at {self.master}; {remedy}"
+        if self.cloud and not Address.parse(self.cloud).is_local:
+            yield f"cloud: hidden states would go to anyone who answers at {self.cloud}; {remedy}"
         if self.kv_host and not Address(self.kv_host).is_local:
             yield f"kv_host: workers would serve KV to anyone at {self.kv_host}; {remedy}"
 
@@ -265,8 +279,6 @@ class Settings(BaseModel):
             )
         if not self.node_rank and (self.kv_host or self.address.host) in ("0.0.0.0", "::"):
             yield "kv_transport: Mooncake needs this node's address for its peers; set --kv-host"
-        if self.cloud and not Address.parse(self.cloud).is_local:
-            yield f"cloud: hidden states would go to anyone who answers at {self.cloud}; {remedy}"
 
     def _cloud_problems(self) -> Iterator[str]:
         if self.role == "edge" and not (self.cloud or self.node_rank):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from executor import hub
 from executor.errors import ConfigError, Fault
@@ -10,6 +11,7 @@ from executor.logs import log
 from executor.model import Model, fingerprint, read_model
 from executor.plan import Plan, make_spec
 from executor.settings import Settings
+from executor.thinking import find_thinking
 from executor.topology import Topology, make_topology
 from stepring.v1.worker_pb2 import Findings
 
@@ -19,7 +21,8 @@ Progress = Callable[[str], object]
 async def read_config(settings: Settings, progress: Progress = lambda _: None) -> Model:
     progress(f"reading the config of {settings.model}")
     folder = await hub.fetch(settings.model, hub.CONFIG_FILES, settings.load_timeout, progress)
-    return read_model(folder, settings.max_model_len)
+    model = read_model(folder, settings.max_model_len)
+    return replace(model, thinking=await asyncio.to_thread(find_thinking, settings, model))
 
 
 async def probe(settings: Settings, model: Model, topology: Topology) -> Findings:

@@ -29,6 +29,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Sampled:
     for start in range(0, len(sequences), rows):
         part, owners = logits[start : start + rows].float(), sequences[start : start + rows]
         tokens = _pick(part, owners)
+        _force(tokens, owners)
         sampled.logprobs |= _logprobs(part, tokens, owners)
         sampled.token_ids += tokens.tolist()
     return sampled
@@ -53,6 +54,18 @@ def _pick(logits: Tensor, sequences: list[Sequence]) -> Tensor:
         scores += gumbel_noise(drawing, scores.shape[1], scores.device)
         tokens.index_copy_(0, index, scores.argmax(dim=1))
     return tokens
+
+
+def _force(tokens: Tensor, sequences: list[Sequence]) -> None:
+    """Puts in the early-stopping text of those whose thinking budget is spent."""
+    forced = [
+        (row, token)
+        for row, s in enumerate(sequences)
+        if s.budget and (token := s.budget.forced_after(s.token_ids)) is not None
+    ]
+    if forced:
+        rows, values = (torch.tensor(x, device=tokens.device) for x in zip(*forced, strict=True))
+        tokens.index_copy_(0, rows, values)
 
 
 def penalized(logits: Tensor, sequences: list[Sequence]) -> Tensor:

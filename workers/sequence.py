@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepring.v1.executor_pb2 import Logprobs, Sampling
+from workers.thinking import Budget
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,7 @@ class Sequence:
     sampling: Sampling
     max_length: int  # it stops on reaching this many tokens
     stop_ids: frozenset[int] = frozenset()
+    budget: Budget | None = None  # for thinking
     adapter: Adapter | None = None
 
 

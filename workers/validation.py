@@ -7,6 +7,7 @@ from collections.abc import Sequence as Ids
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
 from workers.sequence import Adapter, Sequence
+from workers.thinking import Budget
 
 FLOAT_RANGES = {
     "temperature": (0, math.inf),
@@ -37,6 +38,7 @@ class Rules:
     def __init__(self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter]) -> None:
         self._adapters = adapters
         self.leased: Collection[int] = ()  # a live view of the blocks that may not be written
+        self._spec = spec
         self._limits = spec.limits
         self._vocab_size = spec.vocab_size
         self._max_model_len = spec.max_model_len
@@ -111,6 +113,7 @@ class Rules:
             sampling=sampling,
             max_length=min(max_length, self._max_model_len),
             stop_ids=frozenset(sampling.stop_token_ids),
+            budget=self._budget(new, prompt_length),
             adapter=self._find_adapter(new.adapter),
         )
 
@@ -146,6 +149,18 @@ class Rules:
         if wanted.digest not in ("", adapter.digest):
             raise Refusal("adapter", f"{wanted.name!r} has other weights than that digest's")
         return adapter
+
+    def _budget(self, new: pb.NewSequence, prompt_length: int) -> Budget | None:
+        if not new.sampling.HasField("thinking_budget"):
+            return None
+        if not self._spec.HasField("thinking"):
+            raise Refusal(
+                "sampling.thinking_budget",
+                "the model has no known thinking tokens; name them with the daemon's "
+                "--thinking-start and --thinking-stop",
+            )
+        spec, prompt = self._spec, new.token_ids[:prompt_length]
+        return Budget(new.sampling.thinking_budget, spec.thinking, spec.eos_token_ids, prompt)
 
     def _check_covers(self, blocks: int, tokens: int) -> None:
         if blocks * self._block_size < tokens:

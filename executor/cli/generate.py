@@ -50,6 +50,12 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         "--top-p", metavar="P", type=ranged(float, 0, 1), help="keep the likeliest that add up to P"
     )
     add("--seed", metavar="N", type=ranged(int, 0, 2**64 - 1), help="default: random for each")
+    add(
+        "--thinking-budget",
+        metavar="N",
+        type=ranged(int, 0, 2**32 - 1),
+        help="make a reasoning model answer after N tokens of thinking",
+    )
     add("--ignore-eos", action="store_true", help="go on past the end of the text")
     add(
         "--reconnect-timeout",
@@ -122,6 +128,7 @@ class Job:
             temperature=flags.temperature,
             top_k=flags.top_k,
             top_p=flags.top_p,
+            thinking_budget=flags.thinking_budget,
             seed=secrets.randbits(64) if flags.seed is None else flags.seed,
         )
         decode = self._codec.streaming_decoder() if self._codec and self._streaming else None

@@ -33,6 +33,8 @@ def facts_of(plan: Plan) -> dict[str, str]:
         **model_facts(plan),
         "nodes": settings.nodes,
         **plan.topology.sizes,
+        "thinking's start and stop": (spec.thinking.start_token_id, spec.thinking.stop_token_id),
+        "early_stopping_text": list(spec.thinking.early_stop_token_ids),
         "backend": spec.backend,
         "backend_options": json.dumps(settings.backend_options, sort_keys=True),
         "device": spec.device,

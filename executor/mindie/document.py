@@ -94,6 +94,16 @@ class Section:
             raise ConfigError(f"{self.origin(name)} must be an object, in braces")
         return Section(self.file, value or _Object([]), f"{self.prefix}{name}.")
 
+    def embedded(self, name: str) -> "Section":
+        """Like `section`, but a flat map holds the object as JSON text."""
+        if isinstance(text := self.raw(name), str):
+            try:
+                text = json.loads(text, object_pairs_hook=_Object)
+            except (ValueError, RecursionError) as error:
+                raise ConfigError(f"{self.origin(name)} is not valid JSON: {error}") from None
+            return Section(self.file, _Object([(name, text)]), self.prefix).section(name)
+        return self.section(name)
+
     def sections(self, name: str) -> list["Section"]:
         """At least one."""
         if not (items := self.raw(name)):

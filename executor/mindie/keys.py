@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from executor.draft import LAYOUT, Draft, Entry, Source
 from executor.errors import ConfigError
 from executor.mindie.document import COUNT, NUMBER, SWITCH, TEXT, Section
+from executor.mindie.thinking import offer_text
 from executor.settings import MAX_STEP_SEQUENCES
 
 SIZES = {"tp": "tp", "dp": "dp", "cp": "cp", "sp": "sp", "moe_ep": "ep", "moe_tp": "etp"}
@@ -56,6 +57,7 @@ def offer_all(draft: Draft, keys: Keys, environ: Mapping[str, str]) -> None:
     with draft.collecting("kv_gib"):
         _offer_memory(draft, *keys.kv_gib, environ)
     _offer_sizes(draft, keys.sizes)
+    offer_text(draft, keys.sizes)
     refuse_other_than(draft, *keys.instance_type, "Standard", "that type of instance")
 
 
