@@ -16,7 +16,13 @@ from executor.mesh import Mesh
 from executor.plan import Plan
 from executor.tasks import Spawn
 from stepring.v1 import lora_pb2 as pb
-from stepring.v1.executor_pb2 import CODE_INVALID_ARGUMENT, CODE_UNAVAILABLE, Adapter, Info
+from stepring.v1.executor_pb2 import (
+    CODE_DEADLINE_EXCEEDED,
+    CODE_INVALID_ARGUMENT,
+    CODE_UNAVAILABLE,
+    Adapter,
+    Info,
+)
 from stepring.v1.worker_pb2 import Call, LoraChange, Reply
 
 MAX_NAME = 200
@@ -176,7 +182,8 @@ class Adapters:
         found: dict[str, tuple[int, pb.LoraAdapter]] = {}
         for rank, each in sorted(outcomes.items()):
             if isinstance(each, CallError):
-                raise Refused(pb.LORA_OUTCOME_FAILED, f"the adapter was not read: {each}")
+                hint = "; raise --lora-timeout" if each.code == CODE_DEADLINE_EXCEEDED else ""
+                raise Refused(pb.LORA_OUTCOME_FAILED, f"the adapter was not read: {each}{hint}")
             node = self._seats[rank].node
             if each.staged.outcome != pb.LORA_OUTCOME_DONE:
                 where = f"on node {node}: " if self._settings.nodes > 1 else ""

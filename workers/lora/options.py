@@ -13,7 +13,7 @@ from stepring.v1.lora_pb2 import LORA_OUTCOME_DAMAGED, LORA_OUTCOME_UNSUPPORTED
 from workers.lora.errors import Unfit
 
 MAX_BYTES = 1 << 20
-PATTERN_SECONDS = 1.0
+PATTERN_SECONDS = 10.0  # of all the process's threads together
 
 # They say where the adapter came from or how it was trained, or refine a refused option.
 WITHOUT_EFFECT = {

@@ -27,7 +27,10 @@ class Shelf:
         self._staged: Adapter | None = None
         self._reader = ThreadPoolExecutor(1, "lora")
 
-    def stage(self, wanted: pb.LoraAdapter) -> Future[Reply]:
+    def stage(self, wanted: pb.LoraAdapter) -> Reply | Future[Reply]:
+        loaded = self._loaded.get(wanted.name)
+        if loaded and loaded.digest == wanted.digest:  # this rank has outlived a fault
+            return Reply(staged=pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, adapter=wanted))
         return self._reader.submit(lambda: Reply(staged=self._stage(wanted)))
 
     def unstage(self, name: str) -> Reply:
@@ -56,9 +59,6 @@ class Shelf:
         return self._backend.lora
 
     def _stage(self, wanted: pb.LoraAdapter) -> pb.LoraResult:
-        loaded = self._loaded.get(wanted.name)
-        if loaded and loaded.digest == wanted.digest:  # this rank has outlived a fault
-            return pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, adapter=wanted)
         self._staged = None
         spec, folder = self._backend.spec, Path(wanted.path)
         try:

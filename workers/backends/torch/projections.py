@@ -8,6 +8,7 @@ from torch import Tensor
 from workers.backends.torch.linear import Linear
 from workers.backends.torch.weights import Weights
 from workers.groups import Group
+from workers.lora.files import Shape
 
 
 class Span(NamedTuple):
@@ -30,6 +31,15 @@ class SplitOutputs(Linear):
             )
 
         super().__init__(joined("weight", inputs), joined("bias") if bias else None)
+        self._lora = weights.lora
+        self._columns: list[tuple[str, slice]] = []
+        end = 0
+        for name, span in outputs.items():
+            self._lora.register(name, Shape(span.size, inputs), span.own, range(inputs))
+            self._columns.append((name, slice(end, end := end + len(span.own))))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._lora.adapt(rows, super().__call__(rows), self._columns)
 
 
 class SplitInputs:
@@ -44,6 +54,8 @@ class SplitInputs:
             weights.read(f"{name}.bias", outputs) if bias and group.index == 0 else None,
         )
         self._group = group
+        self._lora, self._columns = weights.lora, [(name, slice(None))]
+        self._lora.register(name, Shape(outputs, inputs.size), *part)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._group.sum(self._linear(rows))
+        return self._group.sum(self._lora.adapt(rows, self._linear(rows), self._columns))

@@ -43,9 +43,12 @@ class VllmBackend(Backend):
         environment.join(self.spec, self.placement)
         # vLLM picks its platform as it is imported, from the environment set up above.
         from workers.backends.vllm.host import Host
+        from workers.backends.vllm.lora import VllmSlots
 
         with explained("load the model"):
             self._host = Host(self.spec, self.placement)
+            if self.spec.max_loras:
+                self.lora = VllmSlots(self._host.worker)
             return self._host.measure()
 
     def allocate(self, device_blocks: int) -> KvInfo:

@@ -131,7 +131,9 @@ class Host:
             self.worker.determine_available_memory()  # where vLLM compiles for the cpu
         hidden = model.get_hidden_size()
         inner = getattr(model.hf_text_config, "intermediate_size", None)
-        per_token = 8 * hidden + 3 * (inner if isinstance(inner, int) else 4 * hidden)
+        inner = inner if isinstance(inner, int) else 4 * hidden
+        # vLLM's LoRA kernels for the cpu copy an adapter's matrix for each token.
+        per_token = 8 * hidden + 3 * inner + options.lora_rank(spec) * max(hidden, inner)
         activations = (
             spec.limits.max_step_tokens * per_token
             + self._config.scheduler_config.max_num_seqs * spec.vocab_size

@@ -42,13 +42,20 @@ _REFUSED = {
         "structured_outputs_config reasoning_* additional_config.enable_reduce_sample "
         "additional_config.enable_async_exponential"
     ),
-    "steps cannot name a LoRA adapter": "*lora*",
+    "use --max-loras": "enable_lora max_loras max_cpu_loras",
+    "use --max-lora-rank": "max_lora_rank",
+    "stepring loads adapters itself, for the linear layers of a text model": (
+        "lora_dtype fully_sharded_loras default_mm_loras enable_*_lora*"
+    ),
     "workers take token ids and give token ids": (
         "runner convert pooler_config *tokenizer* enable_prompt_embeds enable_mm_embeds "
         "language_model_only limit_mm_per_prompt mm_* enable_return_routed_experts"
     ),
 }
 _COMPILE_OPTIONS = {"enforce_eager", "compilation_config", "optimization_level"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM's slots come in
+# Not the embedding, the head or the experts, whose slots would only take memory.
+_LORA_MODULES = [f"{m}_proj" for m in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")]
 
 
 def chosen(spec: Spec) -> dict[str, Any]:
@@ -87,6 +94,11 @@ def block_size(spec: Spec) -> int:
     return 128 if spec.device == "npu" else -(-spec.block_size // 16) * 16
 
 
+def lora_rank(spec: Spec) -> int:
+    """Of vLLM's slots, or 0 if there are none."""
+    return min(rank for rank in _LORA_RANKS if rank >= spec.max_lora_rank) if spec.max_loras else 0
+
+
 def engine_args(spec: Spec) -> dict[str, Any]:
     limits = spec.limits
     args = chosen(spec) | {
@@ -112,6 +124,12 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         "language_model_only": True,
     }
     args.setdefault("use_tqdm_on_load", False)
+    if spec.max_loras:
+        # The last slot stays empty. vLLM marks the base model's tokens with slot -1, and its plain
+        # torch kernels, which vllm-ascend also uses from rank 128 on, take that as an index.
+        args |= {"enable_lora": True, "max_loras": spec.max_loras + 1}
+        args["max_lora_rank"] = lora_rank(spec)
+        args.setdefault("lora_target_modules", _LORA_MODULES)
     if spec.device == "cpu":
         # Any value turns off vLLM's own sizing, which does not know of cgroups.
         args["kv_cache_memory_bytes"] = 1

@@ -73,7 +73,7 @@ class Steps:
                 pooling_params=None,
                 block_ids=(self._new_blocks(row),),
                 num_computed_tokens=sequence.computed,
-                lora_request=None,
+                lora_request=sequence.adapter.weights.request if sequence.adapter else None,
             )
         )
 
