@@ -25,6 +25,9 @@ from stepring.v1.layerwise_pb2 import Claim, CloudMessage, EdgeMessage, Pass, Te
 from stepring.v1.layerwise_pb2_grpc import LayerwiseStub
 from stepring.v1.worker_pb2 import Failure
 
+# A broken network gives another reason with every try, and each would be logged.
+SAY_EVERY_SECONDS = 2.0
+
 Uplink = Link[EdgeMessage, CloudMessage]
 
 
@@ -66,7 +69,7 @@ class EdgeSupervisor(Supervisor):
         # A recovery command has a caller who waits for its result.
         is_paused = self._lifecycle.state == pb.STATE_PAUSED
         timeout = self._settings.fault_grace if is_paused else self._settings.load_timeout
-        deadline = time.monotonic() + timeout
+        said_at, deadline = 0.0, time.monotonic() + timeout
         while True:
             try:
                 return await self._pair(mesh, own)
@@ -81,7 +84,8 @@ class EdgeSupervisor(Supervisor):
             if time.monotonic() > deadline:
                 message = f"waited {timeout:g} s for {self._cloud}: {why}"
                 raise CallError(pb.CODE_DEADLINE_EXCEEDED, message)
-            if not is_paused:
+            if not is_paused and time.monotonic() > said_at + SAY_EVERY_SECONDS:
+                said_at = time.monotonic()
                 say = partial(self._say, mesh) if self._promised else self._progress
                 say(f"waiting for {self._cloud}: {why}")
             await asyncio.sleep(REDIAL_SECONDS)

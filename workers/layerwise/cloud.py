@@ -9,7 +9,7 @@ from workers.backends.torch.split import SplitBackend
 from workers.handlers import SKIPPED, Handlers
 from workers.sequence import Row, Sequence
 from workers.swap import BlockMover
-from workers.validation import Refusal, Rules
+from workers.validation import Refusal
 
 
 class CloudHandlers(Handlers):
@@ -17,13 +17,11 @@ class CloudHandlers(Handlers):
     # From `allocate` on.
     _mover: BlockMover
     _kv: KvInfo
-    _rules: Rules
     _blank: list[int]  # stands for every row's tokens, which the cloud never has
 
     def allocate(self, call: Call) -> Reply:
         reply = super().allocate(call)
         self._kv = reply.capacity
-        self._rules = Rules(self._spec, self._kv)
         self._blank = [0] * (self._spec.max_model_len + 1)
         return reply
 
@@ -42,9 +40,9 @@ class CloudHandlers(Handlers):
 
     def _compute(self, forward: Pass) -> bytes:
         moves = Step(swap_out=forward.swap_out, swap_in=forward.swap_in, copy=forward.copy)
-        self._rules.check_step(moves)
+        self._runner.rules.check_step(moves)
         rows, tokens, hidden = self._make_rows(forward), sum(forward.lengths), forward.hidden
-        self._rules.check_limit("lengths", tokens, "max_step_tokens")
+        self._runner.rules.check_limit("lengths", tokens, "max_step_tokens")
         if len(hidden) != (needed := tokens * self._backend.token_bytes):
             raise Refusal("hidden", f"has {len(hidden)} bytes, and {tokens} tokens take {needed}")
 
@@ -56,7 +54,7 @@ class CloudHandlers(Handlers):
 
     def _make_rows(self, forward: Pass) -> list[Row]:
         count, kv, longest = len(forward.lengths), self._kv, self._spec.max_model_len
-        self._rules.check_limit("lengths", count, "max_step_sequences")
+        self._runner.rules.check_limit("lengths", count, "max_step_sequences")
         if len(forward.computed) != count:
             raise Refusal("computed", f"has {len(forward.computed)} entries for {count} lengths")
         if (highest := max(forward.block_ids, default=0)) >= kv.device_blocks:
