@@ -1,0 +1,67 @@
+"""What overlap gains a layerwise pair, when the network adds a round trip as long as one step.
+
+Two pairs differ only in --overlapping-steps. Each is measured with as many requests as one step
+takes, where overlap has to split them, and with twice as many, where it has two full batches.
+"""
+
+import random
+import statistics
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.race import through_daemon
+from stepring.v1 import executor_pb2 as pb
+from tests.checkpoints import smollm2
+from tests.daemon import prefill
+from tests.layerwise.pair import Pair, run_pair
+
+BATCH, TOKENS_IN, TOKENS_OUT, ROUNDS = 16, 8, 48, 3
+SETTINGS = {"device": "cpu", "dtype": "float32", "kv_blocks": 256, "max_step_sequences": BATCH}
+# The sides share this machine, and threads that spin for work would take each other's cores.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def measure(model: Path | None = None, rounds: int = ROUNDS) -> dict[str, float]:
+    """`step_ms`, and the median tokens/s as `serial_N` and `overlap_N` for N requests."""
+    choose = random.Random(0)
+    rates: dict[str, list[float]] = {}
+    with ExitStack() as stack:
+        pairs = {
+            name: stack.enter_context(
+                run_pair(
+                    model or smollm2(),
+                    edge={"overlapping_steps": steps},
+                    tapped=True,
+                    env=ONE_THREAD,
+                    **SETTINGS,
+                )
+            )
+            for name, steps in (("serial", 1), ("overlap", 2))
+        }
+        step = _step_seconds(pairs["serial"])
+        for requests in (BATCH, 2 * BATCH) * rounds:
+            prompts = [choose.choices(range(500), k=TOKENS_IN) for _ in range(requests)]
+            for name, pair in pairs.items():
+                pair.tap.delay = step
+                seconds, tokens = through_daemon(pair.edge.address)(prompts, TOKENS_OUT)
+                if tokens != requests * TOKENS_OUT:
+                    raise RuntimeError(f"{name} made {tokens} tokens, not {requests * TOKENS_OUT}")
+                rates.setdefault(f"{name}_{requests}", []).append(tokens / seconds)
+    return {"step_ms": step * 1000} | {key: statistics.median(each) for key, each in rates.items()}
+
+
+def _step_seconds(pair: Pair) -> float:
+    """Of a full batch's decode step through both sides, with no delay added."""
+    sequences = [
+        pb.NewSequence(id=id_, token_ids=range(TOKENS_IN), block_ids=range(4 * id_, 4 * id_ + 4))
+        for id_ in range(BATCH)
+    ]
+    with pair.edge.client.open() as stream:
+        stream.run(prefill(*sequences))
+        decode = pb.Step(sequence_ids=range(BATCH))
+        return statistics.median(stream.run(decode).run_ns for _ in range(TOKENS_OUT)) / 1e9
+
+
+if __name__ == "__main__":
+    print(measure(*map(Path, sys.argv[1:])))
