@@ -2,7 +2,7 @@
 
 from executor.draft import LAYOUT, Draft
 from executor.errors import ConfigError
-from executor.mindie import keys
+from executor.mindie import keys, roles
 from executor.mindie.document import COUNT, SWITCH, Section
 from executor.mindie.rank_table import TURN_OFF
 
@@ -10,11 +10,7 @@ from executor.mindie.rank_table import TURN_OFF
 def read(draft: Draft, root: Section) -> keys.Keys:
     """Offers what only this kind of file has, and says where the rest is."""
     server, backend = root.section("ServerConfig"), root.section("BackendConfig")
-    keys.refuse_if_on(draft, server, "layerwiseDisaggregated", keys.LAYERWISE)
-    keys.refuse_if_on(
-        draft, backend, "layerwiseDisaggregatedMultiNodesInferEnabled", keys.LAYERWISE
-    )
-    keys.refuse_other_than(draft, server, "inferMode", "standard", keys.DISAGGREGATED)
+    roles.offer_role(draft, server)
     keys.refuse_if_on(draft, server, "distDPServerEnabled", "a server for each DP group")
 
     deploy, schedule = backend.section("ModelDeployConfig"), backend.section("ScheduleConfig")
@@ -31,6 +27,7 @@ def read(draft: Draft, root: Section) -> keys.Keys:
     return keys.Keys(
         sizes=model,
         network=backend,
+        server=server,
         model=(model, "modelWeightPath"),
         model_name=(model, "modelName"),
         instance_type=(model, "modelInstanceType"),
@@ -59,6 +56,9 @@ def _offer_devices(draft: Draft, backend: Section, model: Section) -> None:
 
 def _check_nodes(draft: Draft, backend: Section) -> None:
     name = "multiNodesInferEnabled"
+    if draft.value("role") == "cloud" and not backend.get(name, SWITCH):
+        name = roles.SEVERAL_NODES
+        backend = backend if backend.has(name) else backend.section(roles.LAYERWISE)
     several, nodes = backend.get(name, SWITCH), draft.value("nodes")
     if several and "nodes" not in draft.entries and "rank_table" not in draft.spoiled:
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 from executor.draft import LAYOUT, Draft, Entry
 from executor.errors import ConfigError
-from executor.mindie import keys
+from executor.mindie import keys, roles
 from executor.mindie.document import COUNT, INDEX, INDICES, SWITCH, TEXT, TEXTS, Section
 
 REQUIRED = (
@@ -26,10 +26,7 @@ def read(draft: Draft, root: Section) -> keys.Keys:
             if not (name in root.content if name == "globalRankIds" else root.has(name)):
                 raise root.missing(name)
     keys.refuse_other_than(draft, root, "deploy_type", "INTER_PROCESS", "that way to run workers")
-    keys.refuse_if_on(draft, root, "layerwiseDisaggregated", keys.LAYERWISE)
-    keys.refuse_if_on(draft, root, "layerwiseDisaggregatedMultiNodesInferEnabled", keys.LAYERWISE)
-    keys.refuse_if_on(draft, root, "is_dmi_infer", keys.DISAGGREGATED)
-    keys.refuse_other_than(draft, root, "role", "standard", keys.DISAGGREGATED)
+    roles.offer_role(draft, root)
     keys.refuse_if_on(draft, root, "distributed_enable", "a server for each DP group")
 
     with draft.collecting(*LAYOUT):
@@ -45,6 +42,7 @@ def read(draft: Draft, root: Section) -> keys.Keys:
     return keys.Keys(
         sizes=root,
         network=root,
+        server=root,
         model=(root, "model_id"),
         model_name=(root, "model_name"),
         instance_type=(root, "model_instance_type"),
@@ -63,11 +61,13 @@ def local_address(root: Section) -> Entry | None:
 
 
 def _offer_nodes(draft: Draft, root: Section) -> None:
+    is_cloud = draft.value("role") == "cloud" and root.get(roles.LAYERWISE, SWITCH)
+    switch = roles.SEVERAL_NODES if is_cloud else "multiNodesInferEnabled"
+    several = root.get(switch, SWITCH)
     if not (world := root.require("globalWorldSize", INDEX)):
-        if root.get("multiNodesInferEnabled", SWITCH):
+        if several:
             raise ConfigError(
-                f"{root.origin('multiNodesInferEnabled')} is on, but globalWorldSize is 0, which "
-                "means one node"
+                f"{root.origin(switch)} is on, but globalWorldSize is 0, which means one node"
             )
         return
     here = root.require("world_size", COUNT)
@@ -81,15 +81,32 @@ def _offer_nodes(draft: Draft, root: Section) -> None:
     node = _node_of_ranks(root, here, world)
     draft.offer(root.entry("globalWorldSize", "nodes", nodes))
     draft.offer(root.entry("globalRankIds", "node_rank", node))
-    if root.get("isMaster", SWITCH) not in (None, node == 0):
+    # In a cloud's map, isMaster and masterIP speak of the edge.
+    name = "layerwiseDisaggregatedMultiNodesMaster" if is_cloud else "isMaster"
+    if root.get(name, SWITCH) not in (None, node == 0):
         raise ConfigError(
-            f"{root.origin('isMaster')} is {root.raw('isMaster')!r}, but the master is the node "
-            f"with rank 0, and globalRankIds starts at {node * here}"
+            f"{root.origin(name)} is {root.raw(name)!r}, but the master is the node with rank 0, "
+            f"and globalRankIds starts at {node * here}"
         )
+    find_hosts = _cloud_hosts if is_cloud else _hosts
+    draft.hosts = find_hosts(draft, root, node, nodes)
+    draft.notes.append(
+        f"{root.file.path} is node {node}'s; the other nodes take their devices from their own maps"
+    )
+
+
+def _cloud_hosts(draft: Draft, root: Section, node: int, nodes: int) -> dict[int, str]:
+    name, hosts = roles.cloud_hosts(root)
+    if len(hosts) != nodes and (hosts or not draft.beats_files("master" if node else "listen")):
+        raise ConfigError(f"{root.origin(name)} has {len(hosts)}, but the cloud has {nodes} nodes")
+    return dict(enumerate(hosts))
+
+
+def _hosts(draft: Draft, root: Section, node: int, nodes: int) -> dict[int, str]:
     if (slaves := root.get("slaveIPs", TEXTS)) and len(slaves) != nodes - 1:
         raise ConfigError(
-            f"{root.origin('slaveIPs')} has {len(slaves)}, but globalWorldSize {world} and "
-            f"world_size {here} make {nodes} nodes, the master among them"
+            f"{root.origin('slaveIPs')} has {len(slaves)}, but globalWorldSize and world_size "
+            f"make {nodes} nodes, the master among them"
         )
     master, local = root.get("masterIP", TEXT), root.get("localIP", TEXT)
     if master and local and node == 0 and master != local:
@@ -99,10 +116,7 @@ def _offer_nodes(draft: Draft, root: Section) -> None:
     if not (master or (node == 0 and local) or draft.beats_files("master" if node else "listen")):
         raise root.missing("masterIP")
     # slaveIPs is in the order of the rank table's text, which need not be that of the ranks.
-    draft.hosts = {at: host for at, host in ((0, master), (node, local)) if host}
-    draft.notes.append(
-        f"{root.file.path} is node {node}'s; the other nodes take their devices from their own maps"
-    )
+    return {at: host for at, host in ((0, master), (node, local)) if host}
 
 
 def _node_of_ranks(root: Section, here: int, world: int) -> int:

@@ -13,8 +13,6 @@ SIZES = {"tp": "tp", "dp": "dp", "cp": "cp", "sp": "sp", "moe_ep": "ep", "moe_tp
 UNSET = -1
 BLOCK_SIZE = 128
 MEMORY_FRACTION = 0.8
-LAYERWISE = "layerwise (edge and cloud) inference"
-DISAGGREGATED = "prefill/decode disaggregation"
 
 Key = tuple[Section, str]
 
@@ -25,6 +23,7 @@ class Keys:
 
     sizes: Section
     network: Section
+    server: Section
     model: Key
     model_name: Key
     instance_type: Key

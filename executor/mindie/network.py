@@ -55,7 +55,7 @@ def _port(draft: Draft, section: Section | None) -> int:
 
 def _refuse_open_port(draft: Draft, switch: str) -> None:
     """In MindIE the switch opens a port for nodes only. Ours also takes steps and commands."""
-    used = ["listen", "master"] if draft.value("node_rank") else ["listen"]
+    used = ["listen", "master"] if draft.value("node_rank") else ["listen", "cloud"]
     exposed = [text for text in map(draft.value, used) if text and not Address.parse(text).is_local]
     if exposed and not any(key in draft.entries for key in TLS):
         raise ConfigError(

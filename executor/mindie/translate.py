@@ -5,7 +5,7 @@ from pathlib import Path
 
 from executor.draft import LAYOUT, Draft
 from executor.errors import ConfigError
-from executor.mindie import config_json, flat_map, keys, network, rank_table, sizes
+from executor.mindie import config_json, flat_map, keys, network, rank_table, roles, sizes
 from executor.mindie.document import Section, parse
 
 CONFIG_JSON = "MindIE's config.json"
@@ -37,11 +37,12 @@ def translate(draft: Draft, root: Section | None, environ: Mapping[str, str]) ->
     if root:
         found = (flat_map if flat else config_json).read(draft, root)
         keys.offer_all(draft, found, environ)
+        roles.offer_timeouts(draft, found.sizes)
         section = found.network
     elif not table:
         return
 
-    if (draft.value("nodes") or 1) > 1 and "nodes" not in draft.spoiled:
+    if has_peers := (draft.value("nodes") or 1) > 1 and "nodes" not in draft.spoiled:
         with draft.collecting("listen", "master"):
             if table:
                 local = flat_map.local_address(root) if root and flat else None
@@ -49,9 +50,12 @@ def translate(draft: Draft, root: Section | None, environ: Mapping[str, str]) ->
                 network.offer_addresses(draft, section, str(table.path))
             elif root and draft.hosts:
                 network.offer_addresses(draft, section, str(root.file.path))
-        if section:
-            with draft.collecting(*network.TLS):
-                network.offer_tls(draft, section, environ)
+    if root and roles.is_layerwise(draft):
+        roles.offer_pair(draft, found.server, found.network, found.sizes)
+        has_peers = True
+    if section and has_peers:
+        with draft.collecting(*network.TLS):
+            network.offer_tls(draft, section, environ)
     with draft.collecting(*LAYOUT):
         sizes.fit(draft, table)
     if root:

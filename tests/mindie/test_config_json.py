@@ -97,8 +97,8 @@ def test_either_key_is_enough_for_the_devices(files):
         ({"tp": 2.5}, "tp in {}: "),
         ({"moe_ep": 3, "moe_tp": 2}, "ep is moe_ep in {}; etp is moe_tp in {}"),
         ({"pp": 2}, "pp in {} turns on pipeline parallelism"),
-        ({"layerwiseDisaggregated": True}, "layerwiseDisaggregated in {} turns on layerwise"),
-        ({"inferMode": "dmi"}, "inferMode in {} is 'dmi', but stepring lacks prefill/decode"),
+        ({"layerwiseDisaggregated": True}, "{} needs a value for ServerConfig.layerwiseDisagg"),
+        ({"inferMode": "pd"}, "inferMode in {} is 'pd', not 'standard' or 'dmi'"),
         ({"multiNodesInferEnabled": True}, "multiNodesInferEnabled in {} is true, but nothing"),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_problem_names_the_key_and_the_file(files, keys, text):
 
 
 def test_all_problems_come_at_once(files):
-    file = files.config(worldSize=3, maxSeqLen="long", inferMode="dmi", cacheBlockSize=0)
+    file = files.config(worldSize=3, maxSeqLen="long", inferMode="pd", cacheBlockSize=0)
     names = {problem.split()[0] for problem in refusal(file).splitlines()}
     assert names == {"worldSize", "maxSeqLen", "inferMode", "cacheBlockSize"}
 

@@ -86,9 +86,8 @@ def test_required_keys(files, key):
         (ONE_NODE | {"multiNodesInferEnabled": "1"}, "multiNodesInferEnabled in {} is on, but"),
         ({"multiNodesInferPort": "70000"}, "multiNodesInferPort in {}: "),
         ({"dp": "1"}, "the 6 devices of npu_device_ids in {} on 3 nodes, as it would with dp 3"),
-        ({"layerwiseDisaggregated": "true"}, "layerwiseDisaggregated in {} turns on layerwise"),
-        ({"is_dmi_infer": "1"}, "is_dmi_infer in {} turns on prefill/decode"),
-        ({"role": "prefill"}, "role in {} is 'prefill'"),
+        ({"layerwiseDisaggregated": "true"}, "{} needs a value for layerwiseDisaggregatedRoleType"),
+        ({"role": "both"}, "role in {} is 'both'"),
     ],
 )
 def test_a_problem_names_the_key_and_the_file(files, keys, text):
