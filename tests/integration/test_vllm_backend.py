@@ -239,8 +239,8 @@ def test_check_names_an_option_that_it_refuses(model, options, expected):
 
 
 def test_no_option_is_silently_overridden(model):
-    defaults = {"enforce_eager", "use_tqdm_on_load"}
-    for name in engine_args(check(model).spec).keys() - defaults:
+    defaults = {"enforce_eager", "use_tqdm_on_load", "lora_target_modules"}
+    for name in engine_args(check(model, max_loras=1).spec).keys() - defaults:
         assert f"cannot set {name!r}" in check(model, {name: 1}).problems[0]
     allowed = dict.fromkeys([*defaults, "quantization", "compilation_config", "kv_cache_dtype"])
     assert not check(model, allowed | {"additional_config": {"enable_kv_nz": True}}).problems
