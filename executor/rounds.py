@@ -6,12 +6,14 @@ group, every request goes out at once.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from executor.lane import CallError, Lane, Outcomes
+from executor.metrics.tally import RankTimes
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1.worker_pb2 import Call, Locks, Reply, Round
 
@@ -41,6 +43,9 @@ class Rounds:
     ) -> None:
         """`leaders` has the first rank of each group, which answers for it."""
         self.steps_done = [0] * len(leaders)
+        self.computed_tokens = [0] * len(leaders)
+        self.sampled_tokens = [0] * len(leaders)
+        self.times: defaultdict[int, RankTimes] = defaultdict(RankTimes)
         self.in_flight = [0] * len(leaders)  # queued here, or sent
         self._lane = lane
         self._leaders = leaders
@@ -49,6 +54,7 @@ class Rounds:
         # Each stream's window bounds its queue.
         self._queues: dict[int, deque[_Request]] = {}
         self._running: set[_Request] = set()
+        self._is_held = False
 
     def submit(
         self, group: int, epoch: int, body: bytes, passes: int, locks: Locks | None = None
@@ -64,8 +70,22 @@ class Rounds:
             self.in_flight[group] -= 1
             request.fail(error)
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Sends nothing meanwhile, and a request that is not sent has no deadline running."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self._send_what_is_due()
+
     def _send_what_is_due(self) -> None:
-        while self._queues and (due := self._due()):
+        while self._queues and not self._is_held and (due := self._due()):
             call, size, taken = Call(run=Round()), 0, []
             for request in due:
                 if (size := size + len(request.body)) > MAX_MESSAGE_BYTES:
@@ -103,7 +123,18 @@ class Rounds:
                 request.fail(reply)
             elif not request.answer.done():
                 self.steps_done[request.group] += reply.stepped
+                self.computed_tokens[request.group] += reply.computed_tokens
+                self.sampled_tokens[request.group] += reply.sampled_tokens
                 request.answer.set_result(reply)
         if isinstance(result, CallError):
             self._on_error(result, call)
         self._send_what_is_due()
+        if not isinstance(result, CallError):
+            self._note_times(result)
+
+    def _note_times(self, outcomes: Outcomes) -> None:
+        for rank, reply in outcomes.items():
+            if isinstance(reply, Reply) and reply.run_ns:
+                times = self.times[rank]
+                times.steps.observe(reply.run_ns / 1e9)
+                times.waits.observe(reply.wait_ns / 1e9)

@@ -1,46 +1,130 @@
 import argparse
+import io
 import json
+import shutil
+import sys
 import textwrap
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from executor.cli.table import print_pairs, print_table
-from executor.cli.target import add_target, connect
+from executor.cli.target import add_target, connect, ranged
+from stepring import Client, StepringError
+
+Fields = dict[str, Any]
+
+HOME_AND_CLEAR = "\x1b[H\x1b[J"
+# What `--watch` shows in the place of each count: its name, and the format of its rise per second.
+RATES = {
+    "steps": ("steps/s", "{:.1f}"),
+    "computed_tokens": ("computed/s", "{:.0f}"),
+    "sampled_tokens": ("sampled/s", "{:.0f}"),
+    "busy_seconds": ("busy", "{:.0%}"),
+}
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add_target(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--watch",
+        metavar="S",
+        nargs="?",
+        const=1.0,
+        type=ranged(float, 0.05, 3600),
+        help="show it again every S seconds (default 1), with rates; with --json, a line each time",
+    )
     flags = parser.parse_args(arguments)
     with connect(flags) as client:
-        status = _as_dict(client.status())
+        if flags.watch:
+            _watch(client, flags.watch, flags.json)
+        status = as_dict(client.status())
     if flags.json:
         print(json.dumps(status, indent=2))
-        return 0
+    else:
+        _print(status, with_stacks=True)
+    return 0
 
+
+def _watch(client: Client, seconds: float, as_json: bool) -> NoReturn:
+    """Outlasts the daemon, so that its restart can be watched too."""
+    before = None
+    while True:
+        with redirect_stdout(io.StringIO()) as frame:
+            try:
+                status = as_dict(client.status())
+            except StepringError as error:
+                before, gone = None, {"state": "unreachable", "detail": str(error)}
+                print(json.dumps(gone) if as_json else f"state  unreachable: {error}")
+            else:
+                if as_json:
+                    print(json.dumps(status))
+                else:
+                    _print(with_rates(status, before), with_stacks=False)
+                before = status
+        print(frame.getvalue() if as_json else _framed(frame.getvalue()), end="", flush=True)
+        time.sleep(seconds)
+
+
+def _framed(text: str) -> str:
+    if not sys.stdout.isatty():
+        return f"{text}\n"
+    # Text that scrolled would push the state off the top.
+    width, height = shutil.get_terminal_size()
+    lines = [line[:width] for line in text.splitlines()]
+    if len(lines) >= height:
+        lines[height - 2 :] = [f"and {len(lines) - height + 2} more lines"]
+    return HOME_AND_CLEAR + "\n".join(lines) + "\n"
+
+
+def with_rates(now: Fields, before: Fields | None) -> Fields:
+    """Without an earlier status of the same daemon, the rates are "-"."""
+    if not (before and before["pid"] == now["pid"]):
+        before = now
+    seconds = now["uptime_seconds"] - before["uptime_seconds"]
+
+    def rates(row: Fields, old: Fields | None) -> Fields:
+        shown = {}
+        for key, value in row.items():
+            if key in RATES:
+                name, form = RATES[key]
+                shown[name] = form.format((value - old[key]) / seconds) if old else "-"
+            else:
+                shown[key] = value
+        return shown
+
+    tables = {}
+    for table, key in (("groups", "dp_group"), ("workers", "rank")):
+        earlier = {row[key]: row for row in before[table] if seconds > 0}
+        tables[table] = [rates(row, earlier.get(row[key])) for row in now[table]]
+    return now | tables
+
+
+def _print(status: Fields, with_stacks: bool) -> None:
     pairs = {
         "state": ": ".join(filter(None, (status["state"], status["detail"]))),
         "daemon": f"stepring {status['version']}, pid {status['pid']}",
-        "uptime": timedelta(seconds=int(status["uptime_seconds"])),
+        "uptime": str(timedelta(seconds=int(status["uptime_seconds"]))),
     }
-    if info := status["info"]:
-        pairs["model"] = "{name} ({architecture}, up to {max_model_len} tokens)".format(
-            **info["model"]
-        )
-        pairs["backend"] = f"{info['backend']} on {info['device']}, {info['model']['dtype']}"
-        sizes = {"dp": info["dp_groups"]} | (info["parallel"] or {})
-        if layout := ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1):
-            pairs["layout"] = layout
-        pairs["kv"] = (
-            "{device_blocks} blocks of {block_size} tokens, {host_blocks} for swap".format(
-                **info["kv"]
-            )
+    pairs |= _describe(status["info"]) if status["info"] else {}
+    if (pulls := status["kv_transfer"]) and (status["links"] or any(pulls.values())):
+        mebibytes = pulls["bytes"] / 2**20
+        pairs["pulls"] = "{pulls_ok} ok, {pulls_failed} failed, {:.1f} MiB".format(
+            mebibytes, **pulls
         )
     print_pairs(pairs)
+    print_table(
+        [
+            link | {"error": link["error"]["message"] if link["error"] else ""}
+            for link in status["links"]
+        ]
+    )
     print_table(
         [
             group | {"epoch": group["epoch"]["number"], "scheduler": group["scheduler"] or "-"}
@@ -51,11 +135,26 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         print_table(status["nodes"])
     print_table(status["workers"])
     for incident in status["incidents"]:
-        _print_incident(incident, with_stacks=incident is status["incidents"][-1])
-    return 0
+        _print_incident(incident, with_stacks and incident is status["incidents"][-1])
 
 
-def _print_incident(incident: dict[str, Any], with_stacks: bool) -> None:
+def _describe(info: Fields) -> dict[str, str]:
+    pairs = {
+        "model": "{name} ({architecture}, up to {max_model_len} tokens)".format(**info["model"]),
+        "backend": f"{info['backend']} on {info['device']}, {info['model']['dtype']}",
+    }
+    if info["role"] != "standard":
+        pairs["role"] = info["role"]
+    sizes = {"dp": info["dp_groups"]} | (info["parallel"] or {})
+    if layout := ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1):
+        pairs["layout"] = layout
+    if info["adapters"]:
+        pairs["adapters"] = ", ".join(adapter["name"] for adapter in info["adapters"])
+    kv = "{device_blocks} blocks of {block_size} tokens, {host_blocks} for swap"
+    return pairs | {"kv": kv.format(**info["kv"])}
+
+
+def _print_incident(incident: Fields, with_stacks: bool) -> None:
     when, seconds = datetime.fromtimestamp(incident["time"]), incident["recovery_seconds"]
     outcome = "not yet mended" if seconds is None else f"mended in {seconds:.1f} s"
     print(f"\nfault at {when:%F %T}, {outcome}: {incident['cause']}")
@@ -65,8 +164,8 @@ def _print_incident(incident: dict[str, Any], with_stacks: bool) -> None:
             print(textwrap.indent(report["stack"].rstrip(), "    "))
 
 
-def _as_dict(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, this has counts as numbers and states as plain words."""
+def as_dict(message: Message) -> Fields:
+    """Unlike protobuf's own JSON, this has counts as numbers and enums as plain words."""
     return {
         field.name: None
         if field.has_presence and not message.HasField(field.name)
@@ -77,11 +176,17 @@ def _as_dict(message: Message) -> dict[str, Any]:
 
 def _as_plain(field: Any, value: Any) -> object:
     if isinstance(value, Message):
-        return _as_dict(value)
+        return as_dict(value)
+    if isinstance(value, Mapping):
+        entry = field.message_type.fields_by_name["value"]
+        return {str(key): _as_plain(entry, value[key]) for key in sorted(value)}
+    if isinstance(value, bytes):
+        return value.hex()
     if not isinstance(value, int | float | str):
         return [_as_plain(field, each) for each in value]
-    if field.enum_type:
-        known = field.enum_type.values_by_number.get(value)
-        return known.name.rpartition("STATE_")[2].lower() if known else str(value)
+    if enum := field.enum_type:
+        known = enum.values_by_number.get(value)
+        prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+        return known.name.removeprefix(prefix).lower() if known else str(value)
     # An id, and too wide for most JSON readers' numbers.
     return f"{value:016x}" if field.type == FieldDescriptor.TYPE_FIXED64 else value

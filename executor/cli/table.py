@@ -25,7 +25,7 @@ def print_wrapped(words: Iterable[str], indent: int = 0) -> None:
 
 
 def _print_aligned(rows: Iterable[Iterable[object]]) -> None:
-    cells = [list(map(str, row)) for row in rows]
+    cells = [[f"{x:.1f}" if isinstance(x, float) else str(x) for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

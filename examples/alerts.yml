@@ -1,0 +1,78 @@
+# Prometheus alert rules for stepring. They expect its targets in a job named "stepring".
+groups:
+  - name: stepring
+    rules:
+      - alert: StepringDown
+        expr: up{job="stepring"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          description: The daemon has exited or cannot be reached. Read the end of its log.
+
+      - alert: StepringNotServing
+        expr: sum without (state) (stepring_state{state=~"recovering|paused|failed"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has been recovering or paused for 5 minutes"
+          description: "`stepring status` says what it is waiting for."
+
+      - alert: StepringSlowStart
+        expr: stepring_state{state="starting"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has been starting for 30 minutes"
+          description: "`stepring status` names the stage, and the node or rank that is late."
+
+      - alert: StepringStalled
+        expr: stepring_requests_in_flight > 0 and increase(stepring_steps_total[2m]) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "DP group {{ $labels.dp_group }} of {{ $labels.instance }} has work but ends no step"
+          description: A rank is stuck, or a trace is being written. The step timeout ends a stuck step.
+
+      - alert: StepringFrequentFaults
+        expr: increase(stepring_faults_total[30m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "DP group {{ $labels.dp_group }} of {{ $labels.instance }} had 3 or more faults in 30 minutes"
+          description: Each one makes its requests recompute. `stepring status` lists the causes.
+
+      - alert: StepringWorkerKeepsDying
+        expr: increase(stepring_worker_restarts_total[1h]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} was replaced 3 or more times in an hour"
+          description: If only this rank dies, suspect its device.
+
+      - alert: StepringSlowRecovery
+        expr: >
+          increase(stepring_recovery_duration_seconds_sum[30m])
+          / increase(stepring_recovery_duration_seconds_count[30m]) > 120
+        labels: {severity: warning}
+        annotations:
+          summary: "DP group {{ $labels.dp_group }} of {{ $labels.instance }} takes {{ $value | humanizeDuration }} to recover"
+          description: A replacement loads the weights again. Keep them on a local disk.
+
+      - alert: StepringDeviceStarved
+        expr: >
+          histogram_quantile(0.5, rate(stepring_step_wait_seconds_bucket[10m])) > 0.005
+          and rate(stepring_step_wait_seconds_count[10m]) > 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} waits {{ $value | humanizeDuration }} before most steps"
+          description: The scheduler should keep two or more steps in flight.
+
+      - alert: StepringKvPullsFail
+        expr: >
+          sum without (outcome) (rate(stepring_kv_pulls_total{outcome="failed"}[10m]))
+          / sum without (outcome) (rate(stepring_kv_pulls_total[10m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of KV pulls fail on {{ $labels.instance }}"
+          description: Those prompts are computed twice. `stepring status` shows the links.

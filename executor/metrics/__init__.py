@@ -1,0 +1,1 @@
+"""Prometheus metrics: what the step path counts, what a scrape reads, and the listener."""

@@ -1,0 +1,187 @@
+"""Reads a node's metrics, without asking any worker. Their names are public: never change one."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import Metric, ProcessCollector
+from prometheus_client.utils import floatToGoString
+
+from executor.master import Master
+from executor.metrics.tally import Histogram
+from executor.node import Node
+from stepring.v1 import executor_pb2 as pb
+
+Labels = Mapping[str, object]
+
+_PROCESS = ProcessCollector(registry=None)
+
+
+def collect(node: Node) -> list[Metric]:
+    """The master has every rank's, so a slave gives only its own state."""
+    status = node.status()
+    metrics = [*_PROCESS.collect(), *_of_daemon(status)]
+    if isinstance(node, Master):
+        metrics += [*_of_groups(status), *_of_ranks(node, status), *_of_faults(node)]
+        if status.HasField("info"):
+            metrics += [*_of_model(status.info), *_of_transfers(status)]
+    return metrics
+
+
+def _of_daemon(status: pb.Status) -> Iterator[Metric]:
+    yield _gauge("build_info", "The daemon's version.", [({"version": status.version}, 1)])
+    yield _gauge(
+        "state",
+        "1 for the state that the daemon is in.",
+        (({"state": _word(n, "STATE_")}, status.state == v) for n, v in pb.State.items() if v),
+    )
+
+
+def _of_model(info: pb.Info) -> Iterator[Metric]:
+    labels = {
+        "model": info.model.name,
+        "backend": info.backend,
+        "device": info.device,
+        "dtype": info.model.dtype,
+        "role": _word(pb.Role.Name(info.role), "ROLE_"),
+    }
+    yield _gauge("model_info", "What the daemon runs.", [(labels, 1)])
+    tiers = [({"tier": "device"}, info.kv.device_blocks), ({"tier": "host"}, info.kv.host_blocks)]
+    yield _gauge("kv_capacity_blocks", "KV blocks of each DP group.", tiers)
+    yield _gauge(
+        "kv_capacity_tokens",
+        "Tokens that fit in each DP group's KV blocks.",
+        ((tier, blocks * info.kv.block_size) for tier, blocks in tiers),
+    )
+    yield _gauge("lora_adapters", "LoRA adapters that are loaded.", [({}, len(info.adapters))])
+
+
+def _of_transfers(status: pb.Status) -> Iterator[Metric]:
+    totals, states = status.kv_transfer, Counter(link.state for link in status.links)
+    yield _counter(
+        "kv_pulls",
+        "Pulls of KV from prefill instances.",
+        [({"outcome": "ok"}, totals.pulls_ok), ({"outcome": "failed"}, totals.pulls_failed)],
+    )
+    yield _counter("kv_pulled_bytes", "Bytes of the pulls that succeeded.", [({}, totals.bytes)])
+    yield _gauge(
+        "kv_links",
+        "Links to prefill instances that are in this state.",
+        (({"state": _word(n, "LINK_STATE_")}, states[v]) for n, v in pb.LinkState.items() if v),
+    )
+
+
+def _of_groups(status: pb.Status) -> Iterator[Metric]:
+    groups = [({"dp_group": group.dp_group}, group) for group in status.groups]
+    yield _counter("steps", "Steps answered with a result.", ((k, g.steps) for k, g in groups))
+    yield _counter(
+        "computed_tokens",
+        "Tokens that went through the model, prompts included.",
+        ((k, g.computed_tokens) for k, g in groups),
+    )
+    yield _counter(
+        "sampled_tokens", "Tokens generated.", ((k, g.sampled_tokens) for k, g in groups)
+    )
+    yield _gauge(
+        "requests_in_flight",
+        "Steps and cleanups that are queued or running.",
+        ((k, g.requests_in_flight) for k, g in groups),
+    )
+    yield _gauge(
+        "group_ready",
+        "1 if the DP group takes steps.",
+        ((k, g.state == pb.STATE_READY) for k, g in groups),
+    )
+    yield _gauge(
+        "scheduler_connected",
+        "1 if a scheduler holds the DP group's lease.",
+        ((k, bool(g.scheduler)) for k, g in groups),
+    )
+
+
+def _of_ranks(master: Master, status: pb.Status) -> Iterator[Metric]:
+    workers = {worker.rank: worker for worker in status.workers}
+    ranks = [
+        ({"rank": seat.rank, "node": seat.node, "dp_group": seat.dp_group}, mesh, seat.rank)
+        for mesh in dict.fromkeys(group.mesh for group in master.groups)
+        for seat in mesh.seats
+    ]
+    times = [(k, mesh.rounds.times[rank]) for k, mesh, rank in ranks]
+    yield _histogram(
+        "step_duration_seconds",
+        "Time that a step took on a rank.",
+        ((k, t.steps) for k, t in times),
+    )
+    yield _histogram(
+        "step_wait_seconds",
+        "Time that a rank waited before a step, since the request before it.",
+        ((k, t.waits) for k, t in times),
+    )
+    yield _gauge(
+        "ring_depth",
+        "Calls sent on a lane's ring that the rank has not answered.",
+        (
+            (k | {"lane": lane}, depth)
+            for k, mesh, rank in ranks
+            for lane, depth in mesh.ring_depths(rank).items()
+        ),
+    )
+    known = [(k, workers.get(rank, pb.WorkerStatus())) for k, _, rank in ranks]
+    yield _gauge(
+        "worker_ready",
+        "1 if the rank's worker is alive and in its group.",
+        ((k, w.state == pb.WORKER_STATE_READY) for k, w in known),
+    )
+    yield _counter(
+        "worker_restarts", "Times that a worker was replaced.", ((k, w.restarts) for k, w in known)
+    )
+    yield _counter(
+        "worker_lost_log_lines",
+        "Lines of a worker's output that were dropped or cut short.",
+        ((k, w.log_lines_lost) for k, w in known),
+    )
+
+
+def _of_faults(master: Master) -> Iterator[Metric]:
+    groups = [({"dp_group": group.number}, group.mesh) for group in master.groups]
+    yield _counter(
+        "faults", "Faults that cost the DP group its KV.", ((k, m.faults) for k, m in groups)
+    )
+    yield _histogram(
+        "recovery_duration_seconds",
+        "Time from a fault until the DP group took steps again.",
+        ((k, m.recovery_times) for k, m in groups),
+    )
+
+
+def _gauge(name: str, text: str, values: Iterable[tuple[Labels, float]]) -> Metric:
+    return _metric(name, text, "gauge", (("", labels, value) for labels, value in values))
+
+
+def _counter(name: str, text: str, values: Iterable[tuple[Labels, float]]) -> Metric:
+    return _metric(name, text, "counter", (("_total", labels, value) for labels, value in values))
+
+
+def _histogram(name: str, text: str, values: Iterable[tuple[Labels, Histogram]]) -> Metric:
+    def samples() -> Iterator[tuple[str, Labels, float]]:
+        for labels, histogram in values:
+            bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+            for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
+                yield "_bucket", {**labels, "le": bound}, count
+            yield "_count", labels, sum(histogram.counts)
+            yield "_sum", labels, histogram.sum
+
+    return _metric(name, text, "histogram", samples())
+
+
+def _metric(
+    name: str, text: str, kind: str, samples: Iterable[tuple[str, Labels, float]]
+) -> Metric:
+    metric = Metric(f"stepring_{name}", text, kind)
+    for suffix, labels, value in samples:
+        metric.add_sample(metric.name + suffix, {k: str(v) for k, v in labels.items()}, value)
+    return metric
+
+
+def _word(name: str, prefix: str) -> str:
+    return name.removeprefix(prefix).lower()
