@@ -40,12 +40,14 @@ def _locate(
 
 
 def _by_token(blocks: Tensor, kv: KvInfo) -> Tensor:
-    """A view with the axes (block, *ORDER)."""
+    """A view with the axes (block, *ORDER), and an element's bytes after or within those."""
     layout = kv.layout
     axes = ["layer", *layout.axes]
     sizes = {"layer": layout.layers, "kv": 2, "head": layout.kv_heads, "dim": layout.head_dim}
     sizes["token"] = kv.block_size // pools_of(layout)
     view = blocks.view(len(blocks), *(sizes[axis] for axis in axes), -1)
-    view = view.permute(0, *(1 + axes.index(axis) for axis in ORDER), -1).flatten(-2)
+    view = view.permute(0, *(1 + axes.index(axis) for axis in ORDER), -1)
+    if axes[-1] == "dim":
+        view = view.flatten(-2)
     # Indexing copies element by element, so wide ones are several times quicker.
     return view.view(torch.int64) if view.shape[-1] % 8 == 0 else view
