@@ -135,7 +135,7 @@ class Handlers:
     def fetch(self, call: Call) -> Reply | Future[Reply]:
         return self._desk.fetch(call.fetch) if call.fetch.group == self._group else Reply()
 
-    def stage_lora(self, call: Call) -> Future[Reply]:
+    def stage_lora(self, call: Call) -> Reply | Future[Reply]:
         return self._shelf.stage(call.stage_lora)
 
     def unstage_lora(self, call: Call) -> Reply:

@@ -28,8 +28,9 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard s
 		--reinstall-package stepring --editable .
 	touch $@
 
-test-vllm: venv-vllm
-	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py recovery.py)
+# The LoRA tests have the peft in .venv make their adapters.
+test-vllm: venv venv-vllm
+	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py lora.py recovery.py)
 	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm
 
 lock-vllm: | $(VLLM_VENV)/bin/uv
