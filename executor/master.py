@@ -15,6 +15,7 @@ from executor.mesh import Mesh
 from executor.model import Model
 from executor.node import Node
 from executor.plan import Plan, make_info
+from executor.profiling import Profiling
 from executor.settings import Settings
 from executor.supervisor import Supervisor
 from executor.tasks import Spawn, background_tasks
@@ -33,6 +34,7 @@ class Master(Node):
     _keeper: Keeper
     _supervisor: Supervisor
     commands: Commands
+    profiling: Profiling
     adapters: Adapters
     sides: Sides  # once it has loaded
 
@@ -60,6 +62,7 @@ class Master(Node):
         )
         self.adapters = self._supervisor.adapters
         self.commands = Commands(self._supervisor, self.lifecycle, self.settings, spawn)
+        self.profiling = Profiling(self._meshes, self.lifecycle, self.settings, spawn)
 
         self.roster.expect(plan)
         self.roster.weights = await startup.fetch_weights(plan, self.progress)

@@ -17,6 +17,7 @@ from executor.lifecycle import Lifecycle
 from executor.lora_service import LORA, LoraService
 from executor.model import read_tokenizer
 from executor.node import Node
+from executor.profile_service import ProfilerService
 from executor.rpc import Context, abort, loaded, master_of, until_it_ends
 from executor.stream import Stream
 from executor.transfer.services import KV_TRANSFER, add_transfer_services
@@ -24,6 +25,7 @@ from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2_grpc import add_LayerwiseServicer_to_server
 from stepring.v1.lora_pb2_grpc import add_LoraServicer_to_server
+from stepring.v1.profile_pb2_grpc import add_ProfilerServicer_to_server
 
 EXECUTOR, ADMIN, CLUSTER = (f"stepring.v1.{name}" for name in ("Executor", "Admin", "Cluster"))
 
@@ -143,6 +145,7 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     add_transfer_services(server, node)
     add_LayerwiseServicer_to_server(LayerwiseService(node), server)
     add_LoraServicer_to_server(LoraService(node), server)
+    add_ProfilerServicer_to_server(ProfilerService(node), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
     names = [
         EXECUTOR,
@@ -154,4 +157,5 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
         reflection.SERVICE_NAME,
     ]
     names.append(LAYERWISE)
+    names.append("stepring.v1.Profiler")
     reflection.enable_server_reflection(names, server)

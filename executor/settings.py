@@ -210,6 +210,14 @@ class Settings(BaseModel):
         10, description="seconds between pings to a scheduler or node, and for it to answer one"
     )
 
+    profile_dir: str | None = Field(
+        None, description="the folder for this node's traces; it turns `stepring profile` on"
+    )
+    stage_id: Index = Field(0, description="this instance's place in a pipeline; names its traces")
+    profile_timeout: Seconds = Field(
+        600, description="seconds for a rank to start its profiler, or to write its trace"
+    )
+
     log_format: Literal["text", "json"] | None = Field(
         None, description="text or json; by default text on a terminal, else json"
     )

@@ -15,6 +15,7 @@ from stepring.channel import DEFAULT_ADDRESS, async_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translated
 from stepring.ledger import (
     CALL_TIMEOUT,
+    PROFILE_TIMEOUT,
     RECOVER_TIMEOUT,
     RETRY_SECONDS,
     STEP_TIMEOUT,
@@ -25,10 +26,13 @@ from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+from stepring.v1.profile_pb2 import StartProfileRequest, StopProfileRequest, StopProfileResponse
+from stepring.v1.profile_pb2_grpc import ProfilerStub
 from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
 if TYPE_CHECKING:
     from stepring.v1.executor_pb2_grpc import AdminAsyncStub, ExecutorAsyncStub
+    from stepring.v1.profile_pb2_grpc import ProfilerAsyncStub
     from stepring.v1.transfer_pb2_grpc import KvTransferAsyncStub
 
 
@@ -90,6 +94,7 @@ class AsyncClient:
         self._admin = cast("AdminAsyncStub", AdminStub(self._channel))
         self._transfer = cast("KvTransferAsyncStub", KvTransferStub(self._channel))
         self._lora = cast("lora_pb2_grpc.LoraAsyncStub", lora_pb2_grpc.LoraStub(self._channel))
+        self._profiler = cast("ProfilerAsyncStub", ProfilerStub(self._channel))
         self._health: Any = HealthStub(self._channel)
 
     async def __aenter__(self) -> Self:
@@ -204,6 +209,17 @@ class AsyncClient:
     async def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
         with self._calling():
             return await self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
+
+    async def start_profile(
+        self, prefix: str = "", max_steps: int = 0, timeout: float = PROFILE_TIMEOUT
+    ) -> None:
+        with self._calling():
+            request = StartProfileRequest(prefix=prefix, max_steps=max_steps)
+            await self._profiler.StartProfile(request, timeout=timeout)
+
+    async def stop_profile(self, timeout: float = PROFILE_TIMEOUT) -> StopProfileResponse:
+        with self._calling():
+            return await self._profiler.StopProfile(StopProfileRequest(), timeout=timeout)
 
     async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         with self._calling():

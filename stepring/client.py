@@ -16,6 +16,7 @@ from stepring.channel import DEFAULT_ADDRESS, blocking_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translated
 from stepring.ledger import (
     CALL_TIMEOUT,
+    PROFILE_TIMEOUT,
     RECOVER_TIMEOUT,
     RETRY_SECONDS,
     STEP_TIMEOUT,
@@ -26,6 +27,8 @@ from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
+from stepring.v1.profile_pb2 import StartProfileRequest, StopProfileRequest, StopProfileResponse
+from stepring.v1.profile_pb2_grpc import ProfilerStub
 from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
 
@@ -95,6 +98,7 @@ class Client:
         self._admin = AdminStub(self._channel)
         self._transfer = KvTransferStub(self._channel)
         self._lora = lora_pb2_grpc.LoraStub(self._channel)
+        self._profiler = ProfilerStub(self._channel)
         self._health: Any = HealthStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -207,6 +211,17 @@ class Client:
     def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
         with translated(self.address):
             return self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
+
+    def start_profile(
+        self, prefix: str = "", max_steps: int = 0, timeout: float = PROFILE_TIMEOUT
+    ) -> None:
+        with translated(self.address):
+            request = StartProfileRequest(prefix=prefix, max_steps=max_steps)
+            self._profiler.StartProfile(request, timeout=timeout)
+
+    def stop_profile(self, timeout: float = PROFILE_TIMEOUT) -> StopProfileResponse:
+        with translated(self.address):
+            return self._profiler.StopProfile(StopProfileRequest(), timeout=timeout)
 
     def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
         """`service` is "readiness" or "liveness"."""

@@ -9,6 +9,7 @@ from workers import affinity, backends, device
 from workers.backends.base import Placement
 from workers.gate import Gate
 from workers.lora.shelf import Shelf
+from workers.profiler import Profiler
 from workers.rendezvous import Rendezvous
 from workers.runner import Runner
 from workers.swap import BlockMover
@@ -27,6 +28,7 @@ class Handlers:
         self._backend = backends.of(spec)(spec, placement)
         self._rendezvous = Rendezvous(spec, placement.rank)
         self._gate = Gate()
+        self._profiler = Profiler(spec.profile_dir, spec.device)
         self._shelf = Shelf(self._backend)
         self._desk = Desk(self._backend)
         self._capacity: KvInfo | None = None  # once the weights are loaded
@@ -116,6 +118,19 @@ class Handlers:
     def change_loras(self, call: Call) -> Reply:
         return self._shelf.change(call.change_loras)
 
+    def start_trace(self, call: Call) -> Reply:
+        name = call.start_trace
+        rank = name.first_rank + self._placement.rank
+        self._profiler.start(f"{name.prefix}_rank{rank}_{name.time}")
+        return Reply()
+
+    def stop_trace(self, call: Call) -> Reply:
+        return Reply(message=str(self._profiler.stop()))
+
+    def discard_trace(self, call: Call) -> Reply:
+        self._profiler.discard()
+        return Reply()
+
     # The control lane
 
     def hold(self, call: Call) -> Reply:
@@ -167,7 +182,7 @@ class Handlers:
         if skip or drops:
             response = SKIPPED
         elif body:
-            response = self._runner.run(RunRequest.FromString(body))
+            response = self._profiler.run(self._runner.run, RunRequest.FromString(body))
         else:
             response = self._desk.apply(request.locks)
         if self._rank_in_group:

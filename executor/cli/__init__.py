@@ -19,6 +19,7 @@ COMMANDS = {
     "link": "add, remove or list a decode instance's links to prefill instances",
     "role": "show an instance's role, or change it once it is drained",
     "lora": "load, unload or list a daemon's LoRA adapters",
+    "profile": "start or stop a trace of every rank's steps",
     "recover": "pause, restart or resume a daemon's devices, with MindIE's recovery commands",
 }
 

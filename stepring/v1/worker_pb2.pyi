@@ -41,6 +41,9 @@ class Call(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    START_TRACE_FIELD_NUMBER: builtins.int
+    STOP_TRACE_FIELD_NUMBER: builtins.int
+    DISCARD_TRACE_FIELD_NUMBER: builtins.int
     CHANGE_LORAS_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
@@ -92,6 +95,16 @@ class Call(google.protobuf.message.Message):
     def leave(self) -> global___Nothing:
         """Follows a halt: drops all sequences, restarts the device and closes the collectives."""
 
+    @property
+    def start_trace(self) -> global___TraceName:
+        """Starts the profiler."""
+
+    @property
+    def stop_trace(self) -> global___Nothing:
+        """Stops it, and writes the trace. Gives its path as message."""
+
+    @property
+    def discard_trace(self) -> global___Nothing: ...
     @property
     def change_loras(self) -> global___LoraChange: ...
     @property
@@ -163,6 +176,9 @@ class Call(google.protobuf.message.Message):
         run: global___Round | None = ...,
         probe: global___Nothing | None = ...,
         leave: global___Nothing | None = ...,
+        start_trace: global___TraceName | None = ...,
+        stop_trace: global___Nothing | None = ...,
+        discard_trace: global___Nothing | None = ...,
         change_loras: global___LoraChange | None = ...,
         submit: builtins.bytes = ...,
         resume: global___Resume | None = ...,
@@ -180,9 +196,9 @@ class Call(google.protobuf.message.Message):
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "submit", b"submit", "unstage_lora", b"unstage_lora"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "change_loras", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "count_lora_users", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "unstage_lora", b"unstage_lora"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "count_lora_users", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 
@@ -557,6 +573,29 @@ class LoraChange(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["add", b"add", "keep", b"keep"]) -> None: ...
 
 global___LoraChange = LoraChange
+
+@typing.final
+class TraceName(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: builtins.int
+    FIRST_RANK_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    prefix: builtins.str
+    first_rank: builtins.int
+    """Of the mesh, among all ranks."""
+    time: builtins.int
+    """Seconds since 1970."""
+    def __init__(
+        self,
+        *,
+        prefix: builtins.str = ...,
+        first_rank: builtins.int = ...,
+        time: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_rank", b"first_rank", "prefix", b"prefix", "time", b"time"]) -> None: ...
+
+global___TraceName = TraceName
 
 @typing.final
 class Halt(google.protobuf.message.Message):

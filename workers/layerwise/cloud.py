@@ -50,7 +50,8 @@ class CloudHandlers(Handlers):
         if not rows:
             return b""
         self._runner.lockstep.announce(tokens)
-        return self._backend.middle(rows, hidden)
+        with self._profiler.slice(f"pass (rows: {len(rows)}, tokens: {tokens})"):
+            return self._backend.middle(rows, hidden)
 
     def _make_rows(self, forward: Pass) -> list[Row]:
         count, kv, longest = len(forward.lengths), self._kv, self._spec.max_model_len

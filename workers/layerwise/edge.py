@@ -21,7 +21,9 @@ class EdgeHandlers(Handlers):
         reply = super().allocate(call)
         self._turns = Turns(self._backend)
         block_size = reply.capacity.block_size
-        self._pipeline = Pipeline(self._runner, self._backend, self._turns, block_size)
+        self._pipeline = Pipeline(
+            self._runner, self._backend, self._turns, self._profiler, block_size
+        )
         return reply
 
     def submit(self, call: Call) -> Reply:

@@ -21,6 +21,7 @@ from stepring.v1.layerwise_pb2 import Pass
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.split import SplitBackend, Stage
 from workers.layerwise.turns import Turns
+from workers.profiler import Profiler
 from workers.runner import Passes, Runner
 from workers.sequence import Row, Sampled
 
@@ -49,7 +50,12 @@ class _Job:
 
 class Pipeline:
     def __init__(
-        self, runner: Runner, backend: SplitBackend, turns: Turns, block_size: int
+        self,
+        runner: Runner,
+        backend: SplitBackend,
+        turns: Turns,
+        profiler: Profiler,
+        block_size: int,
     ) -> None:
         # For the caller to take away.
         self.outgoing: list[Pass] = []
@@ -57,6 +63,7 @@ class Pipeline:
         self._runner = runner
         self._backend = backend
         self._turns = turns
+        self._profiler = profiler
         self._block_size = block_size
         # The scheduler's window bounds both.
         self._queued: deque[_Job] = deque()
@@ -77,7 +84,8 @@ class Pipeline:
         if isinstance(job.waiting, tuple):
             rows, batch = job.waiting
             self._turns.take(Stage.BACK, sum(row.count for row in rows))
-            self._advance(job, self._backend.back(rows, batch, hidden))
+            with self._profiler.step(job.request):
+                self._advance(job, self._backend.back(rows, batch, hidden))
         elif job.waiting is not None:
             self.finished[job.id] = job.waiting
         self._start_what_may()
@@ -99,7 +107,8 @@ class Pipeline:
             job = self._queued.popleft()
             if job.request.step.iterations > 1:
                 job.blocks = self._blocks_of(job.request.step)
-            self._advance(job, None)
+            with self._profiler.step(job.request):
+                self._advance(job, None)
 
     def _may_start(self, job: _Job) -> bool:
         if not all(job.sequences.isdisjoint(other.sequences) for other in self._away):

@@ -59,7 +59,7 @@ def assert_has_no_more(doubled, real):
     for name, node in doubled.items():
         if name.startswith("_") and not isinstance(node, ast.FunctionDef):
             continue  # the double's own state
-        counterpart = real["__new__" if name == "__init__" else name]
+        counterpart = real["__new__" if name == "__init__" and "__new__" in real else name]
         if isinstance(node, ast.ClassDef):
             assert_has_no_more(definitions(node.body), definitions(counterpart.body))
         elif isinstance(node, ast.FunctionDef):
@@ -68,6 +68,8 @@ def assert_has_no_more(doubled, real):
                 for function in (node, counterpart)
             )
             assert ours == theirs[: len(ours)], name
+            named = {each.arg for each in counterpart.args.kwonlyargs}
+            assert {each.arg for each in node.args.kwonlyargs} <= named, name
 
 
 def doubled_definitions(name):
