@@ -45,7 +45,7 @@ class Address:
         except ValueError:
             return False
 
-    def ensure_free(self) -> None:
+    def ensure_free(self, flag: str = "--listen") -> None:
         """gRPC does not say why it cannot bind, and takes over a Unix socket that is in use."""
         try:
             if self.path:
@@ -56,10 +56,10 @@ class Address:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise Fault(
-                    f"{self} is already in use; stop what is there, or choose another --listen"
+                    f"{self} is already in use; stop what is there, or choose another {flag}"
                 ) from None
             raise ConfigError(
-                f"cannot listen on {self}: {error.strerror}; choose another --listen"
+                f"cannot listen on {self}: {error.strerror}; choose another {flag}"
             ) from None
 
 

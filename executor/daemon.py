@@ -11,6 +11,7 @@ from executor.layerwise.edge import Edge
 from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.master import Master
+from executor.metrics.listener import serving_metrics
 from executor.node import Node
 from executor.server import listening
 from executor.settings import Settings
@@ -30,7 +31,11 @@ async def serve(settings: Settings) -> int:
         spawn(notify.report_states(lifecycle))
         spawn(notify.feed_watchdog())
         try:
-            async with listening(settings, node), background_tasks() as spawn_node:
+            async with (
+                listening(settings, node),
+                serving_metrics(node),
+                background_tasks() as spawn_node,
+            ):
                 spawn_node(_run(node))
                 await lifecycle.stopping()
                 await node.drain()

@@ -62,6 +62,8 @@ class Group:
             epoch=self.epoch,
             scheduler=self.holder,
             steps=self.mesh.rounds.steps_done[self._index],
+            computed_tokens=self.mesh.rounds.computed_tokens[self._index],
+            sampled_tokens=self.mesh.rounds.sampled_tokens[self._index],
             requests_in_flight=self.in_flight,
             state=self.state,
             leases=len(self.leases.live),

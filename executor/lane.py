@@ -96,6 +96,10 @@ class Lane:
         oldest = next(iter(self._pending.values()), None)
         return [rank for rank in self._ranks if oldest and rank not in oldest.outcomes]
 
+    def depth(self, rank: int) -> int:
+        """How many calls the rank has yet to answer."""
+        return sum(rank not in pending.outcomes for pending in self._pending.values())
+
     def give_up_on_absent(self) -> None:
         for pending in list(self._pending.values()):
             self._record_absent(pending)

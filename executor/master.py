@@ -92,6 +92,9 @@ class Master(Node):
         status.groups.extend(group.status() for group in self.groups)
         status.epoch = sum(group.epoch.number for group in self.groups)
         self.roster.add_to(status)
+        for worker in status.workers:
+            mesh = self._meshes[self._plan.topology.mesh_of(worker.rank)]
+            worker.busy_seconds = mesh.rounds.times[worker.rank].steps.sum
         if self.loaded:
             status.info.CopyFrom(self.loaded[1])
             status.incidents.extend(self._supervisor.incidents)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from executor.lane import CallError, Lane
+from executor.metrics.tally import RECOVERY_BOUNDS, Histogram
 from executor.rounds import Rounds
 from executor.topology import Seat
 from stepring.v1 import executor_pb2 as pb
@@ -33,6 +34,8 @@ class Mesh:
         self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
         self.is_sound = False
         self.on_epochs_end: list[Callable[[], None]] = []
+        self.faults = 0
+        self.recovery_times = Histogram(RECOVERY_BOUNDS)
         self._on_fault = on_fault
 
         # Ranks without a worker, and among them those whose node is out of reach too.
@@ -59,6 +62,10 @@ class Mesh:
             loop.call_later(CAUSE_DELAY, self._lanes[lane].deliver, rank, reply)
         else:
             self._lanes[lane].deliver(rank, reply)
+
+    def ring_depths(self, rank: int) -> dict[str, int]:
+        rings = self._lanes.keys() - {"keeper", "requests"}
+        return {name: self._lanes[name].depth(rank) for name in sorted(rings)}
 
     def lose(self, ranks: Iterable[int], error: CallError) -> None:
         self.absent.update(dict.fromkeys(ranks, error))

@@ -81,6 +81,8 @@ class Pool:
         reader = self.seats[mesh].index(seat)
         try:
             async with self._run(seat, mesh, reader) as worker:
+                if before := self.workers.get(seat.rank):
+                    worker.restarts = before.restarts + 1
                 self.workers[seat.rank] = worker
                 started.set()
                 process = worker.process

@@ -73,6 +73,9 @@ class Settings(BaseModel):
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
     model_name: str | None = Field(None, description="its name for schedulers; by default --model")
     listen: AddressText = Field(DEFAULT_ADDRESS, description="host:port or unix:PATH")
+    metrics_listen: AddressText | None = Field(
+        None, description="host:port or unix:PATH for Prometheus; by default no metrics"
+    )
     tls_cert: str | None = Field(None, description="this node's PEM certificate, for mutual TLS")
     tls_key: str | None = Field(None, description="the PEM key of --tls-cert")
     tls_ca: str | None = Field(None, description="the PEM certificate of the CA that signs peers")
@@ -271,6 +274,11 @@ class Settings(BaseModel):
             yield (
                 f"listen: {self.listen} can be reached from other machines, and stepring would "
                 f"serve anyone there; use a loopback address or a Unix socket, or {remedy}"
+            )
+        if self.metrics_listen and not Address.parse(self.metrics_listen).is_local:
+            yield (
+                f"metrics_listen: {self.metrics_listen} can be reached from other machines; use a "
+                f"loopback address, or {remedy}"
             )
         if self.node_rank and self.master and not Address.parse(self.master).is_local:
             yield f"master: this node would obey anyone who answers at {self.master}; {remedy}"

@@ -82,6 +82,7 @@ class Supervisor:
     def on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
         self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
         self.incidents.append(incident)
+        mesh.faults += 1
         if self._lifecycle.is_stopping and self._settings.on_fault != "recover":
             self._lifecycle.fail(Fault(str(error)))
         elif self._lifecycle.state != pb.STATE_PAUSED:
@@ -213,6 +214,7 @@ class Supervisor:
             record.steps_done, record.sound_at = sum(mesh.rounds.steps_done), time.monotonic()
             if incident := record.incident:
                 incident.recovery_seconds = seconds = time.time() - incident.time
+                mesh.recovery_times.observe(seconds)
                 log.info("recovered", dp_groups=mesh.dp_groups, seconds=round(seconds, 3))
             record.incident = None
 

@@ -25,6 +25,7 @@ class Worker:
     process: Child
     stack_fd: int  # a file that it writes its stacks to on SIGUSR1
     state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
+    restarts: int = 0  # how many workers its rank had before it
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -46,6 +47,7 @@ class Worker:
             state=self.state,
             device_id=self.seat.device_id,
             log_lines_lost=self.process.output.lost,
+            restarts=self.restarts,
             node=self.seat.node,
             dp_group=self.seat.dp_group,
         )

@@ -185,9 +185,20 @@ class Handlers:
             response = self._profiler.run(self._runner.run, RunRequest.FromString(body))
         else:
             response = self._desk.apply(request.locks)
+        return self._reply_with(response)
+
+    def _reply_with(self, response: RunResponse) -> Reply:
+        result = response.result
         if self._rank_in_group:
-            return Reply()
-        return Reply(run=response.SerializeToString(), stepped=response.HasField("result"))
+            return Reply(wait_ns=result.wait_ns, run_ns=result.run_ns)
+        return Reply(
+            run=response.SerializeToString(),
+            stepped=response.HasField("result"),
+            wait_ns=result.wait_ns,
+            run_ns=result.run_ns,
+            computed_tokens=result.computed_tokens,
+            sampled_tokens=len(result.token_ids),
+        )
 
     def _standing(self) -> Standing:
         fits_a_new_mesh = self._backend.can_rejoin or not self._capacity

@@ -151,9 +151,12 @@ class Runner:
     ) -> Passes[list[Row]]:
         """Runs one pass, and returns the rows of the next."""
         sampled = yield rows
+        computed = 0
         sampling = [row.sequence for row in rows if row.samples]
         for row in rows:
             row.sequence.computed += row.count
+            computed += row.count
+        result.computed_tokens += computed
         for id_, entry in sampled.logprobs.items():
             entry.sequence_id = id_
             logprobs.setdefault(id_, []).append(entry)

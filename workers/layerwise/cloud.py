@@ -1,6 +1,7 @@
 """A cloud's worker. The body of each request is a Pass, and its answer a CloudMessage."""
 
 from itertools import islice
+from time import perf_counter_ns
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling, Step
 from stepring.v1.layerwise_pb2 import CloudMessage, Pass
@@ -17,15 +18,17 @@ class CloudHandlers(Handlers):
     # From `allocate` on.
     _mover: BlockMover
     _kv: KvInfo
+    _idle_since: int
     _blank: list[int]  # stands for every row's tokens, which the cloud never has
 
     def allocate(self, call: Call) -> Reply:
         reply = super().allocate(call)
-        self._kv = reply.capacity
+        self._kv, self._idle_since = reply.capacity, perf_counter_ns()
         self._blank = [0] * (self._spec.max_model_len + 1)
         return reply
 
     def _run(self, request: Round.Request, skip: bool) -> Reply:
+        started = perf_counter_ns()
         try:
             answer = (
                 CloudMessage(refusal=SKIPPED.error.message)
@@ -34,9 +37,14 @@ class CloudHandlers(Handlers):
             )
         except Refusal as refusal:
             answer = CloudMessage(refusal=str(refusal))
-        if self._rank_in_group:
-            return Reply()
-        return Reply(run=answer.SerializeToString(), stepped=answer.HasField("hidden"))
+        reply = Reply()
+        if answer.HasField("hidden"):
+            reply.wait_ns, self._idle_since = started - self._idle_since, perf_counter_ns()
+            reply.run_ns = self._idle_since - started
+        if not self._rank_in_group:
+            reply.run, reply.stepped = answer.SerializeToString(), answer.HasField("hidden")
+            reply.computed_tokens = len(answer.hidden) // self._backend.token_bytes
+        return reply
 
     def _compute(self, forward: Pass) -> bytes:
         moves = Step(swap_out=forward.swap_out, swap_in=forward.swap_in, copy=forward.copy)

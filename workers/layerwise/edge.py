@@ -61,8 +61,7 @@ class EdgeHandlers(Handlers):
         if not self._rank_in_group:
             progress.passes.extend(pipeline.outgoing)
             for id_, response in pipeline.finished.items():
-                run, stepped = response.SerializeToString(), response.HasField("result")
-                progress.finished.add(id=id_, run=run, stepped=stepped)
+                progress.finished.add(id=id_).MergeFrom(self._reply_with(response))
         pipeline.outgoing.clear()
         pipeline.finished.clear()
         return Reply(progress=progress)
