@@ -88,8 +88,8 @@ def read_options(path: Path) -> Options:
     if refused := list(_refused(config)):
         raise Unfit(
             LORA_OUTCOME_UNSUPPORTED,
-            f"{path} sets {', '.join(refused)}, which stepring does not support. "
-            "Merge the adapter into the model with peft, and serve that",
+            f"{path} sets {'; and '.join(refused)}. If the adapter needs that, merge it into the "
+            "model with peft, and serve the result",
         )
     try:
         return Options.model_validate(config)
@@ -102,8 +102,10 @@ def _refused(config: dict[str, Any]) -> Iterator[str]:
     for name, value in config.items():
         if name in Options.model_fields or name in WITHOUT_EFFECT:
             continue
-        if value not in _ALLOWED_VALUES.get(name, (None, False, "", [], {})):
-            yield f"{name} to {json.dumps(value):.60}"
+        allowed = _ALLOWED_VALUES.get(name, ())
+        if value not in (allowed or (None, False, "", [], {})):
+            instead = " or ".join(map(json.dumps, allowed)) or "off"
+            yield f"{name} to {json.dumps(value):.60}, which can only be {instead}"
 
 
 def _names(option: str, chosen: list[str] | str, module: str) -> bool:
