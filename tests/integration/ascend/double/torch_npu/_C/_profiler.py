@@ -1,0 +1,3 @@
+class ProfilerActivity:
+    CPU = "CPU"
+    NPU = "NPU"
