@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import overhead, recovery, ring, throughput, vllm_executor, weights
+from benchmarks import burst, overhead, recovery, ring, throughput, transfer, vllm_executor, weights
 from benchmarks.race import BATCHES
 from executor.cli.table import print_table
 
@@ -87,6 +88,23 @@ def weight_memory() -> Iterator[Figure]:
         yield ratio(measure, mib[f"tp{tp}"], mib["tp1"], "MiB", at_most=round(1.15 / tp, 3))
 
 
+def kv_transfer() -> Iterator[Figure]:
+    for transport in ("grpc", "mooncake"):
+        found = transfer.measure_apart(transport)
+        ours, bare = found["pull_gb_s"], found["bare_gb_s"]
+        yield ratio(f"a pull / bare {transport}", ours, bare, "GB/s", at_least=0.9)
+        large, usual = found["large_mib"], found["usual_mib"]
+        measure = f"workers' peak memory, {transport} pull of 10x the size / usual"
+        yield ratio(measure, large, usual, "MiB", at_most=1.1)
+
+
+def burst_of_prompts() -> Iterator[Figure]:
+    ms = burst.measure()
+    for name in ("p50", "p99"):
+        measure = f"time between tokens in a burst, {name}, P/D / one instance"
+        yield ratio(measure, ms[f"pd_{name}"], ms[f"one_{name}"], "ms", at_most=1 if name == "p99" else math.inf)
+
+
 def recovery_time() -> Iterator[Figure]:
     seconds = recovery.measure(VLLM_PYTHON)
     ours, theirs = seconds["stepring"], seconds["vllm_restart"]
@@ -108,6 +126,8 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "throughput": tokens_per_second,
     "vllm": vllm_backend,
     "weights": weight_memory,
+    "transfer": kv_transfer,
+    "burst": burst_of_prompts,
     "recovery": recovery_time,
     "soak": million_steps,
 }

@@ -178,7 +178,7 @@ class Planner:
             self._requeue_running()
         prefilling = any(each.planned < len(each.token_ids) - 1 for each in self._running.values())
         # Extra iterations would keep a prompt waiting.
-        step.iterations = 1 if prefilling or self._waiting else self._iterations
+        step.iterations = 1 if prefilling or len(self) > len(self._running) else self._iterations
         for _ in range(self.batches):
             self._turn = (self._turn + 1) % self.batches
             self._fill(step, rows)
@@ -313,14 +313,16 @@ class Planner:
         return self._start(step, self._waiting.pop(request.id))
 
     def _reserve(self, request: Request, spare: int = 0) -> bool:
-        """Gives it the blocks for all the tokens that it has, if there are enough."""
+        """Gives it the blocks for all that it has to compute before it samples, if they are free."""
         length = len(request.token_ids)
         hits = []
         if self._prefix_caching and not request.host_blocks:
             # At least one token is left to compute, as sampling needs its logits.
             full_blocks = (length - 1) // self._block_size
             hits = self.blocks.take_cached(request.digests_of(full_blocks, self._block_size))
-        needed = self._blocks_for(length) - len(hits)
+        # A handover brings one more token.
+        end = min(length + bool(request.handover), request.max_length - 1)
+        needed = self._blocks_for(end) - len(hits)
         # A spare block for each running request keeps this one from being preempted at once.
         if needed + len(self._running) + spare > self.blocks.free:
             self.blocks.give_back(hits)

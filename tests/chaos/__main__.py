@@ -36,7 +36,7 @@ BY_NAME = {kind.name: kind for kind in KINDS}
 def parse_flags():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=200, help="20 cover every kind and layout")
+    parser.add_argument("--faults", type=int, default=200, help="24 cover every kind and layout")
     parser.add_argument(
         "--layout", choices=[each.name for each in LAYOUTS], help="only its share of the faults"
     )

@@ -9,11 +9,13 @@ from functools import partial
 
 import psutil
 
+from stepring import StepringError
+from stepring.v1 import executor_pb2 as pb
 from tests.chaos.instance import LAYOUTS, is_alive
 from tests.chaos.leaks import fork_server_of
 from tests.chaos.load import end
 
-MASTER, SLAVE = 0, 1
+MASTER, SLAVE, PREFILL = 0, 1, 1
 
 
 def outage(instance, random):
@@ -36,8 +38,8 @@ def pick_worker(instance, random):
 
 def wait_replaced(instance, worker):
     def replaced():
-        pids = [each.pid for each in instance.status().workers]
-        return pids and worker.pid not in pids
+        pids = [[each.pid for each in status.workers] for status in instance.statuses()]
+        return all(each and worker.pid not in each for each in pids)
 
     instance.wait_until(replaced, f"worker {worker.pid} to be replaced")
 
@@ -125,10 +127,18 @@ def cut_link(state, instance, random):
     instance.cable.state = "up"
 
 
+def clear_transfers(instance, random):
+    """On both sides, and often, so that some of them meet a pull."""
+    for _ in range(20):
+        with suppress(StepringError):  # in the recovery from an earlier fault
+            random.choice(instance.daemons).client.recover(pb.RECOVERY_COMMAND_CLEAR_TRANSFERS)
+        instance.run_for(random.uniform(0, 0.03))
+
+
 def strike_twice(instance, random):
     """A worker lingers in one stage of the recovery, so that the second fault finds it there."""
-    openings = [each for each in OPENINGS if instance.cable or not each.needs_slave]
-    kinds = [kind for kind in SINGLE if instance.cable or not kind.needs_slave]
+    openings = [each for each in OPENINGS if each.needs in instance.layout.parts]
+    kinds = [kind for kind in SINGLE if kind.needs in instance.layout.parts]
     first, second = (random.choices(e, [k.weight for k in e])[0] for e in (openings, kinds))
     # A worker that is replaced has nothing to leave.
     stage = random.choice(["join", "allocate"] + ["leave"] * (not first.name.startswith("kill")))
@@ -153,7 +163,7 @@ class Kind:
     name: str
     strike: Callable
     weight: int = 1
-    needs_slave: bool = False
+    needs: str | None = None  # "slave" or "prefill"
     may_pass: bool = False  # it can be over before a deadline, and then ends no epoch
 
     @property
@@ -173,19 +183,22 @@ SINGLE = (
     Kind("kill-master", partial(kill_daemon, MASTER)),
     Kind("stop-master-continue", partial(pause_daemon, MASTER), may_pass=True),
     Kind("stop-master-restart", partial(stop_and_kill_daemon, MASTER)),
-    Kind("kill-slave", partial(kill_daemon, SLAVE), needs_slave=True),
-    Kind("stop-slave-continue", partial(pause_daemon, SLAVE), needs_slave=True, may_pass=True),
-    Kind("stop-slave-restart", partial(stop_and_kill_daemon, SLAVE), needs_slave=True),
-    Kind("silent-link", partial(cut_link, "silent"), weight=2, needs_slave=True, may_pass=True),
-    Kind("reset-link", partial(cut_link, "reset"), weight=2, needs_slave=True),
+    Kind("kill-slave", partial(kill_daemon, SLAVE), needs="slave"),
+    Kind("stop-slave-continue", partial(pause_daemon, SLAVE), needs="slave", may_pass=True),
+    Kind("stop-slave-restart", partial(stop_and_kill_daemon, SLAVE), needs="slave"),
+    Kind("kill-prefill", partial(kill_daemon, PREFILL), weight=2, needs="prefill"),
+    Kind("stop-prefill-continue", partial(pause_daemon, PREFILL), needs="prefill", may_pass=True),
+    Kind("clear-transfers", clear_transfers, needs="prefill", may_pass=True),
+    Kind("silent-link", partial(cut_link, "silent"), weight=2, needs="slave", may_pass=True),
+    Kind("reset-link", partial(cut_link, "reset"), weight=2, needs="slave"),
 )
 # First faults, which return before their recovery is over.
 OPENINGS = (
     Kind("kill-worker", _just_kill_worker, weight=4),
     Kind("raise", partial(raise_in_worker, orders=["raise"]), weight=3),
     Kind("kill-master", partial(kill_daemon, MASTER), weight=2),
-    Kind("kill-slave", partial(kill_daemon, SLAVE), needs_slave=True),
-    Kind("reset-link", partial(cut_link, "reset"), weight=3, needs_slave=True),
+    Kind("kill-slave", partial(kill_daemon, SLAVE), needs="slave"),
+    Kind("reset-link", partial(cut_link, "reset"), weight=3, needs="slave"),
 )
 KINDS = (*SINGLE, Kind("second-fault", strike_twice, weight=7))
 
@@ -193,7 +206,7 @@ KINDS = (*SINGLE, Kind("second-fault", strike_twice, weight=7))
 def plan(random, count, kinds=KINDS):
     """Each layout's faults, by its name. Every kind comes once before the weights count."""
     fitting = {
-        layout.name: [kind for kind in kinds if layout.has_slave or not kind.needs_slave]
+        layout.name: [kind for kind in kinds if kind.needs in layout.parts]
         for layout in LAYOUTS
     }
     decks = {name: [] for name, each in fitting.items() if each}
@@ -202,7 +215,7 @@ def plan(random, count, kinds=KINDS):
         name = list(decks)[index % len(decks)]
         dealt = Counter(decks[name])
         turns = {
-            kind: (0, not kind.needs_slave) if kind in unused else (1, dealt[kind] / kind.weight)
+            kind: (0, not kind.needs) if kind in unused else (1, dealt[kind] / kind.weight)
             for kind in random.sample(fitting[name], len(fitting[name]))
         }
         decks[name].append(kind := min(turns, key=turns.get))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from contextlib import AsyncExitStack
 
 import grpc
 
@@ -17,41 +18,47 @@ def say(**message):
     sys.stdout.flush()
 
 
-async def complete(scheduler, number, prompt, sampling):
+async def complete(scheduler, prefill, number, prompt, sampling):
+    outputs = scheduler.generate(prompt, Sampling(**sampling), ignore_eos=True, prefill=prefill)
     try:
-        async for output in scheduler.generate(prompt, Sampling(**sampling), ignore_eos=True):
+        async for output in outputs:
             say(number=number, tokens=output.token_ids, finished=bool(output.finish_reason))
     except StepringError as error:
         say(number=number, error=f"{error.code.name}: {error}")
 
 
-def blocks_in_use(scheduler):
-    planners = [driver.planner for driver in scheduler._drivers]
+def blocks_in_use(*schedulers):
+    planners = [driver.planner for each in schedulers if each for driver in each._drivers]
     return sum(pool.size - pool.free for p in planners for pool in (p.blocks, p.host_blocks))
 
 
-async def serve(scheduler):
+async def serve(scheduler, prefill=None):
     lines = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(lines)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     async with asyncio.TaskGroup() as requests:
         async for line in lines:
             if request := json.loads(line):
-                requests.create_task(complete(scheduler, **request))
+                requests.create_task(complete(scheduler, prefill, **request))
             else:
-                say(blocks_in_use=blocks_in_use(scheduler))
+                say(blocks_in_use=blocks_in_use(scheduler, prefill))
 
 
-async def main(address, options):
-    async with AsyncClient(address) as client:
-        while True:
-            try:
-                async with Scheduler(client, **json.loads(options)) as scheduler:
-                    return await serve(scheduler)
-            except StepringError as error:
-                if error.code not in WORTH_WAITING:
-                    raise
-            await asyncio.sleep(0.05)
+async def enter(stack, address, options):
+    client = await stack.enter_async_context(AsyncClient(address))
+    while True:
+        try:
+            return await stack.enter_async_context(Scheduler(client, **json.loads(options)))
+        except StepringError as error:
+            if error.code not in WORTH_WAITING:
+                raise
+        await asyncio.sleep(0.05)
+
+
+async def main(options, *addresses):
+    """A second address is a prefill instance's."""
+    async with AsyncExitStack() as stack:
+        await serve(*[await enter(stack, address, options) for address in addresses])
 
 
 if __name__ == "__main__":

@@ -39,24 +39,35 @@ class Layout:
     def has_slave(self):
         return "nodes" in self.sizes
 
+    @property
+    def has_prefill(self):
+        return "role" in self.sizes
+
+    @property
+    def parts(self):
+        """What it has beside a master, of which some faults need one."""
+        return {None, "slave" * self.has_slave, "prefill" * self.has_prefill}
+
 
 LAYOUTS = (
     Layout("tp", "llama", {"tp": 2}),
     Layout("dp", "llama", {"dp": 2}),
     Layout("dp-ep", "mixtral", {"dp": 2, "ep": 2}),
+    Layout("pd", "llama", {"role": "decode", "tp": 2, "kv_pull_timeout": 1}),
     Layout("nodes-tp", "llama", {"nodes": 2, "tp": 2}),
     Layout("nodes-dp", "llama", {"nodes": 2, "dp": 2}),
 )
 
 
 class Instance:
-    def __init__(self, folder, patience):
+    def __init__(self, layout, folder, patience):
+        self.layout = layout
         self.folder = folder
         self.patience = patience  # seconds after which a wait is a hang
         self.mailbox = Mailbox(folder / "mailbox")
         self.mailbox.folder.mkdir(parents=True)
         self.daemons = []
-        self.cable = self.load = None
+        self.cable = self.load = self.prefill = None
         self.master_may_exit = False
 
     @property
@@ -67,8 +78,13 @@ class Instance:
         """The master's, or an empty one if that does not answer."""
         return status_of(self.master)
 
+    def statuses(self):
+        """The master's, and the prefill instance's if there is one."""
+        return [status_of(daemon) for daemon in (self.master, self.prefill) if daemon]
+
     def epochs(self):
-        return [(group.epoch.boot_id, group.epoch.number) for group in self.status().groups]
+        groups = [status.groups for status in self.statuses()]
+        return [(g.epoch.boot_id, g.epoch.number) for each in groups for g in each if all(groups)]
 
     def workers(self):
         """The living ones. Each is looked up among its daemon's children."""
@@ -125,6 +141,9 @@ class Instance:
             )
 
         self.wait_until(stepped, "a step on every DP group")
+        if self.prefill:
+            pulls = self.status().kv_transfer.pulls_ok
+            self.wait_until(lambda: self.status().kv_transfer.pulls_ok > pulls, "a pull")
 
     def finish_requests(self):
         self.load.concurrency = 0
@@ -134,7 +153,8 @@ class Instance:
         """As a user would: the scheduler, and then the master, which takes the slave with it."""
         self.load.process.stdin.close()
         self.load.process.wait(self.patience)
-        self.master.process.terminate()
+        for daemon in filter(None, (self.master, self.prefill)):
+            daemon.process.terminate()
         for process in (self.load.process, *(daemon.process for daemon in self.daemons)):
             if code := process.wait(self.patience):
                 raise Broken(f"a clean stop ended in code {code} for {process.args}")
@@ -165,7 +185,7 @@ def is_alive(process):
 def run_instance(layout, model, folder, random, patience):
     """Whatever outlives its parent becomes this process's child, and so cannot hide."""
     inherit_orphans()
-    instance = Instance(folder, patience)
+    instance = Instance(layout, folder, patience)
     env = environment(
         TMPDIR=str(folder), CHAOS_MAILBOX=str(instance.mailbox.folder), OMP_NUM_THREADS="1"
     )
@@ -185,7 +205,12 @@ def run_instance(layout, model, folder, random, patience):
             stack.callback(instance.cable.close)
             master = instance.cable.address
             start_daemon("slave", f"unix:{folder}/slave", node_rank=1, master=master)
-        instance.load = Load(instance.master.address, folder / "scheduler.log", random)
+        addresses = [instance.master.address]
+        if layout.has_prefill:
+            start_daemon("prefill", f"unix:{folder}/prefill", role="prefill", tp=1, block_size=8, kv_blocks=48)
+            instance.prefill = instance.daemons[-1]
+            addresses.append(instance.prefill.address)
+        instance.load = Load(addresses, folder / "scheduler.log", random)
         instance.load.start()
         stack.callback(instance.load.kill)
         try:

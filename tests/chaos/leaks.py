@@ -23,10 +23,14 @@ class Holdings:
     def check(self):
         """A process that is on its way out is given time."""
         instance, load = self._instance, self._instance.load
-        load.ask_for_blocks()
-        instance.wait_until(lambda: load.blocks_in_use is not None, "the scheduler's block count")
-        if load.blocks_in_use:
-            raise Broken(f"a leak: {load.blocks_in_use} blocks are in use with no request open")
+
+        def all_blocks_are_free():
+            load.ask_for_blocks()
+            instance.wait_until(lambda: load.blocks_in_use is not None, "the scheduler's count")
+            return not load.blocks_in_use
+
+        # A lease ends a moment after its request.
+        instance.wait_until(all_blocks_are_free, "blocks to be freed, with no request open")
         deadline = time.monotonic() + instance.patience
         while leaks := self._leaks():
             if time.monotonic() > deadline:
@@ -50,7 +54,11 @@ class Holdings:
     def _processes(self):
         """By role, all that should be there."""
         instance = self._instance
-        found = {f"rank {w.rank}": psutil.Process(w.pid) for w in instance.status().workers}
+        found = {
+            f"{side}rank {worker.rank}": psutil.Process(worker.pid)
+            for side, status in zip(("", "prefill "), instance.statuses(), strict=False)
+            for worker in status.workers
+        }
         found["the scheduler"] = psutil.Process(instance.load.process.pid)
         for daemon in instance.daemons:
             role = f"the {daemon.log_file.stem}"

@@ -42,14 +42,14 @@ class Job:
 
 
 class Load:
-    def __init__(self, address, log_file, random):
+    def __init__(self, addresses, log_file, random):
         self.jobs = {}  # the open ones
         self.requests = []  # to draw from
         self.concurrency = 0
         self.finished = self.tokens = 0
         self.blocks_in_use = None
         self.process = None
-        self._address, self._log_file, self._random = address, log_file, random
+        self._addresses, self._log_file, self._random = addresses, log_file, random
         self._numbers = itertools.count()
 
     def start(self):
@@ -63,7 +63,7 @@ class Load:
         with self._log_file.open("a") as log:
             print("starting with", options, file=log, flush=True)
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.chaos.frontend", self._address, json.dumps(options)],
+                [sys.executable, "-m", "tests.chaos.frontend", json.dumps(options), *self._addresses],
                 env=environment(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

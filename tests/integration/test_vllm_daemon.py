@@ -7,10 +7,12 @@ import pytest
 import torch
 import transformers
 
+from stepring import StepringError
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import run_daemon, run_nodes
 from tests.integration.vllm_support import assert_closed, assert_serves, prompt
 from tests.reference import Reference
+from tests.transfer.support import assert_same_tokens, run_all
 from workers.memory import available_host_bytes
 
 VLLM = {"backend": "vllm", "device": "cpu"}
@@ -47,6 +49,15 @@ def test_heads_and_each_expert_are_split_over_two_nodes(tmp_path):
     with run_nodes(model, tp=2, etp=2, kv_blocks=4, **VLLM) as (master, _):
         assert_serves(master, Reference(model))
         assert_closed(master)
+
+
+def test_kv_moves_from_vllm_to_vllm_and_its_packed_blocks_to_no_one_else(tiny_llama):
+    sides = VLLM | {"role": "prefill"}, VLLM | {"role": "decode"}, {"role": "decode"}
+    with run_all(tiny_llama, *sides) as (prefill, decode, plain):
+        assert_same_tokens(prefill, decode, Reference(tiny_llama))
+        plain.client.link(prefill.address)
+        with pytest.raises(StepringError, match=r"opaque.*packing is vLLM 0\.23"):
+            plain.client.wait_linked(prefill.address, 60)
 
 
 @pytest.fixture
