@@ -9,7 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import burst, overhead, recovery, ring, throughput, transfer, vllm_executor, weights
+from benchmarks import (
+    burst,
+    layerwise,
+    overhead,
+    recovery,
+    ring,
+    throughput,
+    transfer,
+    vllm_executor,
+    weights,
+)
 from benchmarks.race import BATCHES
 from executor.cli.table import print_table
 
@@ -102,7 +112,13 @@ def burst_of_prompts() -> Iterator[Figure]:
     ms = burst.measure()
     for name in ("p50", "p99"):
         measure = f"time between tokens in a burst, {name}, P/D / one instance"
-        yield ratio(measure, ms[f"pd_{name}"], ms[f"one_{name}"], "ms", at_most=1 if name == "p99" else math.inf)
+        yield ratio(
+            measure,
+            ms[f"pd_{name}"],
+            ms[f"one_{name}"],
+            "ms",
+            at_most=1 if name == "p99" else math.inf,
+        )
 
 
 def recovery_time() -> Iterator[Figure]:
@@ -110,6 +126,15 @@ def recovery_time() -> Iterator[Figure]:
     ours, theirs = seconds["stepring"], seconds["vllm_restart"]
     yield Figure("SIGKILL until the next token, s", ours, at_most=2)
     yield ratio("restarting vLLM / that", theirs, ours, "s", at_least=20)
+
+
+def layerwise_overlap() -> Iterator[Figure]:
+    found = layerwise.measure()
+    # One step's requests have to be split in two, which shows what overlap costs. It has no target.
+    for requests, least in (2 * layerwise.BATCH, 1.3), (layerwise.BATCH, 0):
+        measure = f"layerwise, overlap / none, {requests} requests, {found['step_ms']:.0f} ms added"
+        ours, theirs = found[f"overlap_{requests}"], found[f"serial_{requests}"]
+        yield ratio(measure, ours, theirs, "tokens/s", at_least=least)
 
 
 def million_steps() -> Iterator[Figure]:
@@ -129,6 +154,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "transfer": kv_transfer,
     "burst": burst_of_prompts,
     "recovery": recovery_time,
+    "layerwise": layerwise_overlap,
     "soak": million_steps,
 }
 

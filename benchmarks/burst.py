@@ -48,7 +48,9 @@ async def _gaps_in_a_burst(daemons: list[Any]) -> list[float]:
         async with aclosing(stream):
             for _ in range(8):
                 await anext(stream)
-            burst = asyncio.gather(*(complete(scheduler, p, count=2, prefill=prefill) for p in prompts))
+            burst = asyncio.gather(
+                *(complete(scheduler, p, count=2, prefill=prefill) for p in prompts)
+            )
             times = [time.perf_counter()]
             while not burst.done():
                 await anext(stream)

@@ -29,7 +29,12 @@ from tests.transfer.support import run_all
 from workers.transfer.plan import CHUNK_BYTES
 
 # A token's KV takes 128 KiB, as Llama-3-8B's does, so the usual prompt takes 128 MiB.
-SHAPE = {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+SHAPE = {
+    "num_hidden_layers": 16,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
 USUAL_TOKENS, LARGE_TOKENS, BLOCK_SIZE = 1024, 10240, 16
 USUAL_BYTES = USUAL_TOKENS << 17
 ROUNDS = 15
@@ -45,7 +50,12 @@ def measure_apart(transport: str) -> dict[str, float]:
 
 def measure(transport: str) -> dict[str, float]:
     blocks = LARGE_TOKENS // BLOCK_SIZE
-    both = {"kv_transport": transport, "insecure": True, "kv_blocks": blocks, "max_model_len": 16384}
+    both = {
+        "kv_transport": transport,
+        "insecure": True,
+        "kv_blocks": blocks,
+        "max_model_len": 16384,
+    }
     both |= {"env": {"OMP_NUM_THREADS": "1"}}  # a core for each side
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -66,7 +76,9 @@ def measure(transport: str) -> dict[str, float]:
             block_ids = range(tokens // BLOCK_SIZE)
             source.send(pb.Export(tokens=tokens, block_ids=block_ids))
             handle = source.receive().handle
-            item = PullItem(peer=prefill.address, handle=handle, end_token=tokens, block_ids=block_ids)
+            item = PullItem(
+                peer=prefill.address, handle=handle, end_token=tokens, block_ids=block_ids
+            )
             started = time.perf_counter()
             (result,) = decode.client.pull(target.epoch, [item])
             if result.HasField("error"):
@@ -91,7 +103,10 @@ def measure(transport: str) -> dict[str, float]:
 @contextmanager
 def _bare(transport: str) -> Iterator[Callable[[], float]]:
     """Gives a function that moves as many bytes in the same chunks, and returns the GB/s."""
-    serve, connect = {"grpc": (_serve_grpc, _grpc_reader), "mooncake": (_serve_mooncake, _mooncake_reader)}[transport]
+    serve, connect = {
+        "grpc": (_serve_grpc, _grpc_reader),
+        "mooncake": (_serve_mooncake, _mooncake_reader),
+    }[transport]
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     server = context.Process(target=serve, args=(theirs,), daemon=True)
@@ -130,7 +145,11 @@ def _grpc_reader(port: int) -> Callable[[], object]:
 
 def _mooncake() -> tuple[Any, np.ndarray]:
     """With the settings that the workers give it."""
-    os.environ |= {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_LOG_LEVEL": "ERROR"}
+    os.environ |= {
+        "MC_FORCE_TCP": "1",
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        "MC_LOG_LEVEL": "ERROR",
+    }
     from mooncake.engine import TransferEngine
 
     engine, memory = TransferEngine(), np.ones(USUAL_BYTES, np.uint8)
@@ -152,7 +171,9 @@ def _mooncake_reader(segment: str, address: int) -> Callable[[], object]:
 
     def read() -> None:
         for at in range(0, USUAL_BYTES, CHUNK_BYTES):
-            if engine.transfer_sync_read(segment, memory.ctypes.data + at, address + at, CHUNK_BYTES):
+            if engine.transfer_sync_read(
+                segment, memory.ctypes.data + at, address + at, CHUNK_BYTES
+            ):
                 raise RuntimeError("Mooncake failed to read")
 
     return read

@@ -193,7 +193,9 @@ class HandoverPlanner(Planner):
                 handle=request.handover.handle,
                 start_token=request.planned,
                 end_token=request.prompt_length,
-                block_ids=request.blocks[request.cached_blocks : self._blocks_for(request.prompt_length)],
+                block_ids=request.blocks[
+                    request.cached_blocks : self._blocks_for(request.prompt_length)
+                ],
                 adapter_digest=request.adapter_digest,
             )
             self.pulls[request.id] = Pull(self._waiting.pop(request.id), item, self._last_cleanup)

@@ -94,9 +94,9 @@ class Planner:
         self._max_tokens = min(
             self._wanted_tokens or limits.max_step_tokens, limits.max_step_tokens
         )
-        self._max_running = min(limits.max_step_sequences, self._max_tokens)
-        self._iterations = min(self._wanted_iterations, limits.max_iterations)
         self.batches = limits.overlapping_steps or 1
+        self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
+        self._iterations = min(self._wanted_iterations, limits.max_iterations)
         self._admit_below = math.inf
         self.lose_kv()
         for request in list(self._waiting.values()):

@@ -206,8 +206,7 @@ KINDS = (*SINGLE, Kind("second-fault", strike_twice, weight=7))
 def plan(random, count, kinds=KINDS):
     """Each layout's faults, by its name. Every kind comes once before the weights count."""
     fitting = {
-        layout.name: [kind for kind in kinds if kind.needs in layout.parts]
-        for layout in LAYOUTS
+        layout.name: [kind for kind in kinds if kind.needs in layout.parts] for layout in LAYOUTS
     }
     decks = {name: [] for name, each in fitting.items() if each}
     unused = set(kinds)

@@ -207,7 +207,14 @@ def run_instance(layout, model, folder, random, patience):
             start_daemon("slave", f"unix:{folder}/slave", node_rank=1, master=master)
         addresses = [instance.master.address]
         if layout.has_prefill:
-            start_daemon("prefill", f"unix:{folder}/prefill", role="prefill", tp=1, block_size=8, kv_blocks=48)
+            start_daemon(
+                "prefill",
+                f"unix:{folder}/prefill",
+                role="prefill",
+                tp=1,
+                block_size=8,
+                kv_blocks=48,
+            )
             instance.prefill = instance.daemons[-1]
             addresses.append(instance.prefill.address)
         instance.load = Load(addresses, folder / "scheduler.log", random)

@@ -63,7 +63,13 @@ class Load:
         with self._log_file.open("a") as log:
             print("starting with", options, file=log, flush=True)
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.chaos.frontend", json.dumps(options), *self._addresses],
+                [
+                    sys.executable,
+                    "-m",
+                    "tests.chaos.frontend",
+                    json.dumps(options),
+                    *self._addresses,
+                ],
                 env=environment(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
