@@ -14,6 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import EdgeMessage
+from stepring.v1.lora_pb2 import LORA_OUTCOME_DISABLED
 from tests.cluster.conftest import assert_gives_reference_tokens
 from tests.daemon import generate, prefill, tokens_by_row, wait_for
 from tests.layerwise.conftest import LOWEST_TOKEN, prompts_of
@@ -213,3 +214,13 @@ def test_recovery_commands_work_on_either_side(pair, reference):
         assert daemon.cli("recover", "resume").returncode == 0
         pair.edge.wait_ready()
     assert_gives_reference_tokens(pair.edge, reference)
+
+
+def test_lora_is_refused_by_name(pair):
+    for role in ("edge", "cloud"):
+        result = getattr(pair, role).client.load_lora("a", "/adapter")
+        assert result.outcome == LORA_OUTCOME_DISABLED
+        assert result.message == f"--role {role} does not support LoRA"
+    new = pb.NewSequence(token_ids=[LOWEST_TOKEN], block_ids=[0], adapter=pb.Adapter(name="a"))
+    with pair.edge.client.open() as stream:
+        assert stream.run(prefill(new)).refused[0].field == "adapter"
