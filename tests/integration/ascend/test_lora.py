@@ -1,0 +1,28 @@
+"""LoRA through vllm-ascend's own layers and manager, against the weights that peft merges."""
+
+from functools import partial
+
+import pytest
+
+from tests.conformance.rounding import TOLERANCES, rounded_reference
+from tests.daemon import run_daemon
+from tests.lora.merged import make_elsewhere
+from tests.lora.support import assert_mixed_batch, load
+
+pytestmark = pytest.mark.usefixtures("double")
+
+NPU = {"device": "npu", "dtype": "float16", "backend_options": {"enforce_eager": True}}
+
+
+def test_a_mixed_batch_at_tp_2(tiny_llama, tmp_path):
+    reference = partial(rounded_reference, dtype="float16")
+    made = make_elsewhere(tiny_llama, tmp_path, reference)
+    references = {"": reference(tiny_llama)} | {name: each.reference for name, each in made.items()}
+    # From this rank on, vllm-ascend uses plain torch in place of kernels that need the device.
+    limits = {"max_loras": 3, "max_lora_rank": 128, "max_step_tokens": 128, "kv_blocks": 8}
+    with run_daemon(tiny_llama, tp=2, **limits, **NPU) as daemon:
+        for name, each in made.items():
+            load(daemon, name, each.folder)
+        for _ in range(2):
+            assert_mixed_batch(daemon, references, tolerance=TOLERANCES["float16"] / 2)
+            daemon.client.probe()  # which replaces all adapters with dummies
