@@ -1,17 +1,26 @@
 """Text to token ids and back, with the tokenizer that a daemon hands out."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import NoReturn
 
 import grpc
 import jinja2.sandbox
-import tokenizers.decoders
+import tokenizers
 
 from stepring.errors import StepringError
 from stepring.v1 import executor_pb2 as pb
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
+MAX_CHARACTER_BYTES = 4
+
+# A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
+_ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+_BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET)
+_BYTE_OF = dict(zip(_ALPHABET, _BYTES, strict=True))
 
 
 class TextCodec:
@@ -25,35 +34,91 @@ class TextCodec:
         # Some files keep these from training, and would silently cut or pad a prompt.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self._anchor = self._encode("a", add_special_tokens=False)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+        return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None
+    ) -> list[int]:
         """Applies the model's chat template, up to where the assistant's answer starts."""
+        context = {**self._files.special_tokens, "add_generation_prompt": True, **(variables or {})}
+        try:
+            text = self._template.render(context, messages=messages)
+        except Exception as error:  # a template is a program, and can raise anything
+            message = f"cannot apply the model's chat template: {error}"
+            raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
+        return self._encode(text, add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(token_ids)))
+
+    def streaming_decoder(self, after: Sequence[int] = ()) -> "StreamingDecoder":
+        """For text that continues the tokens `after`, which can decide on a leading space."""
+        return StreamingDecoder(self, after)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. It may be a part of a character."""
+        text = self._tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)
+        if BROKEN in text:
+            spelling = self._tokenizer.id_to_token(token_id) or ""
+            if fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
+                return bytes.fromhex(fallback[1])
+            if _BYTE_OF.keys() >= set(spelling):
+                return bytes(_BYTE_OF[letter] for letter in spelling)
+        return str(text).removeprefix(self.decode(self._anchor)).encode()
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        batch = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(batch[0].ids)
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
         # These are the settings and helpers that the hub's templates are written for.
         jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-        try:
-            template = jinja.from_string(self._files.chat_template or _refuse("there is none"))
-            text = template.render(
-                self._files.special_tokens, messages=messages, add_generation_prompt=True
-            )
-        except jinja2.TemplateError as error:
-            message = f"cannot apply the model's chat template: {error}"
-            raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        jinja.globals.update(raise_exception=_refuse, strftime_now=_now)
+        return jinja.from_string(self._files.chat_template or _refuse("there is none"))
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(token_ids)))
 
-    def streaming_decoder(self) -> Callable[[int], str]:
-        """A function from each next token to its text, which holds back half a character."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        return lambda token_id: stream.step(self._tokenizer, token_id) or ""
+class StreamingDecoder:
+    """Call it with each next token for its text. It holds back half a character.
+
+    The library's DecodeStream cannot be flushed, and raises on some runs of byte tokens.
+    """
+
+    def __init__(self, codec: TextCodec, after: Sequence[int]) -> None:
+        self._codec = codec
+        self._shown = list(after[-MAX_CHARACTER_BYTES:])
+        while BROKEN in codec.decode(self._shown):
+            del self._shown[0]
+        self._held: list[int] = []
+
+    def __call__(self, token_id: int) -> str:
+        if token_id in self._codec.special_ids:
+            return ""
+        self._held.append(token_id)
+        text = self.held_back()
+        if not text or text.endswith(BROKEN):
+            return ""
+        self._shown, self._held = self._held, []
+        return text
+
+    def held_back(self) -> str:
+        """What is left to show if no more tokens come."""
+        before = self._codec.decode(self._shown)
+        text = self._codec.decode(self._shown + self._held)
+        return text[len(before) :] if text.startswith(before) else self._codec.decode(self._held)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
 
 
 def _refuse(why: str) -> NoReturn:

@@ -1,0 +1,168 @@
+import argparse
+import logging
+import os
+import signal
+import socket
+import ssl
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+import uvloop
+
+from executor.address import Address
+from executor.cli.target import add_tls, address, ranged, tls_of
+from executor.errors import ConfigError
+from executor.tasks import background_tasks
+from stepring import AsyncClient
+from stepring.channel import DEFAULT_ADDRESS
+from stepring.gateway.instance import Instance
+from stepring.gateway.routing import WAIT_SECONDS, Router
+
+try:
+    import uvicorn
+
+    from stepring.gateway.app import MAX_BODY_BYTES, MAX_REQUESTS, create_app
+except ModuleNotFoundError as error:
+    raise SystemExit(
+        f"stepring gateway: {error.name} is missing; install stepring with its `gateway` extra"
+    ) from None
+
+DEFAULT_LISTEN = "127.0.0.1:8000"
+DRAIN_SECONDS = 30
+
+
+def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    add = parser.add_argument
+    for flag, what in (
+        ("--target", f"a daemon that generates (default STEPRING_TARGET, or {DEFAULT_ADDRESS})"),
+        ("--prefill", "a daemon that computes prompts for the targets"),
+    ):
+        add(
+            flag,
+            metavar="ADDR",
+            type=address,
+            action="append",
+            default=[],
+            help=f"{what}; repeatable",
+        )
+    add(
+        "--listen",
+        metavar="ADDR",
+        type=address,
+        default=DEFAULT_LISTEN,
+        help=f"host:port or unix:PATH (default {DEFAULT_LISTEN})",
+    )
+    add(
+        "--api-key",
+        metavar="KEY",
+        type=str.strip,
+        default=os.environ.get("STEPRING_API_KEY"),
+        help="what clients must send (default STEPRING_API_KEY, which `ps` does not show)",
+    )
+    add("--https-cert", metavar="FILE", help="the PEM certificate to serve HTTPS with")
+    add("--https-key", metavar="FILE", help="its PEM key, unless that is in the same file")
+    add("--insecure", action="store_true", help="allow other machines without HTTPS and a key")
+    add(
+        "--max-requests",
+        metavar="N",
+        type=ranged(int, 1, 2**31),
+        default=MAX_REQUESTS,
+        help=f"choices that may run or wait, before 429 (default {MAX_REQUESTS})",
+    )
+    add(
+        "--max-body-bytes",
+        metavar="N",
+        type=ranged(int, 1, 2**31),
+        default=MAX_BODY_BYTES,
+        help=f"of a request, before 413 (default {MAX_BODY_BYTES})",
+    )
+    add(
+        "--wait",
+        metavar="S",
+        type=ranged(float, 0, 10**6),
+        default=WAIT_SECONDS,
+        help=f"seconds that a request waits for a target to be up (default {WAIT_SECONDS:g})",
+    )
+    add_tls(parser)
+    flags = parser.parse_args(arguments)
+    if not flags.target:
+        try:
+            flags.target = [address(os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS)]
+        except argparse.ArgumentTypeError as error:
+            raise ConfigError(f"STEPRING_TARGET: {error}") from None
+    _check(flags)
+    logging.basicConfig(format="stepring gateway: %(message)s")
+    logging.getLogger("stepring").setLevel(logging.INFO)
+    with _listen(Address.parse(flags.listen)) as listener:
+        uvloop.run(_serve(flags, listener))
+    return 0
+
+
+def _check(flags: argparse.Namespace) -> None:
+    daemons = [*flags.target, *flags.prefill]
+    if twice := next((each for each in daemons if daemons.count(each) > 1), None):
+        raise ConfigError(f"{twice} is given twice, and a daemon takes one scheduler")
+    if flags.api_key == "":
+        raise ConfigError("the API key is empty; set one, or unset it to serve without")
+    is_guarded = flags.https_cert and flags.api_key
+    if not (Address.parse(flags.listen).is_local or is_guarded or flags.insecure):
+        raise ConfigError(
+            f"{flags.listen} can be reached from other machines; set --https-cert and an API key, "
+            "or --insecure on a trusted network"
+        )
+    if flags.https_cert or flags.https_key:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(flags.https_cert or "", flags.https_key, password="")
+        except OSError as error:
+            raise ConfigError(
+                "--https-cert must be a PEM certificate, and --https-key its unencrypted PEM key: "
+                f"{error.strerror}"
+            ) from None
+
+
+def _listen(where: Address) -> socket.socket:
+    where.ensure_free()
+    if where.path:
+        where.path.unlink(missing_ok=True)
+        return socket.create_server(os.fspath(where.path), family=socket.AF_UNIX)
+    family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
+    return socket.create_server((where.host, where.port), family=family)
+
+
+async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
+    async with AsyncExitStack() as clients, background_tasks() as spawn:
+
+        async def attach(daemon: str, has_peers: bool) -> Instance:
+            client = await clients.enter_async_context(AsyncClient(daemon, tls_of(flags)))
+            instance = Instance(client, f"stepring gateway (pid {os.getpid()})", has_peers)
+            spawn(instance.run())
+            return instance
+
+        targets = [await attach(each, len(flags.target) > 1) for each in flags.target]
+        prefills = [await attach(each, True) for each in flags.prefill]
+        app = create_app(
+            Router(targets, prefills, flags.wait),
+            api_key=flags.api_key,
+            max_requests=flags.max_requests,
+            max_body_bytes=flags.max_body_bytes,
+        )
+        server = uvicorn.Server(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_graceful_shutdown=DRAIN_SECONDS,
+                ssl_certfile=flags.https_cert,
+                ssl_keyfile=flags.https_key,
+            )
+        )
+        # Having drained, uvicorn raises the signal again, which would skip returning the leases.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        bound = listener.getsockname()
+        where = flags.listen if isinstance(bound, str) else Address(*bound[:2])
+        logging.getLogger("stepring").info("listening on %s", where)
+        await server.serve([listener])

@@ -1,0 +1,200 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import grpc
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from stepring import StepringError, TextCodec
+from stepring.gateway.choice import Choice, Piece
+from stepring.gateway.replies import ChatReply, CompletionReply, Json, Reply
+from stepring.gateway.requests import Chat, Completion, Generation, invalid
+from stepring.gateway.routing import Card, Job, Router
+from stepring.gateway.wire import (
+    EventStream,
+    error_response,
+    first_error,
+    read_body,
+    while_connected,
+)
+
+Code = grpc.StatusCode
+Emit = Callable[[Piece], Awaitable[None]]
+MAX_REQUESTS = 1024
+MAX_BODY_BYTES = 4 << 20
+
+
+def create_app(
+    router: Router,
+    *,
+    api_key: str | None = None,
+    max_requests: int = MAX_REQUESTS,
+    max_body_bytes: int = MAX_BODY_BYTES,
+) -> FastAPI:
+    if api_key == "":
+        raise ValueError("the API key is empty; set one, or unset it to serve without")
+    routes = Routes(router, api_key, max_requests, max_body_bytes)
+    app = FastAPI(openapi_url=None)
+    app.add_route("/health", routes.health)
+    app.add_route("/v1/models", routes.models)
+    app.add_route("/v1/models/{name:path}", routes.model)
+    for path, shape, reply in (
+        ("/v1/completions", Completion, CompletionReply),
+        ("/v1/chat/completions", Chat, ChatReply),
+    ):
+        app.router.routes.append(Route(path, Endpoint(routes, shape, reply), methods=["POST"]))
+    for kind in (StepringError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    return app
+
+
+async def _handle_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+class Routes:
+    def __init__(
+        self, router: Router, api_key: str | None, max_requests: int, max_body_bytes: int
+    ) -> None:
+        self.router = router
+        self.max_body_bytes = max_body_bytes
+        self._api_key = api_key
+        self._max_requests = max_requests
+        self._requests = 0
+        self._codecs: dict[str, TextCodec] = {}
+        self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._started = int(time.time())
+
+    async def health(self, _: Request) -> Response:
+        await self.router.refresh()
+        if not self.router.is_up:
+            raise StepringError(Code.UNAVAILABLE, "no instance is up")
+        return JSONResponse({"status": "ok", "requests": self._requests})
+
+    async def models(self, request: Request) -> Response:
+        self.authorize(request)
+        await self.router.refresh()
+        cards = self.router.cards.values()
+        return JSONResponse({"object": "list", "data": [self._describe(card) for card in cards]})
+
+    async def model(self, request: Request) -> Response:
+        self.authorize(request)
+        await self.router.refresh()
+        return JSONResponse(self._describe(await self.router.find(request.path_params["name"])))
+
+    def authorize(self, request: Request) -> None:
+        if self._api_key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
+                message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+                raise StepringError(Code.UNAUTHENTICATED, message)
+
+    @contextmanager
+    def admitted(self, count: int, held: int = 0) -> Iterator[None]:
+        """Takes `count` places in the queue, of which the caller has `held` already."""
+        if count > self._max_requests:
+            raise invalid(f"n: {count} choices are over the limit of {self._max_requests}", "n")
+        if self._requests + count - held > self._max_requests:
+            message = f"the queue is full, at {self._max_requests} requests; try again shortly"
+            raise StepringError(Code.RESOURCE_EXHAUSTED, message)
+        self._requests += count - held
+        try:
+            yield
+        finally:
+            self._requests -= count - held
+
+    async def codec(self, card: Card) -> TextCodec:
+        if card.base not in self._codecs:
+            async with self._fetching[card.base]:
+                if card.base not in self._codecs:
+                    files = await self.router.tokenizer(card.base)
+                    self._codecs[card.base] = await asyncio.to_thread(TextCodec, files)
+        return self._codecs[card.base]
+
+    def _describe(self, card: Card) -> Json:
+        return {
+            "id": card.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "stepring",
+            "root": card.base,
+            "parent": None if card.name == card.base else card.base,
+            "max_model_len": card.max_model_len,
+        }
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Plain ASGI, so that one scope holds a request's place and its jobs until its last byte."""
+
+    routes: Routes
+    shape: type[Generation]
+    reply: type[Reply]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        self.routes.authorize(request)
+        with suppress(ClientDisconnect), self.routes.admitted(1):
+            body = await read_body(request, self.routes.max_body_bytes)
+            asked = self.shape.parse(body)
+            with self.routes.admitted(asked.choices, held=1):
+                await while_connected(request, self._answer(asked, request, send))
+
+    async def _answer(self, asked: Generation, request: Request, send: Send) -> None:
+        card = await self.routes.router.find(asked.model)
+        codec = await self.routes.codec(card)
+        prompts = await asyncio.to_thread(asked.encode, codec)
+        reply = self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None)
+        run = partial(self._run, asked.jobs(card, prompts), codec, asked.stop)
+        if asked.stream:
+            await _stream(run, reply, EventStream(send), asked.stream_options.include_usage)
+            return
+        pieces = [Piece(index) for index in range(asked.choices)]
+
+        async def collect(piece: Piece) -> None:
+            pieces[piece.index].extend(piece)
+
+        await run(collect)
+        await JSONResponse(reply.whole(pieces))(request.scope, request.receive, send)
+
+    async def _run(self, jobs: list[Job], codec: TextCodec, stops: list[str], emit: Emit) -> None:
+        async def run_choice(index: int, job: Job) -> None:
+            decoder = codec.streaming_decoder(job.prompt if self.reply.continues_prompt else ())
+            choice = Choice(index, decoder, stops)
+            async with aclosing(self.routes.router.generate(job)) as outputs:
+                async for output in outputs:
+                    await emit(piece := choice.take(output))
+                    if piece.finish_reason:
+                        return
+
+        async with first_error(), asyncio.TaskGroup() as group:
+            for index, job in enumerate(jobs):
+                group.create_task(run_choice(index, job))
+
+
+async def _stream(
+    run: Callable[[Emit], Awaitable[None]], reply: Reply, events: EventStream, usage: bool
+) -> None:
+    try:
+        await run(lambda piece: events.send(reply.chunk(piece)))
+    except StepringError as error:
+        if not events.has_begun:
+            raise
+        await events.end(error)
+        return
+    if usage:
+        await events.send(reply.usage_chunk())
+    await events.end()

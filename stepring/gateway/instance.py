@@ -1,0 +1,134 @@
+"""One daemon and its scheduler, kept through the daemon's absences."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import partial
+
+import grpc
+
+from stepring import AsyncClient, Handover, Output, Scheduler, StepringError
+from stepring.gateway.routing import Card, Job
+from stepring.scheduler.driver import LONG_OUTAGE
+from stepring.v1 import executor_pb2 as pb
+
+Code = grpc.StatusCode
+POLL_SECONDS = 0.5
+STATUS_TIMEOUT = 5.0
+
+log = logging.getLogger("stepring")
+
+
+class Instance:
+    """A `Stage` for as long as `run` runs. `name` is what the daemon calls the lease's holder."""
+
+    def __init__(
+        self, client: AsyncClient, name: str, has_peers: bool = False, prefix_caching: bool = True
+    ) -> None:
+        self.cards: dict[str, Card] = {}
+        self.problem: str | None = "not yet asked"
+        self._client = client
+        self._scheduler: Scheduler | None = None
+        self._make_scheduler = partial(
+            Scheduler,
+            client,
+            name=name,
+            prefix_caching=prefix_caching,
+            max_requests=sys.maxsize,  # the bound is the gateway's, over all instances
+        )
+        if has_peers:  # requests need not sit out an outage here
+            self._make_scheduler = partial(
+                self._make_scheduler, reconnect_timeout=POLL_SECONDS, recovery_timeout=LONG_OUTAGE
+            )
+
+    @property
+    def is_up(self) -> bool:
+        return bool(not self.problem and self._scheduler and self._scheduler.is_up)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                async with self._make_scheduler() as self._scheduler:
+                    await self.refresh()
+                    while not self._needs_another(self._scheduler):
+                        await asyncio.sleep(POLL_SECONDS)
+                        await self.refresh()
+            except StepringError as error:
+                self._note(str(error).removeprefix(f"{self._client.address}: "))
+            finally:
+                self._scheduler = None
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def refresh(self) -> None:
+        if not self._scheduler:
+            return
+        try:
+            status = await self._client.status(STATUS_TIMEOUT)
+        except StepringError as error:
+            self._note(str(error).removeprefix(f"{self._client.address}: "))
+            return
+        if status.HasField("info"):
+            model = status.info.model
+            names = [model.name, *(adapter.name for adapter in status.info.adapters)]
+            self.cards = {name: Card(name, model.name, model.max_model_len) for name in names}
+        serves = any(group.state == pb.STATE_READY for group in status.groups)
+        self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
+
+    async def tokenizer(self) -> pb.Tokenizer:
+        return await self._client.tokenizer()
+
+    def cached_tokens(self, job: Job) -> int:
+        return self._scheduler.cached_tokens(job.prompt, job.lora) if self._scheduler else 0
+
+    @asynccontextmanager
+    async def prefill(self, job: Job) -> AsyncIterator[Handover | None]:
+        handover = None
+        # If the job itself is wrong, the decode side will say so too.
+        with suppress(StepringError), self._scheduling() as scheduler:
+            handover = await scheduler.prefill(
+                job.prompt, job.sampling, ignore_eos=job.ignore_eos, lora=job.lora
+            )
+        try:
+            yield handover
+        finally:
+            if handover:
+                scheduler.release(handover)
+
+    async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
+        with self._scheduling() as scheduler:
+            outputs = scheduler.generate(
+                job.prompt,
+                job.sampling,
+                ignore_eos=job.ignore_eos,
+                lora=job.lora,
+                handover=handover,
+                generated=job.generated,
+            )
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+
+    def _needs_another(self, scheduler: Scheduler) -> bool:
+        """A scheduler outlasts restarts, but it can fail for good, and it knows only one model."""
+        is_spent = not (scheduler.is_up or scheduler.load)
+        return not self.problem and (is_spent or scheduler.info.model.name not in self.cards)
+
+    @contextmanager
+    def _scheduling(self) -> Iterator[Scheduler]:
+        if not self._scheduler:
+            raise StepringError(Code.UNAVAILABLE, f"{self._client.address}: {self.problem}")
+        try:
+            yield self._scheduler
+        except StepringError as error:
+            if error.code == Code.RESOURCE_EXHAUSTED:  # it will never fit, so no one should retry
+                raise StepringError(Code.OUT_OF_RANGE, str(error), "max_tokens") from None
+            raise
+
+    def _note(self, problem: str | None) -> None:
+        if problem and problem != self.problem:
+            log.warning("%s is down: %s", self._client.address, problem)
+        elif self.problem and not problem:
+            log.info("%s is up, with %s", self._client.address, ", ".join(self.cards))
+        self.problem = problem

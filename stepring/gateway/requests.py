@@ -1,0 +1,236 @@
+"""The bodies that clients send, and the jobs that they ask for."""
+
+import codecs
+import secrets
+from abc import abstractmethod
+from typing import Annotated, ClassVar, Literal, Self
+
+import grpc
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from stepring import StepringError, TextCodec
+from stepring.gateway.routing import Card, Job
+from stepring.v1 import executor_pb2 as pb
+
+MAX_CHOICES = 128
+# Parameters that are not implemented, each with the value that asks for nothing.
+HARMLESS: dict[str, JsonValue] = {
+    "best_of": 1,
+    "echo": False,
+    "logit_bias": {},
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+    "service_tier": "auto",
+    "store": False,
+    "suffix": "",
+    "tool_choice": "none",
+    "tools": [],
+    # An answer has these, and clients send answers back as messages.
+    "annotations": [],
+    "tool_calls": [],
+}
+# Sampling reads 0 as "keep all", and OpenAI as "keep the likeliest".
+SMALLEST_TOP_P = 1e-30
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Length = Annotated[int, Field(ge=1, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+# Or a long list of wrong items would make as long a list of errors.
+FIRST_ERROR = Field(fail_fast=True)
+TokenIds = Annotated[list[Count], FIRST_ERROR]
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value for key, value in given.items() if value not in (None, HARMLESS.get(key))
+        }
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class Generation(Shape):
+    """What both endpoints take."""
+
+    prompt_field: ClassVar[str]
+
+    model: str
+    max_tokens: Length | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1
+    top_p: Fraction = 1
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[list[StopString], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str = ""  # a label, which asks for nothing
+
+    # Not OpenAI's.
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    min_p: Fraction = 0
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1
+    stop_token_ids: Annotated[TokenIds, Field(max_length=256)] = []
+    ignore_eos: bool = False
+    thinking_budget: Count | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as errors:
+            error = errors.errors()[0]
+        field = ".".join(map(str, error["loc"]))[:200]
+        why = "stepring does not support it" if error["type"] == "extra_forbidden" else error["msg"]
+        raise invalid(f"{field or 'the body'}: {why.removeprefix('Value error, ')}", field)
+
+    @property
+    @abstractmethod
+    def top_count(self) -> int | None:
+        """How many likeliest tokens to show for each token; None for no logprobs at all."""
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    @abstractmethod
+    def encode(self, codec: TextCodec) -> list[list[int]]: ...
+
+    def jobs(self, card: Card, prompts: list[list[int]]) -> list[Job]:
+        """`n` for each prompt, in the order of the choices."""
+        longest = max(map(len, prompts))
+        if longest + (self.max_tokens or 1) > card.max_model_len:
+            raise StepringError(
+                grpc.StatusCode.OUT_OF_RANGE,
+                f"the model's maximum context length is {card.max_model_len} tokens, and this asks "
+                f"for {longest} in the prompt and {self.max_tokens or 'at least 1'} in the answer",
+                self.prompt_field,
+            )
+        return [
+            Job(card, prompt, self._sampling(index), self.ignore_eos)
+            for prompt in prompts
+            for index in range(self.n)
+        ]
+
+    def _sampling(self, index: int) -> pb.Sampling:
+        return pb.Sampling(
+            max_tokens=self.max_tokens or 0,
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=max(self.top_p, SMALLEST_TOP_P),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            seed=secrets.randbits(64) if self.seed is None else (self.seed + index) % 2**64,
+            logprobs=self.top_count,
+            stop_token_ids=self.stop_token_ids,
+            thinking_budget=self.thinking_budget,
+        )
+
+
+class Completion(Generation):
+    prompt_field = "prompt"
+
+    prompt: Annotated[list[str], FIRST_ERROR] | Annotated[list[TokenIds], FIRST_ERROR]
+    max_tokens: Length | None = 16
+    logprobs: TopCount | None = None
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _as_batch(cls, prompt: object, validate: ValidatorFunctionWrapHandler) -> object:
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        try:
+            return validate(prompt if is_batch else [prompt])
+        except ValidationError:
+            raise ValueError("must be a text, a list of token ids, or a list of either") from None
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
+
+    def encode(self, codec: TextCodec) -> list[list[int]]:
+        return [codec.encode(each) if isinstance(each, str) else each for each in self.prompt]
+
+
+class TextPart(Shape):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Shape):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], FIRST_ERROR]
+    name: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: object) -> object:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def for_template(self) -> dict[str, str]:
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+        } | ({"name": self.name} if self.name else {})
+
+
+class Chat(Generation):
+    prompt_field = "messages"
+
+    messages: Annotated[list[Message], Field(min_length=1), FIRST_ERROR]
+    max_completion_tokens: Length | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs: it needs logprobs to be true", "top_logprobs")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise invalid("max_tokens: it differs from max_completion_tokens", "max_tokens")
+        self.max_tokens = self.max_tokens or self.max_completion_tokens
+        return self
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def encode(self, codec: TextCodec) -> list[list[int]]:
+        messages = [message.for_template() for message in self.messages]
+        return [codec.encode_chat(messages, self.chat_template_kwargs)]
+
+
+def invalid(message: str, field: str) -> StepringError:
+    return StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, field)

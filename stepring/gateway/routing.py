@@ -1,0 +1,180 @@
+"""Chooses where each request runs, and moves it when that place goes down."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import grpc
+
+from stepring import Handover, Output, StepringError
+from stepring.ledger import RETRY_SECONDS
+from stepring.v1 import executor_pb2 as pb
+
+Code = grpc.StatusCode
+# A cached prefix outweighs one more running request for every this many tokens that it has.
+TOKENS_PER_REQUEST = 256
+# The request itself may be what takes them down.
+MAX_MOVES = 3
+WAIT_SECONDS = 30.0
+
+log = logging.getLogger("stepring")
+
+
+@dataclass(frozen=True)
+class Card:
+    """A name that requests may ask for: a model's, or that of an adapter for the model `base`."""
+
+    name: str
+    base: str
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Card
+    prompt: list[int]
+    sampling: pb.Sampling
+    ignore_eos: bool = False
+    generated: tuple[int, ...] = ()  # before it was moved
+
+    @property
+    def lora(self) -> str | None:
+        return None if self.model.name == self.model.base else self.model.name
+
+
+class Stage(Protocol):
+    """Somewhere that jobs run: a daemon, or a Ray deployment. UNAVAILABLE means "try another"."""
+
+    @property
+    def is_up(self) -> bool: ...
+
+    @property
+    def cards(self) -> Mapping[str, Card]:
+        """As they were when it was last up."""
+
+    async def refresh(self) -> None:
+        """Brings `is_up` and `cards` up to date. It never raises."""
+
+    async def tokenizer(self) -> pb.Tokenizer: ...
+
+    def cached_tokens(self, job: Job) -> int: ...
+
+    def prefill(self, job: Job) -> AbstractAsyncContextManager[Handover | None]:
+        """Holds the prompt's KV until the context is left."""
+
+    def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]: ...
+
+
+class Router:
+    """A job waits up to `wait` seconds for one of the `targets`, and never for a prefill stage."""
+
+    def __init__(
+        self, targets: Sequence[Stage], prefills: Sequence[Stage] = (), wait: float = WAIT_SECONDS
+    ) -> None:
+        self._targets = targets
+        self._prefills = prefills
+        self._wait = wait
+        self._load = Counter[Stage]()
+        self._without_prefill: set[str] = set()
+
+    @property
+    def is_up(self) -> bool:
+        return any(target.is_up for target in self._targets)
+
+    @property
+    def cards(self) -> dict[str, Card]:
+        return {name: card for each in self._targets for name, card in each.cards.items()}
+
+    async def refresh(self) -> None:
+        """Asks only those that are up, if any is, so that a silent one holds no one up."""
+        up = [target for target in self._targets if target.is_up]
+        await asyncio.gather(*(target.refresh() for target in up or self._targets))
+
+    async def find(self, name: str) -> Card:
+        if name not in self.cards:
+            await self.refresh()
+        if card := self.cards.get(name):
+            return card
+        if not self.is_up:
+            raise StepringError(Code.UNAVAILABLE, "no instance is up")
+        message = f"there is no model {name[:200]!r}; there are: {', '.join(self.cards)}"
+        raise StepringError(Code.NOT_FOUND, message, "model")
+
+    async def tokenizer(self, name: str) -> pb.Tokenizer:
+        return await (await self._wait_for_target(name)).tokenizer()
+
+    async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
+        """Closing the generator aborts the job."""
+        generated = list(job.generated)
+        for moves_left in reversed(range(MAX_MOVES + 1)):
+            await self._wait_for_target(job.model.name)
+            try:
+                async with aclosing(self._run(replace(job, generated=tuple(generated)))) as outputs:
+                    async for output in outputs:
+                        generated += output.token_ids
+                        yield output
+                        if output.finish_reason:
+                            return
+            except StepringError as error:
+                if error.code != Code.UNAVAILABLE or not moves_left:
+                    raise
+
+    async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
+        async with AsyncExitStack() as hold:
+            handover = None
+            if source := self._choose_prefill(job):
+                with self._counted(source):
+                    handover = await hold.enter_async_context(source.prefill(job))
+            if not (target := self._choose(self._targets, job)):
+                raise StepringError(Code.UNAVAILABLE, f"no instance of {job.model.name} is up")
+            with self._counted(target):
+                async with aclosing(target.generate(job, handover)) as outputs:
+                    async for output in outputs:
+                        await hold.aclose()  # the KV has been pulled, or given up on
+                        yield output
+
+    def _choose_prefill(self, job: Job) -> Stage | None:
+        if not self._prefills or job.generated:
+            return None
+        name = job.model.name
+        if source := self._choose(self._prefills, job):
+            self._without_prefill.discard(name)
+        elif name not in self._without_prefill:
+            self._without_prefill.add(name)
+            log.warning("no prefill instance of %s is up, so decode computes its prompts", name)
+        return source
+
+    def _choose(self, stages: Sequence[Stage], job: Job) -> Stage | None:
+        def cost(stage: Stage) -> int:
+            return self._load[stage] * TOKENS_PER_REQUEST - stage.cached_tokens(job)
+
+        able = _serving(stages, job.model.name)
+        return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
+
+    async def _wait_for_target(self, name: str) -> Stage:
+        deadline = time.monotonic() + self._wait
+        while not (able := _serving(self._targets, name)):
+            if name not in self.cards:
+                await self.find(name)
+            elif time.monotonic() > deadline:
+                message = f"no instance of {name} has been up for {self._wait:g} s"
+                raise StepringError(Code.UNAVAILABLE, message)
+            await asyncio.sleep(RETRY_SECONDS)
+        return able[0]
+
+    @contextmanager
+    def _counted(self, stage: Stage) -> Iterator[None]:
+        self._load[stage] += 1
+        try:
+            yield
+        finally:
+            self._load[stage] -= 1
+
+
+def _serving(stages: Sequence[Stage], name: str) -> list[Stage]:
+    return [stage for stage in stages if stage.is_up and name in stage.cards]
