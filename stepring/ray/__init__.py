@@ -1,0 +1,7 @@
+"""Ray Serve applications that run stepring daemons. It needs the `ray` extra."""
+
+from stepring.ray.builders import build_openai_app, build_pd_openai_app
+from stepring.ray.config import LLMConfig
+from stepring.ray.deployments import Ingress, PDProxy
+
+__all__ = ["Ingress", "LLMConfig", "PDProxy", "build_openai_app", "build_pd_openai_app"]

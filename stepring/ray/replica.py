@@ -1,0 +1,120 @@
+"""A replica: one `stepring serve`, and its only scheduler. Neither outlives the other."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from stepring import AsyncClient, Handover, Tls
+from stepring.gateway.instance import Instance
+from stepring.gateway.routing import Job
+from stepring.ledger import RETRY_SECONDS
+from stepring.ray.config import Options
+from stepring.ray.remote import TARGET_TIMEOUT, Description, answering
+from stepring.v1 import executor_pb2 as pb
+
+STOP_TIMEOUT = 10.0
+
+log = logging.getLogger("ray.serve")
+
+
+class Replica:
+    async def __init__(self, settings: Options, prefix_caching: bool) -> None:  # type: ignore[misc]
+        self._tasks: list[asyncio.Task[None]] = []
+        self._daemon: subprocess.Popen[bytes] | None = None
+        tls = Tls.from_paths(*(_setting(settings, f"tls_{key}") for key in ("cert", "key", "ca")))
+        address = _choose_address(settings["role"], bool(tls or settings.get("insecure")))
+        self._daemon = daemon = _start_daemon(settings | {"listen": address})
+        self._client = AsyncClient(address, tls)
+        name = f"Ray Serve replica {serve.get_replica_context().replica_tag}"
+        self._instance = Instance(self._client, name, prefix_caching=prefix_caching)
+        self._tasks.append(asyncio.create_task(self._instance.run()))
+        while not self._instance.is_up:  # the daemon has a deadline for each stage of its start
+            if (code := daemon.poll()) is not None:
+                self._tasks[0].cancel()
+                raise RuntimeError(f"stepring serve exited with {code}; the replica's log says why")
+            await asyncio.sleep(RETRY_SECONDS)
+        log.info("the daemon listens on %s", address)
+        self._tasks.append(asyncio.create_task(_exit_with(daemon)))
+
+    async def __del__(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._daemon:
+            self._daemon.terminate()
+            # Past that, it is killed as this process ends.
+            with suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._daemon.wait, STOP_TIMEOUT)
+
+    async def check_health(self) -> None:
+        if not await self._client.is_healthy("liveness"):
+            raise RuntimeError(f"the daemon has failed: {(await self._client.status()).detail}")
+
+    async def describe(self) -> Description:
+        await self._instance.refresh()
+        return self._instance.is_up, self._instance.cards
+
+    async def tokenizer(self) -> pb.Tokenizer:
+        return await self._instance.tokenizer()
+
+    async def prefill(self, job: Job) -> AsyncGenerator[Handover | None, None]:
+        yield None
+        async with self._instance.prefill(job) as handover:
+            yield handover
+            await asyncio.sleep(TARGET_TIMEOUT)  # the proxy cancels this once decode has the KV
+
+    async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[object, None]:
+        async with aclosing(answering(self._instance.generate(job, handover))) as items:
+            async for item in items:
+                yield item
+
+
+def _setting(settings: Options, key: str) -> str | None:
+    return settings.get(key) or os.environ.get(f"STEPRING_{key.upper()}")
+
+
+def _choose_address(role: str, may_open: bool) -> str:
+    if role == "prefill" and not may_open and sum(node["Alive"] for node in ray.nodes()) > 1:
+        raise RuntimeError(
+            "decode replicas on other nodes must reach this daemon; in experimental_configs."
+            "stepring set tls_cert, tls_key and tls_ca, or `insecure: true` on a trusted network"
+        )
+    host = ray.util.get_node_ip_address() if may_open else "127.0.0.1"
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as probe:
+        port = probe.getsockname()[1]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _start_daemon(settings: Options) -> subprocess.Popen[bytes]:
+    """The kernel ties it to the calling thread, so that must be the one with the event loop."""
+    python = [sys.executable, "-P"]
+    tether = [*python, str(Path(__file__).with_name("tether.py")), str(os.getpid())]
+    command = [*tether, *python, "-m", "executor", "serve", *_flags(settings)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL)
+
+
+def _flags(settings: Options) -> Iterator[str]:
+    for key, value in settings.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        elif value is not None:
+            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+async def _exit_with(daemon: subprocess.Popen[bytes]) -> None:
+    """Ray moves requests off a dead replica at once, but off an unhealthy one only much later."""
+    code = await asyncio.to_thread(daemon.wait)
+    log.error("the daemon exited with %d, so this replica does too", code)
+    os._exit(1)
