@@ -15,7 +15,7 @@ from stepring.v1.layerwise_pb2_grpc import LayerwiseStub
 from tests.chaos.cable import Cable
 from tests.daemon import cli, free_address, generate, prefill, run_daemon, wait_for
 from tests.layerwise.conftest import SMALL, prompts_of
-from tests.layerwise.pair import Tap
+from tests.layerwise.pair import Tap, run_pair
 
 QUICK = {"keepalive": 1, "max_model_len": 256}
 
@@ -75,6 +75,15 @@ def test_a_cloud_that_only_beats_misses_the_steps_deadline(model, cloud):
         assert error.code == pb.CODE_DEADLINE_EXCEEDED
         assert error.message == "the cloud did not answer in 2 s"
         edge.wait_recovered()
+
+
+def test_a_draining_cloud_lets_running_requests_finish(model, reference):
+    with run_pair(model, cloud={"tp": 2, "sp": 2}, **SMALL) as pair:
+        (prompt,) = prompts_of(9)
+        (output,) = generate(pair.edge, [prompt], 60, pair.cloud.process.terminate)
+        assert output == reference.greedy(prompt, 60)
+        assert pair.cloud.exit_code() == 0
+        assert "says: it is draining" in pair.edge.client.status().incidents[0].cause
 
 
 def test_another_split_is_refused_by_name(model, cloud):

@@ -224,3 +224,11 @@ def test_lora_is_refused_by_name(pair):
     new = pb.NewSequence(token_ids=[LOWEST_TOKEN], block_ids=[0], adapter=pb.Adapter(name="a"))
     with pair.edge.client.open() as stream:
         assert stream.run(prefill(new)).refused[0].field == "adapter"
+
+
+def test_the_scheduler_preempts_by_swap_through_both_sides(pair, reference):
+    prompts, before = prompts_of(*[46] * 12), len(pair.tap.passes)
+    for prompt, output in zip(prompts, generate(pair.edge, prompts, 30, iterations=3), strict=True):
+        assert len(output) == 30
+        reference.assert_greedy(prompt, output)
+    assert any(each.swap_in.sources for each in pair.tap.passes[before:])
