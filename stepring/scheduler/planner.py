@@ -313,7 +313,7 @@ class Planner:
         return self._start(step, self._waiting.pop(request.id))
 
     def _reserve(self, request: Request, spare: int = 0) -> bool:
-        """Gives it the blocks for all that it has to compute before it samples, if they are free."""
+        """Gives it the blocks for all that it must compute before it samples, if it can."""
         length = len(request.token_ids)
         hits = []
         if self._prefix_caching and not request.host_blocks:
