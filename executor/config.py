@@ -13,7 +13,7 @@ from executor.settings import VERBATIM, Settings
 from executor.topology import make_topology
 
 PREFIX = "STEPRING_"
-NOT_SETTINGS = ("STEPRING_CONFIG", "STEPRING_TARGET")
+NOT_SETTINGS = ("STEPRING_API_KEY", "STEPRING_CONFIG", "STEPRING_TARGET")
 # Kubernetes gives every pod such variables for each Service, and one may well be named stepring.
 SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_\w+)")
 # No TOML starts so. The first bytes skipped are those of a byte-order mark and of UTF-16.

@@ -20,6 +20,10 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS,
         help=f"the daemon's host:port or unix:PATH (default STEPRING_TARGET, or {DEFAULT_ADDRESS})",
     )
+    add_tls(parser)
+
+
+def add_tls(parser: argparse.ArgumentParser) -> None:
     for name, what in (
         ("cert", "this client's PEM certificate, for mutual TLS"),
         ("key", "the PEM key of --tls-cert"),
