@@ -33,7 +33,7 @@ test-device:
 test-install: venv
 	$(BIN)/pytest tests/integration/test_install.py
 
-test-integration: venv test-vllm test-ascend
+test-integration: venv test-ray test-gateway-vllm test-vllm test-ascend
 	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_vllm_plugin.py
 	$(BIN)/pytest tests/integration/test_granite.py
 
@@ -62,4 +62,4 @@ proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
-include tests/integration/venvs.mk tests/integration/ascend.mk
+include tests/integration/venvs.mk tests/integration/ascend.mk tests/integration/ray.mk

@@ -22,6 +22,9 @@ class StepringError(Exception):
         self.code = code
         self.field = field
 
+    def __reduce__(self) -> tuple[type[Self], tuple[grpc.StatusCode, str, str]]:
+        return type(self), (self.code, str(self), self.field)
+
     @classmethod
     def from_proto(cls, error: pb.Error) -> Self:
         return cls(_BY_NUMBER[error.code], error.message, error.field)
