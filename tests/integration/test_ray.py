@@ -1,0 +1,213 @@
+"""The builders on a real Ray. `make test-ray` runs this in a network namespace of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
+import pytest
+import ray
+import yaml
+from ray import serve
+from transformers import AutoTokenizer
+
+from stepring import Client
+from stepring.ray import LLMConfig, build_openai_app, build_pd_openai_app
+from stepring.ray.config import deep_merge
+from tests.checkpoints import smollm2
+from tests.daemon import ROOT, START_TIMEOUT, environment, is_gone, wait_for
+from tests.gateway.support import NAME, Api, Model, assert_gives_reference_text
+from tests.integration.ray_classes import GreetingIngress
+from tests.reference import Reference
+
+EXAMPLE = ROOT / "examples/ray_pd.yaml"
+ADDRESS = "127.0.0.1:8000"
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes the node's address loopback
+    "HF_HUB_OFFLINE": "1",
+}
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Gives its address."""
+    outside = [name for name, stats in psutil.net_if_stats().items() if stats.isup and name != "lo"]
+    assert not outside, "Ray would reach the network; use `make test-ray`"
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        for name, value in environment(RAY_TMPDIR=folder, **PRIVATE).items():
+            patch.setenv(name, value)
+        context = ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=2**27)
+        try:
+            yield context.address_info["gcs_address"]
+        finally:
+            serve.shutdown()
+            ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("chat"))
+
+
+def config(source="folder", **engine):
+    return {
+        "model_loading_config": {"model_id": NAME, "model_source": str(source)},
+        "engine_kwargs": {"num_gpu_blocks_override": 256, "block_size": 16} | engine,
+    }
+
+
+def side(source="folder", **engine):
+    return config(source, kv_transfer_config={"kv_connector": "NixlConnector"}, **engine)
+
+
+def daemons(role):
+    """This Ray's, by their command lines."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if f"--role={role}" in process.cmdline():
+                found.append(process)
+    return found
+
+
+def status(daemon):
+    (flag,) = (each for each in daemon.cmdline() if each.startswith("--listen="))
+    with Client(flag.removeprefix("--listen=")) as client:
+        return client.status()
+
+
+def wait_for_a_transfer(api):
+    """Until the proxy has heard from prefill, decode computes prompts by itself."""
+
+    def transfers():
+        api.complete(os.urandom(20).hex(), 3)
+        return sum(status(each).kv_transfer.pulls_ok for each in daemons("decode"))
+
+    before = transfers()
+    wait_for(lambda: transfers() > before, START_TIMEOUT)
+
+
+def delete(name, *roles):
+    left = [pid for role in roles for each in daemons(role) for pid in family(each)]
+    serve.delete(name)
+    wait_for(lambda: all(map(is_gone, left)))
+
+
+def family(daemon):
+    return [each.pid for each in (daemon, *daemon.children(recursive=True))]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"decode_config": {"model_loading_config": {"model_id": "b"}}}, "model ids must match"),
+        (
+            {"prefill_config": {"engine_kwargs": {"kv_transfer_config": None}}},
+            "prefill_config needs engine_kwargs.kv_transfer_config",
+        ),
+        ({"decode_config": "missing.yaml"}, "decode_config: cannot read missing.yaml"),
+        ({"decode_config": {"lora_config": {}}}, "lora_config: stepring does not support it"),
+        ({"decode_config": {"engine_kwargs": {"tensor_parallel_size": 0}}}, "whole number from 1"),
+        ({"proxy_cls_config": {"proxy_cls": "no.such:Class"}}, "proxy_cls: Invalid python path"),
+        ({"proxy_cls_config": {"proxy_cls": "os:PathLike"}}, "subclass of PDProxy"),
+    ],
+)
+def test_wrong_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        build_pd_openai_app(deep_merge({"prefill_config": side(), "decode_config": side()}, change))
+
+
+@pytest.mark.parametrize(
+    ("where", "reserved"),
+    [
+        ({"experimental_configs": {"stepring": {"device": "cpu"}}}, {"num_cpus": 6}),
+        ({"accelerator_type": "A100"}, {"num_gpus": 6, "accelerator_type": "A100"}),
+        ({"accelerator_type": "Ascend910B"}, {"resources": {"NPU": 6}}),
+    ],
+)
+def test_a_replica_reserves_a_device_for_each_worker(where, reserved):
+    parsed = LLMConfig(**side(tensor_parallel_size=2, data_parallel_size=3, seed=1), **where)
+    settings = parsed.settings("decode")
+    assert (settings["tp"], settings["dp"], settings["backend_options"]) == (2, 3, {"seed": 1})
+    assert parsed.actor_options(settings).items() >= reserved.items()
+
+
+def test_the_example(cluster):
+    command = [sys.executable, "-m", "ray.serve.scripts", "run", "--non-blocking", EXAMPLE]
+    subprocess.run([*command, "--address", cluster], check=True, timeout=START_TIMEOUT)
+    api = Api(ADDRESS, model="smollm2")
+    wait_for(api.is_healthy, START_TIMEOUT)
+    wait_for_a_transfer(api)
+
+    (decode,) = daemons("decode")
+    before = status(decode).kv_transfer.pulls_ok
+    messages = [{"role": "user", "content": "What is a ring buffer?"}]
+    answer = api.chat(messages, 12).choices[0].message.content
+    assert status(decode).kv_transfer.pulls_ok == before + 1
+    tokenizer = AutoTokenizer.from_pretrained(smollm2())
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert answer == tokenizer.decode(Reference(smollm2()).greedy(prompt, 12))
+    delete("llm", "prefill", "decode")
+
+
+def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
+    (tmp_path / "prefill.yaml").write_text(yaml.safe_dump(side(model.folder)))
+    args = {
+        "prefill_config": str(tmp_path / "prefill.yaml"),
+        "decode_config": LLMConfig(**side(model.folder, data_parallel_size=2)),
+        "proxy_cls_config": {
+            "proxy_cls": "tests.integration.ray_classes:PrefixingProxy",
+            "proxy_extra_kwargs": {"prefix": model.encode("Once ")},
+        },
+        "proxy_deployment_config": {"ray_actor_options": {"num_cpus": 0.25}},
+        "ingress_cls_config": {
+            "ingress_cls": GreetingIngress,
+            "ingress_extra_kwargs": {"greeting": "hello", "api_key": "sesame"},
+        },
+    }
+    serve.run(build_pd_openai_app(args), name="own")
+    api = Api(ADDRESS, "sesame")
+    assert api.fetch("/greeting") == (200, "hello")
+    assert Api(ADDRESS).fetch("/v1/models")[0] == 401
+    assert api.complete("upon", 20).choices[0].text == model.greedy("Once upon", 20)
+    assert [status(daemons(role)[0]).info.dp_groups for role in ("prefill", "decode")] == [1, 2]
+    total, free = ray.cluster_resources(), ray.available_resources()
+    assert [total[each] - free[each] for each in ("CPU", "memory")] == [1 + 2 + 0.25, 1000]
+
+    for role in "decode", "prefill":
+        (daemon,) = daemons(role)
+        left = family(daemon)
+        stream = api.complete("upon", 500, stream=True, logprobs=0)
+        daemon.parent().kill()
+        model.assert_whole("Once upon", list(stream), 500)
+        assert status(daemons("decode")[0]).groups[0].steps, "the stream did not have to move"
+        wait_for(lambda left=left: all(map(is_gone, left)))
+        wait_for_a_transfer(api)
+        assert len(daemons(role)) == 1
+    delete("own", "prefill", "decode")
+
+
+def test_the_plain_builder(cluster, model):
+    serve.run(build_openai_app({"llm_configs": [config(model.folder)]}), name="plain")
+    api = Api(ADDRESS)
+    assert_gives_reference_text(api, model)
+    status_code, answer = api.fetch("/v1/completions", {"model": NAME, "prompt": [512]})
+    assert (status_code, answer["error"]["param"]) == (400, "prompt")
+
+    (daemon,) = daemons("standard")
+    before = status(daemon).groups[0].steps
+    api.complete("a", 4000, stream=True).close()
+    wait_for(lambda: api.requests == 0)
+    api.complete([1] * 4095, 1)  # which has to wait for the other's blocks
+    assert status(daemon).groups[0].steps - before < 4000
+
+    replica = daemon.parent()
+    daemon.kill()
+    assert api.complete("again", 20).choices[0].text == model.greedy("again", 20)
+    assert is_gone(replica.pid)
+    delete("plain", "standard")
