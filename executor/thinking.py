@@ -43,7 +43,8 @@ def _describe(
     tokenizer: Tokenizer, start: str, stop: str, settings: Settings, model: Model
 ) -> Thinking:
     start_id, stop_id = tokenizer.token_to_id(start), tokenizer.token_to_id(stop)
-    assert start_id is not None and stop_id is not None
+    assert start_id is not None
+    assert stop_id is not None
     text = settings.early_stopping_text or DEFAULT_TEXT.format(stop=stop)
     # Encoding finds a token in a text only if it is one of the added tokens.
     before, after = (

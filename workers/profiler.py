@@ -33,6 +33,7 @@ class TorchTrace:
             if b'"traceName"' in file.read():
                 return path
         path.unlink()
+        Path(f"{path}.tmp").unlink(missing_ok=True)
         raise WorkerError(f"torch could not write all of {path}; is the disk full?")
 
     def _claim_path(self) -> Path:

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from stepring import StepringError
@@ -50,6 +51,17 @@ def test_a_folder_that_cannot_be_written_fails_the_start_alone(daemon, folder):
     with pytest.raises(StepringError, match="no profile is being recorded"):
         daemon.client.stop_profile()
     run_two_steps(daemon)
+
+
+def test_a_trace_that_does_not_fit_is_an_error_and_leaves_no_file(daemon, folder):
+    worker = psutil.Process(daemon.worker_pids[0])
+    daemon.client.start_profile("full")
+    limits = worker.rlimit(psutil.RLIMIT_FSIZE)
+    worker.rlimit(psutil.RLIMIT_FSIZE, (100, limits[1]))
+    first, second = daemon.client.stop_profile().traces
+    worker.rlimit(psutil.RLIMIT_FSIZE, limits)
+    assert "is the disk full?" in first.error
+    assert list((folder / "traces").glob("full*")) == [Path(second.path)]
 
 
 def test_a_long_write_is_not_taken_for_a_hang(daemon, folder):
