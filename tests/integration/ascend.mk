@@ -17,7 +17,7 @@ $(ASCEND_VENV)/.installed: tests/integration/ascend/requirements.txt | venv-vllm
 ASCEND_PYTEST := TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(ASCEND_VENV)/bin/python -m pytest
 
 # The double changes torch for good, so these tests get a process of their own.
-test-ascend: venv-ascend
+test-ascend: venv venv-ascend
 	$(ASCEND_PYTEST) tests/integration/ascend
 	HOME=$(abspath $(ASCEND_VENV))/home PYTHONPATH=$(abspath tests/integration/ascend/double) \
 		$(ASCEND_PYTEST) tests/conformance --backend vllm --device npu -k llama
