@@ -30,7 +30,7 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard s
 
 # The LoRA tests have the peft in .venv make their adapters.
 test-vllm: venv venv-vllm
-	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py lora.py recovery.py)
+	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py features.py lora.py recovery.py)
 	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm
 
 lock-vllm: | $(VLLM_VENV)/bin/uv
