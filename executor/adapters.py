@@ -5,9 +5,10 @@ same weights is it added, by a call on the step lane.
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import PurePath
 
 from executor.lane import CallError, Outcomes
@@ -23,12 +24,13 @@ from stepring.v1.executor_pb2 import (
     Adapter,
     Info,
 )
-from stepring.v1.worker_pb2 import Call, LoraChange, Reply
+from stepring.v1.worker_pb2 import Call, LoraChange
 
 MAX_NAME = 200
 MAX_PATH = 4000
 KEPT_LOST = 8
-ASK_TIMEOUT = 5.0
+ASK_TIMEOUT = 4.0
+RESUME_SECONDS = 1.0
 
 
 class Refused(Exception):
@@ -53,6 +55,7 @@ class Adapters:
         self._turn = asyncio.Lock()
         self._adding: list[pb.LoraAdapter] = []  # the one that only some meshes may have yet
         self._rebuilds = 0
+        self._restored_at = 0.0
 
     def listing(self) -> pb.LoraList:
         return pb.LoraList(
@@ -75,12 +78,24 @@ class Adapters:
     async def unload(self, name: str, force: bool) -> pb.LoraAdapter:
         """Raises Refused."""
         self._check_enabled()
-        if not force and name in self._loaded and (users := await self._count_users(name)):
+        if force or name not in self._loaded:
+            return self._remove(name)
+        rebuilds = self._rebuilds
+        # After a fault, schedulers need a moment to add their sequences again.
+        await asyncio.sleep(self._restored_at + RESUME_SECONDS - time.monotonic())
+        if self._rebuilds != rebuilds or not all(mesh.is_sound for mesh in self._meshes):
             raise Refused(
                 pb.LORA_OUTCOME_IN_USE,
-                f"{name!r} is in use by {users} sequence{'s' * (users > 1)}. "
-                "Try again later, or end them with --force",
+                f"not all ranks are serving, and requests may be waiting to go on with {name!r}. "
+                "Try again once the daemon is ready, or end them with --force",
             )
+        with ExitStack() as stack:
+            for mesh in self._meshes:
+                stack.enter_context(mesh.rounds.held())
+            await self._require_unused(name)
+            return self._remove(name)
+
+    def _remove(self, name: str) -> pb.LoraAdapter:
         if name not in self._loaded:
             raise Refused(pb.LORA_OUTCOME_UNKNOWN_NAME, f"no adapter {name!r:.220} is loaded")
         adapter = self._loaded.pop(name)
@@ -101,6 +116,7 @@ class Adapters:
                     log.error("lost an adapter", name=adapter.name, cause=str(refused))
             if adapter.name in self._loaded:
                 await mesh.steps.call(self._change(add=adapter), self._settings.step_timeout)
+        self._restored_at = time.monotonic()
 
     def prune(self, mesh: Mesh) -> None:
         """Has a sound mesh drop all that is not loaded, ahead of any step that is sent later."""
@@ -205,20 +221,24 @@ class Adapters:
             if was_sent:
                 self.prune(mesh)
 
-    async def _count_users(self, name: str) -> int:
-        async def count(mesh: Mesh) -> int:
-            with suppress(CallError):  # a fault drops the sequences
-                outcomes = await mesh.control.poll(Call(count_lora_users=name), 2 * ASK_TIMEOUT)
-                return sum(each.users for each in outcomes.values() if isinstance(each, Reply))
-            return 0
-
+    async def _require_unused(self, name: str) -> None:
+        """Counts behind the steps that were sent. The caller must keep back all later ones."""
         try:
-            # Not the lane's clock, which stands still while an earlier call is open.
             async with asyncio.timeout(ASK_TIMEOUT):
-                return sum(await asyncio.gather(*(count(m) for m in self._meshes if m.is_sound)))
-        except TimeoutError:
+                timeout = self._settings.step_timeout
+                calls = (
+                    mesh.steps.call(Call(count_lora_users=name), timeout) for mesh in self._meshes
+                )
+                users = sum(each.users for part in await asyncio.gather(*calls) for each in part)
+        except (TimeoutError, CallError):
             message = f"a rank did not say whether {name!r} is in use. Try again, or use --force"
             raise Refused(pb.LORA_OUTCOME_FAILED, message) from None
+        if users:
+            raise Refused(
+                pb.LORA_OUTCOME_IN_USE,
+                f"{name!r} is in use by {users} sequence{'s' * (users > 1)}. "
+                "Try again later, or end them with --force",
+            )
 
     def _publish(self) -> None:
         del self.info.adapters[:]

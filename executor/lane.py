@@ -100,6 +100,13 @@ class Lane:
         """How many calls the rank has yet to answer."""
         return sum(rank not in pending.outcomes for pending in self._pending.values())
 
+    def reset_clock(self) -> None:
+        """Gives the oldest call its whole time anew."""
+        if self._clock:
+            self._clock[1].cancel()
+            self._clock = None
+        self._restart_clock()
+
     def give_up_on_absent(self) -> None:
         for pending in list(self._pending.values()):
             self._record_absent(pending)

@@ -54,7 +54,7 @@ class Rounds:
         # Each stream's window bounds its queue.
         self._queues: dict[int, deque[_Request]] = {}
         self._running: set[_Request] = set()
-        self._is_held = False
+        self.holds = 0
 
     def submit(
         self, group: int, epoch: int, body: bytes, passes: int, locks: Locks | None = None
@@ -77,15 +77,15 @@ class Rounds:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Sends nothing meanwhile, and a request that is not sent has no deadline running."""
-        self._is_held = True
+        self.holds += 1
         try:
             yield
         finally:
-            self._is_held = False
+            self.holds -= 1
             self._send_what_is_due()
 
     def _send_what_is_due(self) -> None:
-        while self._queues and not self._is_held and (due := self._due()):
+        while self._queues and not self.holds and (due := self._due()):
             call, size, taken = Call(run=Round()), 0, []
             for request in due:
                 if (size := size + len(request.body)) > MAX_MESSAGE_BYTES:

@@ -1,7 +1,7 @@
 """What every gRPC service needs: the master to ask, and the way from an error to a status."""
 
 from collections.abc import Awaitable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 
@@ -12,6 +12,7 @@ from executor.node import Node
 from stepring.v1 import executor_pb2 as pb
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Result = TypeVar("Result")
 
 # The text travels percent-encoded in a header, and clients refuse headers past 8 KiB.
 MAX_STATUS_BYTES = 2000
@@ -34,12 +35,13 @@ async def loaded(
     return master, *master.loaded
 
 
-async def until_it_ends(stream: Awaitable[None], context: Context) -> None:
+async def until_it_ends(stream: Awaitable[Result], context: Context) -> Result | None:
     try:
-        await stream
+        return await stream
     except StreamEnd as end:
         if end.code != grpc.StatusCode.OK:
             await abort(context, end.code, end)
+        return None
 
 
 async def abort(context: Context, code: grpc.StatusCode, why: object) -> NoReturn:

@@ -19,7 +19,7 @@ from executor.model import read_tokenizer
 from executor.node import Node
 from executor.profile_service import ProfilerService
 from executor.rpc import Context, abort, loaded, master_of, until_it_ends
-from executor.stream import Stream
+from executor.stream import Stream, read_open
 from executor.transfer.services import KV_TRANSFER, add_transfer_services
 from stepring.v1 import cluster_pb2_grpc, executor_pb2_grpc
 from stepring.v1 import executor_pb2 as pb
@@ -58,12 +58,16 @@ class ExecutorService:
             await abort(context, grpc.StatusCode.NOT_FOUND, error)
 
     async def run(self, _: object, context: Context) -> None:
+        # First, since gRPC's client hides a refusal that overtakes its own write.
+        opening = await until_it_ends(read_open(context), context)
+        if opening is None:
+            return
         master, _model, info = await loaded(self._node, context)
         if info.role == pb.ROLE_CLOUD:
             message = "this is a layerwise cloud, which takes steps only from its edge; call that"
             await abort(context, grpc.StatusCode.FAILED_PRECONDITION, message)
         stream = Stream(context, master.lifecycle, info.limits.max_steps_in_flight)
-        await until_it_ends(stream.serve(master.groups), context)
+        await until_it_ends(stream.serve(opening, master.groups), context)
 
 
 class AdminService(executor_pb2_grpc.AdminServicer):

@@ -253,6 +253,13 @@ class Settings(BaseModel):
             yield from self._cloud_problems()
         if self.max_loras and self.role in ("edge", "cloud"):
             yield f"max_loras: --role {self.role} does not support LoRA"
+        for key in ("metrics_listen", "cloud"):
+            if (
+                getattr(self, key) == self.listen
+                and "listen" not in unknown
+                and not self.listen.endswith(":0")
+            ):
+                yield f"{key}: {self.listen} is this daemon's own --listen; choose another address"
         if self.kv_blocks and self.kv_gib:
             yield "kv_blocks and kv_gib both size the KV cache; set only one"
 

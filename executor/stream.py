@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -23,22 +24,20 @@ OPEN_TIMEOUT = 10.0
 DRAINED_AFTER_IDLE = 1.0
 MAX_NAME = 200
 
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Answer = tuple[int, asyncio.Future[Reply]]
 
 
 class Stream:
-    def __init__(
-        self, context: "grpc.aio.ServicerContext[bytes, bytes]", lifecycle: Lifecycle, window: int
-    ) -> None:
+    def __init__(self, context: Context, lifecycle: Lifecycle, window: int) -> None:
         self._context = context
         self._lifecycle = lifecycle
         self._window = asyncio.Semaphore(window)
         self._answers: asyncio.Queue[Answer | StreamEnd] = asyncio.Queue(window + 2)
         self._answered_at = time.monotonic()
 
-    async def serve(self, groups: Sequence[Group]) -> None:
+    async def serve(self, request: pb.RunRequest, groups: Sequence[Group]) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the scheduler goes away."""
-        request = await self._read_open()
         group = self._choose(groups, request.open.dp_group)
         name = "".join(filter(str.isprintable, request.open.scheduler[:MAX_NAME])) or "unnamed"
         peer = self._context.peer()
@@ -48,25 +47,6 @@ class Stream:
                 spawn(self._submit_requests(group))
                 spawn(self._end_with_the_daemon(group))
                 await self._write_answers(group)
-
-    async def _read(self) -> tuple[pb.RunRequest, bytes]:
-        raw = await self._context.read()
-        if not isinstance(raw, bytes):
-            raise StreamEnd(grpc.StatusCode.OK)
-        try:
-            return pb.RunRequest.FromString(raw), raw
-        except DecodeError:
-            raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, "not a valid RunRequest") from None
-
-    async def _read_open(self) -> pb.RunRequest:
-        try:
-            request, _ = await asyncio.wait_for(self._read(), OPEN_TIMEOUT)
-        except TimeoutError:
-            message = f"no Open came within {OPEN_TIMEOUT:g} s"
-            raise StreamEnd(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
-        if not request.HasField("open"):
-            raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, "the first request must be an Open")
-        return request
 
     def _choose(self, groups: Sequence[Group], index: int) -> Group:
         if index >= len(groups):
@@ -83,7 +63,7 @@ class Stream:
         try:
             while True:
                 await self._window.acquire()
-                request, raw = await self._read()
+                request, raw = await _read(self._context)
                 try:
                     answer = group.submit(request, raw)
                 except CallError as refusal:
@@ -121,3 +101,24 @@ class Stream:
                 await asyncio.wait_for(over.wait(), DRAINED_AFTER_IDLE / 10)
         message = f"the daemon is {self._lifecycle}"
         self._answers.put_nowait(StreamEnd(grpc.StatusCode.UNAVAILABLE, message))
+
+
+async def _read(context: Context) -> tuple[pb.RunRequest, bytes]:
+    raw = await context.read()
+    if not isinstance(raw, bytes):
+        raise StreamEnd(grpc.StatusCode.OK)
+    try:
+        return pb.RunRequest.FromString(raw), raw
+    except DecodeError:
+        raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, "not a valid RunRequest") from None
+
+
+async def read_open(context: Context) -> pb.RunRequest:
+    try:
+        request, _ = await asyncio.wait_for(_read(context), OPEN_TIMEOUT)
+    except TimeoutError:
+        message = f"no Open came within {OPEN_TIMEOUT:g} s"
+        raise StreamEnd(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
+    if not request.HasField("open"):
+        raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, "the first request must be an Open")
+    return request

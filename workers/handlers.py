@@ -118,6 +118,9 @@ class Handlers:
     def change_loras(self, call: Call) -> Reply:
         return self._shelf.change(call.change_loras)
 
+    def count_lora_users(self, call: Call) -> Reply:
+        return Reply(users=0 if self._rank_in_group else self._runner.users(call.count_lora_users))
+
     def start_trace(self, call: Call) -> Reply:
         name = call.start_trace
         rank = name.first_rank + self._placement.rank
@@ -155,9 +158,6 @@ class Handlers:
 
     def unstage_lora(self, call: Call) -> Reply:
         return self._shelf.unstage(call.unstage_lora)
-
-    def count_lora_users(self, call: Call) -> Reply:
-        return Reply(users=0 if self._rank_in_group else self._runner.users(call.count_lora_users))
 
     # The recovery lane
 

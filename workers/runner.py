@@ -74,8 +74,7 @@ class Runner:
         return Sampled([])
 
     def users(self, adapter: str) -> int:
-        """Any thread may ask, so it counts in a copy."""
-        used = (sequence.adapter for sequence in list(self._running.values()))
+        used = (sequence.adapter for sequence in self._running.values())
         return sum(each is self._backend.adapters.get(adapter) for each in used if each)
 
     def _step(self, step: pb.Step, result: pb.StepResult) -> Passes[None]:

@@ -48,7 +48,7 @@ class Cloud(Master):
     async def serve_edge(self, context: Context, info: pb.Info) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the edge goes away."""
         self._terms = terms = self._terms or terms_of(self._plan, self.roster.weights, info.kv)
-        link: Downlink = Link(context, CloudMessage, 2 * self.settings.keepalive)
+        link: Downlink = Link(context, self._heartbeat, 2 * self.settings.keepalive)
         try:
             await context.write(CloudMessage(terms=terms))
             group = self._grant((await link.read()).claim, terms, info.kv)
@@ -57,6 +57,10 @@ class Cloud(Master):
                 await _Tenancy(group, link, self.lifecycle, info.limits.max_steps_in_flight).run()
         except LinkLost as lost:
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this edge {lost}") from None
+
+    def _heartbeat(self) -> CloudMessage:
+        is_holding = any(group.mesh.rounds.holds for group in self.groups)
+        return CloudMessage(holding=True) if is_holding else CloudMessage()
 
     def _grant(self, claim: Claim, terms: Terms, kv: pb.KvInfo) -> Group:
         if claim.dp_group >= len(self.groups) or claim.device_blocks > terms.most_blocks:

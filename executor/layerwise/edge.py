@@ -128,6 +128,8 @@ class EdgeSupervisor(Supervisor):
         def hear(message: CloudMessage) -> None:
             if message.HasField("refusal"):
                 raise LinkLost(f"says: {message.refusal}")
+            if message.holding:
+                mesh.wait_longer()
             if message.HasField("hidden"):
                 mesh.resume(index, message.hidden)
 

@@ -27,6 +27,9 @@ class EdgeMesh(Mesh):
     def resume(self, group: int, hidden: bytes) -> None:
         self._call(Call(resume=Resume(group=group, hidden=hidden)))
 
+    def wait_longer(self) -> None:
+        self._requests.reset_clock()
+
     def end_epochs(self, error: CallError) -> bool:
         if was_sound := super().end_epochs(error):
             self.hang_up()  # so that no answer of this epoch can reach the next

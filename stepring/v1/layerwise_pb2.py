@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from stepring.v1 import executor_pb2 as stepring_dot_v1_dot_executor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bstepring/v1/layerwise.proto\x12\x0bstepring.v1\x1a\x1astepring/v1/executor.proto\"`\n\x0b\x45\x64geMessage\x12#\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x12.stepring.v1.ClaimH\x00\x12$\n\x07\x66orward\x18\x02 \x01(\x0b\x32\x11.stepring.v1.PassH\x00\x42\x06\n\x04kind\"`\n\x0c\x43loudMessage\x12#\n\x05terms\x18\x01 \x01(\x0b\x32\x12.stepring.v1.TermsH\x00\x12\x10\n\x06hidden\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xf8\x01\n\x05Terms\x12,\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32\x1d.stepring.v1.Terms.FactsEntry\x12.\n\x06limits\x18\x02 \x03(\x0b\x32\x1e.stepring.v1.Terms.LimitsEntry\x12\x1f\n\x02kv\x18\x03 \x01(\x0b\x32\x13.stepring.v1.KvInfo\x12\x13\n\x0bmost_blocks\x18\x04 \x01(\r\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"0\n\x05\x43laim\x12\x10\n\x08\x64p_group\x18\x01 \x01(\r\x12\x15\n\rdevice_blocks\x18\x02 \x01(\r\"\xc8\x01\n\x04Pass\x12)\n\x08swap_out\x18\x01 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12(\n\x07swap_in\x18\x02 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12%\n\x04\x63opy\x18\x03 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12\x10\n\x08\x63omputed\x18\x04 \x03(\r\x12\x0f\n\x07lengths\x18\x05 \x03(\r\x12\x11\n\tblock_ids\x18\x06 \x03(\r\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\x32L\n\tLayerwise\x12?\n\x04Pair\x12\x18.stepring.v1.EdgeMessage\x1a\x19.stepring.v1.CloudMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bstepring/v1/layerwise.proto\x12\x0bstepring.v1\x1a\x1astepring/v1/executor.proto\"`\n\x0b\x45\x64geMessage\x12#\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x12.stepring.v1.ClaimH\x00\x12$\n\x07\x66orward\x18\x02 \x01(\x0b\x32\x11.stepring.v1.PassH\x00\x42\x06\n\x04kind\"s\n\x0c\x43loudMessage\x12#\n\x05terms\x18\x01 \x01(\x0b\x32\x12.stepring.v1.TermsH\x00\x12\x10\n\x06hidden\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12\x11\n\x07holding\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\xf8\x01\n\x05Terms\x12,\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32\x1d.stepring.v1.Terms.FactsEntry\x12.\n\x06limits\x18\x02 \x03(\x0b\x32\x1e.stepring.v1.Terms.LimitsEntry\x12\x1f\n\x02kv\x18\x03 \x01(\x0b\x32\x13.stepring.v1.KvInfo\x12\x13\n\x0bmost_blocks\x18\x04 \x01(\r\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"0\n\x05\x43laim\x12\x10\n\x08\x64p_group\x18\x01 \x01(\r\x12\x15\n\rdevice_blocks\x18\x02 \x01(\r\"\xc8\x01\n\x04Pass\x12)\n\x08swap_out\x18\x01 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12(\n\x07swap_in\x18\x02 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12%\n\x04\x63opy\x18\x03 \x01(\x0b\x32\x17.stepring.v1.BlockPairs\x12\x10\n\x08\x63omputed\x18\x04 \x03(\r\x12\x0f\n\x07lengths\x18\x05 \x03(\r\x12\x11\n\tblock_ids\x18\x06 \x03(\r\x12\x0e\n\x06hidden\x18\x07 \x01(\x0c\x32L\n\tLayerwise\x12?\n\x04Pair\x12\x18.stepring.v1.EdgeMessage\x1a\x19.stepring.v1.CloudMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,17 +39,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EDGEMESSAGE']._serialized_start=72
   _globals['_EDGEMESSAGE']._serialized_end=168
   _globals['_CLOUDMESSAGE']._serialized_start=170
-  _globals['_CLOUDMESSAGE']._serialized_end=266
-  _globals['_TERMS']._serialized_start=269
-  _globals['_TERMS']._serialized_end=517
-  _globals['_TERMS_FACTSENTRY']._serialized_start=426
-  _globals['_TERMS_FACTSENTRY']._serialized_end=470
-  _globals['_TERMS_LIMITSENTRY']._serialized_start=472
-  _globals['_TERMS_LIMITSENTRY']._serialized_end=517
-  _globals['_CLAIM']._serialized_start=519
-  _globals['_CLAIM']._serialized_end=567
-  _globals['_PASS']._serialized_start=570
-  _globals['_PASS']._serialized_end=770
-  _globals['_LAYERWISE']._serialized_start=772
-  _globals['_LAYERWISE']._serialized_end=848
+  _globals['_CLOUDMESSAGE']._serialized_end=285
+  _globals['_TERMS']._serialized_start=288
+  _globals['_TERMS']._serialized_end=536
+  _globals['_TERMS_FACTSENTRY']._serialized_start=445
+  _globals['_TERMS_FACTSENTRY']._serialized_end=489
+  _globals['_TERMS_LIMITSENTRY']._serialized_start=491
+  _globals['_TERMS_LIMITSENTRY']._serialized_end=536
+  _globals['_CLAIM']._serialized_start=538
+  _globals['_CLAIM']._serialized_end=586
+  _globals['_PASS']._serialized_start=589
+  _globals['_PASS']._serialized_end=789
+  _globals['_LAYERWISE']._serialized_start=791
+  _globals['_LAYERWISE']._serialized_end=867
 # @@protoc_insertion_point(module_scope)

@@ -51,10 +51,13 @@ class CloudMessage(google.protobuf.message.Message):
     TERMS_FIELD_NUMBER: builtins.int
     HIDDEN_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    HOLDING_FIELD_NUMBER: builtins.int
     hidden: builtins.bytes
     """A Pass's hidden states after the cloud's layers."""
     refusal: builtins.str
     """Why a Pass was not run."""
+    holding: builtins.bool
+    """A heartbeat from a cloud that is keeping passes back on purpose, as while it writes a trace."""
     @property
     def terms(self) -> global___Terms: ...
     def __init__(
@@ -63,10 +66,11 @@ class CloudMessage(google.protobuf.message.Message):
         terms: global___Terms | None = ...,
         hidden: builtins.bytes = ...,
         refusal: builtins.str = ...,
+        holding: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hidden", b"hidden", "kind", b"kind", "refusal", b"refusal", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hidden", b"hidden", "kind", b"kind", "refusal", b"refusal", "terms", b"terms"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["terms", "hidden", "refusal"] | None: ...
+    def HasField(self, field_name: typing.Literal["hidden", b"hidden", "holding", b"holding", "kind", b"kind", "refusal", b"refusal", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hidden", b"hidden", "holding", b"holding", "kind", b"kind", "refusal", b"refusal", "terms", b"terms"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["terms", "hidden", "refusal", "holding"] | None: ...
 
 global___CloudMessage = CloudMessage
 

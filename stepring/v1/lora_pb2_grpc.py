@@ -70,9 +70,9 @@ class LoraServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Unload(self, request, context):
-        """Waits for no step, and answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the
-        adapter gone: a sequence that still uses it is refused at its next row, with the field
-        "adapter". It also works during a recovery or a pause.
+        """Answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the adapter gone: a
+        sequence that still uses it is refused at its next row, with the field "adapter". During a
+        recovery or a pause it takes force, since sequences may be waiting to go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

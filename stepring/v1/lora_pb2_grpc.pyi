@@ -46,9 +46,9 @@ class LoraStub:
         stepring.v1.lora_pb2.UnloadLoraRequest,
         stepring.v1.lora_pb2.LoraResult,
     ]
-    """Waits for no step, and answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the
-    adapter gone: a sequence that still uses it is refused at its next row, with the field
-    "adapter". It also works during a recovery or a pause.
+    """Answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the adapter gone: a
+    sequence that still uses it is refused at its next row, with the field "adapter". During a
+    recovery or a pause it takes force, since sequences may be waiting to go on.
     """
 
     List: grpc.UnaryUnaryMultiCallable[
@@ -77,9 +77,9 @@ class LoraAsyncStub:
         stepring.v1.lora_pb2.UnloadLoraRequest,
         stepring.v1.lora_pb2.LoraResult,
     ]
-    """Waits for no step, and answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the
-    adapter gone: a sequence that still uses it is refused at its next row, with the field
-    "adapter". It also works during a recovery or a pause.
+    """Answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the adapter gone: a
+    sequence that still uses it is refused at its next row, with the field "adapter". During a
+    recovery or a pause it takes force, since sequences may be waiting to go on.
     """
 
     List: grpc.aio.UnaryUnaryMultiCallable[
@@ -112,9 +112,9 @@ class LoraServicer(metaclass=abc.ABCMeta):
         request: stepring.v1.lora_pb2.UnloadLoraRequest,
         context: _ServicerContext,
     ) -> typing.Union[stepring.v1.lora_pb2.LoraResult, collections.abc.Awaitable[stepring.v1.lora_pb2.LoraResult]]:
-        """Waits for no step, and answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the
-        adapter gone: a sequence that still uses it is refused at its next row, with the field
-        "adapter". It also works during a recovery or a pause.
+        """Answers within 5 s. Steps that are sent after LORA_OUTCOME_DONE find the adapter gone: a
+        sequence that still uses it is refused at its next row, with the field "adapter". During a
+        recovery or a pause it takes force, since sequences may be waiting to go on.
         """
 
     @abc.abstractmethod

@@ -45,13 +45,13 @@ class Call(google.protobuf.message.Message):
     STOP_TRACE_FIELD_NUMBER: builtins.int
     DISCARD_TRACE_FIELD_NUMBER: builtins.int
     CHANGE_LORAS_FIELD_NUMBER: builtins.int
+    COUNT_LORA_USERS_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
     STAGE_LORA_FIELD_NUMBER: builtins.int
     UNSTAGE_LORA_FIELD_NUMBER: builtins.int
-    COUNT_LORA_USERS_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
@@ -66,13 +66,14 @@ class Call(google.protobuf.message.Message):
     """Seconds that the daemon waits, from when the call's turn comes."""
     load: builtins.str
     """Joins the mesh at this rendezvous, and loads the weights unless it has them. Gives capacity."""
+    count_lora_users: builtins.str
+    """Takes an adapter's name. The first rank of each DP group gives users."""
     submit: builtins.bytes
     """On an edge, in place of run: a Call that has one, and the cloud's answer to a DP group's
     oldest pass. Both give progress.
     """
     unstage_lora: builtins.str
-    """These two take an adapter's name. The first rank of each DP group gives users."""
-    count_lora_users: builtins.str
+    """Takes its name."""
     @property
     def host_store(self) -> global___Store:
         """Opens a TCPStore on rank 0, for a mesh that spans nodes. Gives rendezvous."""
@@ -180,13 +181,13 @@ class Call(google.protobuf.message.Message):
         stop_trace: global___Nothing | None = ...,
         discard_trace: global___Nothing | None = ...,
         change_loras: global___LoraChange | None = ...,
+        count_lora_users: builtins.str = ...,
         submit: builtins.bytes = ...,
         resume: global___Resume | None = ...,
         hold: global___Nothing | None = ...,
         abandon: global___Abandon | None = ...,
         stage_lora: stepring.v1.lora_pb2.LoraAdapter | None = ...,
         unstage_lora: builtins.str = ...,
-        count_lora_users: builtins.str = ...,
         offer: global___Hosts | None = ...,
         fetch: global___Fetch | None = ...,
         halt: global___Halt | None = ...,
@@ -198,7 +199,7 @@ class Call(google.protobuf.message.Message):
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "unstage_lora", b"unstage_lora"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "count_lora_users", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
 
 global___Call = Call
 

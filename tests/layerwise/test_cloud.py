@@ -5,9 +5,11 @@ import os
 from contextlib import closing
 
 import grpc
+import psutil
 import pytest
 
 from executor.layerwise.terms import disagreement, shortage
+from stepring import StepringError
 from stepring.channel import blocking_channel
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import Claim, EdgeMessage, Pass, Terms
@@ -167,3 +169,19 @@ def test_check_refuses(model, flags, text):
     done = cli("check", "--json", "--model", model, *flags.split())
     assert done.returncode == os.EX_CONFIG
     assert text in "\n".join(json.loads(done.stdout)["problems"])
+
+
+def test_a_cloud_that_holds_passes_for_its_profiler_is_not_taken_for_hung(model, tmp_path):
+    sides = {"edge": {"step_timeout": 2}, "cloud": {"profile_dir": tmp_path}}
+    with run_pair(model, **sides, **SMALL) as pair, pair.edge.client.open() as stream:
+        pair.cloud.client.start_profile()
+        worker = psutil.Process(pair.cloud.worker_pids[0])
+        worker.suspend()  # as still as one that writes a large trace
+        with pytest.raises(StepringError, match="Deadline"):
+            pair.cloud.client.stop_profile(timeout=0.5)
+        stream.send(prefill(pb.NewSequence(token_ids=prompts_of(7)[0], block_ids=[0])))
+        with pytest.raises(StepringError, match="no answer"):
+            stream.receive(timeout=3)
+        worker.resume()
+        assert len(stream.receive().result.token_ids) == 1
+        assert not pair.edge.client.status().incidents

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+import psutil
 import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
@@ -152,6 +153,21 @@ def test_unloading_one_in_use_takes_force_and_ends_only_its_sequences(daemon, ma
         assert daemon.client.unload_lora("b").outcome == lora.LORA_OUTCOME_DONE
 
 
+def test_a_sequence_in_a_step_that_has_not_yet_run_counts_as_a_use(daemon, made):
+    load(daemon, "a", made["wide"].folder)
+    worker = psutil.Process(daemon.worker_pids[1])
+    with daemon.client.open() as stream, ThreadPoolExecutor() as pool:
+        worker.suspend()
+        try:
+            stream.send(pb.Step(dummy=True))
+            stream.send(prefill(new_sequence(0, "a")))
+            wait_for(lambda: daemon.client.status().groups[0].requests_in_flight >= 2)
+            unloaded = pool.submit(daemon.client.unload_lora, "a")
+        finally:
+            worker.resume()
+        assert unloaded.result().outcome == lora.LORA_OUTCOME_IN_USE
+
+
 def test_ranks_agree_on_the_step_at_which_an_adapter_comes_and_goes(daemon, made):
     """If they did not, their batches would differ and a collective would fail."""
 
@@ -247,13 +263,14 @@ def test_a_new_worker_gets_the_adapters_but_for_one_that_has_changed(daemon, mad
     assert not daemon.client.list_loras().lost
 
 
-def test_a_pause_allows_unloads_but_no_loads_and_needs_no_file(daemon, made, tmp_path):
+def test_a_pause_allows_forced_unloads_but_no_loads_and_needs_no_file(daemon, made, tmp_path):
     load(daemon, "a", shutil.copytree(made["wide"].folder, tmp_path / "a"))
     load(daemon, "b", made["late"].folder)
     shutil.rmtree(tmp_path / "a")
     daemon.client.recover(pb.RECOVERY_COMMAND_PAUSE)
     try:
-        assert daemon.client.unload_lora("b").outcome == lora.LORA_OUTCOME_DONE
+        assert daemon.client.unload_lora("b").outcome == lora.LORA_OUTCOME_IN_USE
+        assert daemon.client.unload_lora("b", force=True).outcome == lora.LORA_OUTCOME_DONE
         with pytest.raises(StepringError) as caught:
             daemon.client.load_lora("c", made["late"].folder)
         assert caught.value.code == grpc.StatusCode.UNAVAILABLE
