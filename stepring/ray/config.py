@@ -44,7 +44,7 @@ class Shape(BaseModel):
             except (OSError, yaml.YAMLError) as error:
                 raise ValueError(f"cannot read {given}: {error}") from None
         elif isinstance(given, BaseModel):  # Ray's own
-            given = given.model_dump(exclude_defaults=True, exclude_unset=True)
+            given = given.model_dump(exclude_unset=True)
         if isinstance(given, Mapping):
             return {key: value for key, value in given.items() if value is not None}
         return given
@@ -62,6 +62,8 @@ class LLMConfig(Shape):
     engine_kwargs: Options = {}
     deployment_config: Options = {}
     accelerator_type: str | None = None
+    # Ray's own class fills in "gpu" by itself, so only "cpu" says anything.
+    accelerator_config: dict[Literal["kind"], Literal["gpu", "cpu"]] = {}
     runtime_env: Options | None = None
     experimental_configs: dict[Literal["stepring"], Options] = {}
     llm_engine: Literal["vLLM"] = "vLLM"
@@ -117,6 +119,8 @@ class LLMConfig(Shape):
     def _device(self) -> str:
         if device := self._own_settings.get("device"):
             return str(device)
+        if self.accelerator_config.get("kind") == "cpu":
+            return "cpu"
         if self.accelerator_type:
             return "npu" if self.accelerator_type.lower().startswith("ascend") else "cuda"
         for device, (resource, file) in ACCELERATORS.items():
@@ -131,6 +135,9 @@ class LLMConfig(Shape):
         for key, size in (sizes | {key: own.get(key) for key in ("tp", "dp", "cp")}).items():
             if size is not None and not (type(size) is int and size > 0):
                 raise ValueError(f"{key} must be a whole number from 1, not {size!r}")
+        for key in "enable_prefix_caching", "enable_expert_parallel":
+            if not isinstance(engine.get(key), bool | None):
+                raise ValueError(f"{key} must be true or false, not {engine[key]!r}")
         if not isinstance(engine.get("kv_transfer_config") or {}, Mapping):
             raise ValueError("engine_kwargs.kv_transfer_config must be a mapping")
         if own.get("device", "cpu") not in ("cpu", *ACCELERATORS):

@@ -113,6 +113,7 @@ def family(daemon):
         ({"decode_config": "missing.yaml"}, "decode_config: cannot read missing.yaml"),
         ({"decode_config": {"lora_config": {}}}, "lora_config: stepring does not support it"),
         ({"decode_config": {"engine_kwargs": {"tensor_parallel_size": 0}}}, "whole number from 1"),
+        ({"decode_config": {"engine_kwargs": {"enable_prefix_caching": "no"}}}, "true or false"),
         ({"proxy_cls_config": {"proxy_cls": "no.such:Class"}}, "proxy_cls: Invalid python path"),
         ({"proxy_cls_config": {"proxy_cls": "os:PathLike"}}, "subclass of PDProxy"),
     ],
@@ -126,6 +127,7 @@ def test_wrong_arguments(change, message):
     ("where", "reserved"),
     [
         ({"experimental_configs": {"stepring": {"device": "cpu"}}}, {"num_cpus": 6}),
+        ({"accelerator_config": {"kind": "cpu"}}, {"num_cpus": 6}),
         ({"accelerator_type": "A100"}, {"num_gpus": 6, "accelerator_type": "A100"}),
         ({"accelerator_type": "Ascend910B"}, {"resources": {"NPU": 6}}),
     ],
@@ -156,7 +158,8 @@ def test_the_example(cluster):
 
 
 def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
-    (tmp_path / "prefill.yaml").write_text(yaml.safe_dump(side(model.folder)))
+    on_the_node = {"experimental_configs": {"stepring": {"insecure": True}}}
+    (tmp_path / "prefill.yaml").write_text(yaml.safe_dump(side(model.folder) | on_the_node))
     args = {
         "prefill_config": str(tmp_path / "prefill.yaml"),
         "decode_config": LLMConfig(**side(model.folder, data_parallel_size=2)),
