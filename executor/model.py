@@ -1,6 +1,5 @@
 """What the daemon knows of a model. It reads the files as data, since transformers loads torch."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,6 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 from executor.errors import ConfigError
 from executor.topology import Shape
 from stepring.v1.executor_pb2 import Thinking, Tokenizer
-
-SAMPLES, SAMPLE_BYTES = 64, 4096
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -102,20 +99,6 @@ def read_model(folder: Path, max_model_len: int | None) -> Model:
         shape=config.shape,
         config=_read_json(folder / "config.json"),
     )
-
-
-def fingerprint(folder: Path) -> str:
-    """Tells one fine-tune from another by samples of its weight files, since they can be huge."""
-    digest = hashlib.sha256()
-    try:
-        for path in sorted(folder.glob("model*.safetensors")):
-            with path.open("rb") as file:
-                for index in range(SAMPLES):
-                    file.seek(path.stat().st_size * index // SAMPLES)
-                    digest.update(file.read(SAMPLE_BYTES))
-    except OSError as error:
-        raise ConfigError(f"cannot read the model's {error.filename}: {error.strerror}") from None
-    return digest.hexdigest()[:12]
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

@@ -11,9 +11,10 @@ from typing import Protocol
 from executor.child import run_child
 from executor.errors import Fault
 from executor.feed import Feed
+from executor.fingerprint import fingerprint
 from executor.forkserver import ForkServer
 from executor.logs import log
-from executor.model import fingerprint, read_model
+from executor.model import read_model
 from executor.output import Output
 from executor.plan import Plan
 from executor.tasks import Spawn, background_tasks

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from executor import hub
 from executor.errors import ConfigError, Fault
+from executor.fingerprint import fingerprint
 from executor.forkserver import ForkServer, fork_server
 from executor.logs import log
-from executor.model import Model, fingerprint, read_model
+from executor.model import Model, read_model
 from executor.plan import Plan, make_spec
 from executor.settings import Settings
 from executor.thinking import find_thinking

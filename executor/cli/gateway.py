@@ -19,16 +19,14 @@ from stepring.gateway.instance import Instance
 from stepring.gateway.routing import WAIT_SECONDS, Router
 
 try:
-    import uvicorn
-
     from stepring.gateway.app import MAX_BODY_BYTES, MAX_REQUESTS, create_app
+    from stepring.gateway.server import Server
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"stepring gateway: {error.name} is missing; install stepring with its `gateway` extra"
     ) from None
 
 DEFAULT_LISTEN = "127.0.0.1:8000"
-DRAIN_SECONDS = 30
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -147,17 +145,8 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
             max_requests=flags.max_requests,
             max_body_bytes=flags.max_body_bytes,
         )
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
-                ssl_certfile=flags.https_cert,
-                ssl_keyfile=flags.https_key,
-            )
+        server = Server(
+            app, app.state.give_up, ssl_certfile=flags.https_cert, ssl_keyfile=flags.https_key
         )
         # Having drained, uvicorn raises the signal again, which would skip returning the leases.
         for number in (signal.SIGTERM, signal.SIGINT):

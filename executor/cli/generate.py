@@ -83,9 +83,15 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
         scheduler, prefill = await schedule(client), None
         if flags.prefill:
             peer = await stack.enter_async_context(AsyncClient(flags.prefill, tls_of(flags)))
-            prefill = await schedule(peer)
             await client.link(flags.prefill)
-            await client.wait_linked(flags.prefill, LINK_TIMEOUT)
+            try:
+                prefill = await schedule(peer)
+                await client.wait_linked(flags.prefill, LINK_TIMEOUT)
+            except StepringError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                logging.warning("computing the prompts on the decode side: %s", error)
+                prefill = None
         needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())
         job = Job(flags, scheduler, prefill, await _codec(client, needs_text))
         answers = {line: Answer() for line in prompts}

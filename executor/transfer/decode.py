@@ -99,8 +99,8 @@ class Decode:
     async def _pull(self, group: Group, epoch: pb.Epoch, item: PullItem) -> int:
         link, clearings = self._check(group, item), self._clearings
         seconds = self._settings.kv_pull_timeout
-        await self._enter(group, epoch)
         async with link.turn():
+            await self._enter(group, epoch)
             peer = await link.claim(
                 ClaimRequest(
                     handle=item.handle,

@@ -83,6 +83,11 @@ class Link:
                     yield
                 except CallError as error:
                     self._timeouts += error.code == pb.CODE_DEADLINE_EXCEEDED
+                    if error.ranks and error.code in (
+                        pb.CODE_DEADLINE_EXCEEDED,
+                        pb.CODE_UNAVAILABLE,
+                    ):
+                        self._greeted = None  # so that the next check tries the ranks again
                     raise
         finally:
             self._pulls -= 1

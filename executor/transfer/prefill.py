@@ -55,7 +55,9 @@ class Prefill:
         why = "it was made in an epoch that is over, or never"
         for group in self._groups:
             if fate := group.leases.fate_of(handle):
-                why = "it has been " + LeaseEnd.Name(fate).removeprefix("LEASE_END_").lower()
+                why = (
+                    "its lease has ended: " + LeaseEnd.Name(fate).removeprefix("LEASE_END_").lower()
+                )
         raise CallError(pb.CODE_NOT_FOUND, f"the handle is stale: {why}")
 
     async def _offer(self, group: Group) -> Offer:

@@ -4,8 +4,8 @@ import asyncio
 import hmac
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,8 +45,13 @@ def create_app(
 ) -> FastAPI:
     if api_key == "":
         raise ValueError("the API key is empty; set one, or unset it to serve without")
+    if not isinstance(api_key, str | None):
+        raise ValueError("the API key must be text; in YAML, put it in quotes")
+    if not all(type(each) is int and each > 0 for each in (max_requests, max_body_bytes)):
+        raise ValueError("max_requests and max_body_bytes must be whole numbers from 1")
     routes = Routes(router, api_key, max_requests, max_body_bytes)
     app = FastAPI(openapi_url=None)
+    app.state.give_up = routes.give_up
     app.add_route("/health", routes.health)
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
@@ -73,6 +78,7 @@ class Routes:
         self._api_key = api_key
         self._max_requests = max_requests
         self._requests = 0
+        self._running: set[asyncio.Timeout] = set()
         self._codecs: dict[str, TextCodec] = {}
         self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._started = int(time.time())
@@ -116,6 +122,21 @@ class Routes:
         finally:
             self._requests -= count - held
 
+    def give_up(self) -> None:
+        for running in self._running:
+            running.reschedule(0)
+
+    @asynccontextmanager
+    async def until_given_up(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as running:
+                self._running.add(running)
+                yield
+        except TimeoutError:
+            raise StepringError(Code.UNAVAILABLE, "the gateway is stopping") from None
+        finally:
+            self._running.discard(running)
+
     async def codec(self, card: Card) -> TextCodec:
         if card.base not in self._codecs:
             async with self._fetching[card.base]:
@@ -154,8 +175,9 @@ class Endpoint:
                 await while_connected(request, self._answer(asked, request, send))
 
     async def _answer(self, asked: Generation, request: Request, send: Send) -> None:
-        card = await self.routes.router.find(asked.model)
-        codec = await self.routes.codec(card)
+        async with self.routes.until_given_up():
+            card = await self.routes.router.find(asked.model)
+            codec = await self.routes.codec(card)
         prompts = await asyncio.to_thread(asked.encode, codec)
         reply = self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None)
         run = partial(self._run, asked.jobs(card, prompts), codec, asked.stop)
@@ -180,7 +202,7 @@ class Endpoint:
                     if piece.finish_reason:
                         return
 
-        async with first_error(), asyncio.TaskGroup() as group:
+        async with self.routes.until_given_up(), first_error(), asyncio.TaskGroup() as group:
             for index, job in enumerate(jobs):
                 group.create_task(run_choice(index, job))
 

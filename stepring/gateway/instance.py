@@ -70,9 +70,10 @@ class Instance:
             self._note(str(error).removeprefix(f"{self._client.address}: "))
             return
         if status.HasField("info"):
-            model = status.info.model
+            model, kv = status.info.model, status.info.kv
             names = [model.name, *(adapter.name for adapter in status.info.adapters)]
-            self.cards = {name: Card(name, model.name, model.max_model_len) for name in names}
+            room = min(model.max_model_len, kv.device_blocks * kv.block_size + 1)
+            self.cards = {name: Card(name, model.name, model.max_model_len, room) for name in names}
         serves = any(group.state == pb.STATE_READY for group in status.groups)
         self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
 

@@ -26,8 +26,11 @@ MAX_CHOICES = 128
 HARMLESS: dict[str, JsonValue] = {
     "best_of": 1,
     "echo": False,
+    "include_obfuscation": False,
     "logit_bias": {},
+    "metadata": {},
     "modalities": ["text"],
+    "parallel_tool_calls": False,
     "response_format": {"type": "text"},
     "service_tier": "auto",
     "store": False,
@@ -212,7 +215,7 @@ class Chat(Generation):
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: dict[str, JsonValue] = {}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -32,6 +32,7 @@ class Card:
     name: str
     base: str
     max_model_len: int
+    room: int  # the longest sequence that also fits in its KV cache
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Router:
 
     @property
     def cards(self) -> dict[str, Card]:
-        return {name: card for each in self._targets for name, card in each.cards.items()}
+        cards = [card for each in self._targets for card in each.cards.values()]
+        return {card.name: card for card in sorted(cards, key=lambda card: card.max_model_len)}
 
     async def refresh(self) -> None:
         """Asks only those that are up, if any is, so that a silent one holds no one up."""
@@ -96,8 +98,12 @@ class Router:
         await asyncio.gather(*(target.refresh() for target in up or self._targets))
 
     async def find(self, name: str) -> Card:
-        if name not in self.cards:
+        deadline = time.monotonic() + self._wait
+        while name not in self.cards:
             await self.refresh()
+            if self.is_up or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(RETRY_SECONDS)
         if card := self.cards.get(name):
             return card
         if not self.is_up:
@@ -127,7 +133,7 @@ class Router:
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         async with AsyncExitStack() as hold:
             handover = None
-            if source := self._choose_prefill(job):
+            if source := await self._choose_prefill(job):
                 with self._counted(source):
                     handover = await hold.enter_async_context(source.prefill(job))
             if not (target := self._choose(self._targets, job)):
@@ -138,10 +144,13 @@ class Router:
                         await hold.aclose()  # the KV has been pulled, or given up on
                         yield output
 
-    def _choose_prefill(self, job: Job) -> Stage | None:
+    async def _choose_prefill(self, job: Job) -> Stage | None:
         if not self._prefills or job.generated:
             return None
         name = job.model.name
+        # An adapter may have been loaded there since they were last asked.
+        unaware = (each for each in self._prefills if job.lora and name not in each.cards)
+        await asyncio.gather(*(each.refresh() for each in unaware if each.is_up))
         if source := self._choose(self._prefills, job):
             self._without_prefill.discard(name)
         elif name not in self._without_prefill:
@@ -153,7 +162,9 @@ class Router:
         def cost(stage: Stage) -> int:
             return self._load[stage] * TOKENS_PER_REQUEST - stage.cached_tokens(job)
 
-        able = _serving(stages, job.model.name)
+        name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
+        able = _serving(stages, name)
+        able = [stage for stage in able if length <= stage.cards[name].room] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
 
     async def _wait_for_target(self, name: str) -> Stage:

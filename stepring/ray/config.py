@@ -26,7 +26,12 @@ SETTINGS = {
     "swap_space": "swap_gib",
 }
 HANDLED_HERE = ("kv_transfer_config", "enable_prefix_caching", "enable_expert_parallel")
-ALWAYS_SO = {"enable_chunked_prefill": True, "pipeline_parallel_size": 1, "dtype": "auto"}
+ALWAYS_SO = {
+    "enable_chunked_prefill": True,
+    "pipeline_parallel_size": 1,
+    "dtype": "auto",
+    "trust_remote_code": False,
+}
 DTYPES = {"half": "float16", "float": "float32"}
 # For each kind of device, Ray's resource and a file that its driver makes.
 ACCELERATORS = {"npu": ("NPU", "/dev/davinci_manager"), "cuda": ("GPU", "/dev/nvidiactl")}

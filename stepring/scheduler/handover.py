@@ -100,8 +100,9 @@ class HandoverPlanner(Planner):
             return
         lease.handle = response.handle
         if not response.handle:
-            self.on_lease_end(request_id)
             lease.request.deliver(StepringError.from_proto(response.error))
+            lease.unwanted = True
+            self.on_lease_end(request_id)
         elif lease.unwanted:
             self._to_release.append(lease.handle)
         elif lease.request.on_export:

@@ -29,7 +29,7 @@ class Handover:
     handle: str = ""
     token_ids: list[int] = field(default_factory=list)  # the first token
     logprobs: list[pb.Logprobs] = field(default_factory=list)
-    prompt_digest: bytes = b""
+    asked: bytes = b""  # a digest of the prompt and the sampling
     request_id: int = 0
 
 

@@ -156,7 +156,9 @@ class Scheduler:
             if prefill and not generated:
                 handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
             chosen = self._least_busy()
-            source = None if generated else _usable(handover, prompt, chosen.planner)
+            source = (
+                None if generated else _usable(handover, _asked(prompt, options), chosen.planner)
+            )
             request_id = chosen.add(
                 prompt, options, outputs.put_nowait, generated, adapter=adapter, handover=source
             )
@@ -230,7 +232,7 @@ class Scheduler:
             handle,
             first.token_ids,
             first.logprobs,
-            digest(b"", prompt),
+            _asked(prompt, options),
             request_id,
         )
 
@@ -268,13 +270,20 @@ def _cached(driver: Driver, prompt: Sequence[int], salt: str) -> int:
     return size * driver.planner.blocks.count_cached(chain(salt.encode(), prompt[:-1], size))
 
 
-def _usable(
-    handover: Handover | None, prompt: Sequence[int], planner: HandoverPlanner
-) -> Handover | None:
+def _asked(prompt: Sequence[int], sampling: pb.Sampling) -> bytes:
+    """All that decides the first token."""
+    drawing = pb.Sampling()
+    drawing.CopyFrom(sampling)
+    drawing.ClearField("max_tokens")
+    drawing.ClearField("stop_token_ids")
+    return digest(drawing.SerializeToString(), prompt)
+
+
+def _usable(handover: Handover | None, asked: bytes, planner: HandoverPlanner) -> Handover | None:
     if handover and handover.failure:
         planner.fall_back(handover.failure)
         return None
-    if handover and handover.prompt_digest != digest(b"", prompt):
-        message = "the handover was made for another prompt"
+    if handover and handover.asked != asked:
+        message = "the handover was made for another prompt, or with other sampling options"
         raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, "handover")
     return handover

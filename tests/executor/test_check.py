@@ -86,7 +86,7 @@ def test_another_machines_address_is_a_note(files, check, tiny_llama):
 
 
 def test_problems_come_with_as_much_of_the_plan_as_is_known(files, check):
-    config = files.cluster(cacheBlockSize=0, inferMode="dmi")
+    config = files.cluster(cacheBlockSize=0, inferMode="other")
     flags = "--config", config, "--rank-table", files.table(hosts=AWAY)
     code, out, err = check(*flags)
     names = {line.split()[2] for line in err.splitlines()}

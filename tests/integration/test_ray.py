@@ -20,6 +20,7 @@ from tests.checkpoints import smollm2
 from tests.daemon import ROOT, START_TIMEOUT, environment, is_gone, wait_for
 from tests.gateway.support import NAME, Api, Model, assert_gives_reference_text
 from tests.integration.ray_classes import GreetingIngress
+from tests.lora.support import KINDS, make_adapter
 from tests.reference import Reference
 
 EXAMPLE = ROOT / "examples/ray_pd.yaml"
@@ -75,9 +76,13 @@ def daemons(role):
     return found
 
 
-def status(daemon):
+def address_of(daemon):
     (flag,) = (each for each in daemon.cmdline() if each.startswith("--listen="))
-    with Client(flag.removeprefix("--listen=")) as client:
+    return flag.removeprefix("--listen=")
+
+
+def status(daemon):
+    with Client(address_of(daemon)) as client:
         return client.status()
 
 
@@ -181,6 +186,14 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
     assert [status(daemons(role)[0]).info.dp_groups for role in ("prefill", "decode")] == [1, 2]
     total, free = ray.cluster_resources(), ray.available_resources()
     assert [total[each] - free[each] for each in ("CPU", "memory")] == [1 + 2 + 0.25, 1000]
+
+    adapter = make_adapter(model.reference, tmp_path / "tuned", **KINDS["wide"])
+    for role in "decode", "prefill":
+        with Client(address_of(daemons(role)[0])) as client:
+            client.load_lora("tuned", adapter.folder)
+    before = status(daemons("decode")[0]).kv_transfer.pulls_ok
+    api.complete("upon", 2, model="tuned")
+    assert status(daemons("decode")[0]).kv_transfer.pulls_ok == before + 1
 
     for role in "decode", "prefill":
         (daemon,) = daemons(role)

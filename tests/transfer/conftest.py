@@ -3,8 +3,6 @@ import pytest
 from tests.checkpoints import tiny_checkpoint
 from tests.reference import Reference
 
-pytest.register_assert_rewrite("tests.transfer.support")
-
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):

@@ -121,7 +121,7 @@ def test_exported_blocks_can_be_read_but_not_written_until_they_are_pulled(bare,
     assert bare.next_event() == transfer_pb2.LeaseEvent(id=7, handle=handle, end="LEASE_END_PULLED")
     bare.source.run(pb.Step(copy={"sources": [0], "targets": [3]}))
     reference.assert_greedy(PROMPT, [token, *bare.decode_on([*PROMPT, token], len(PROMPT))])
-    assert "it has been pulled" in bare.pull(handle).message
+    assert "its lease has ended: pulled" in bare.pull(handle).message
 
 
 @pytest.mark.parametrize("end", ["released", "expired"])
@@ -220,6 +220,28 @@ def test_a_role_is_kept_until_the_instance_is_drained_and_limits_what_it_does(ba
         bare.prefill.client.link(bare.decode.address)
 
 
+def test_a_pull_that_has_begun_outlives_its_link(bare):
+    handle, _ = bare.export()
+    worker = psutil.Process(bare.decode.worker_pids[0])
+    with ThreadPoolExecutor() as threads:
+        worker.suspend()
+        try:
+            pulled = threads.submit(bare.pull, handle)
+            wait_for(lambda: bare.decode.client.status().groups[0].requests_in_flight)
+            bare.decode.client.unlink(bare.prefill.address)
+            assert not bare.decode.client.links()
+        finally:
+            worker.resume()
+        assert not pulled.result().code
+
+
+def test_generate_computes_the_prompt_itself_if_prefill_is_down(pair, tmp_path):
+    done = pair.decode.cli("generate", "--prefill", peer := f"unix:{tmp_path}/s", "hi", "--json")
+    pair.decode.client.unlink(peer)
+    assert done.returncode == 0
+    assert "computing the prompts on the decode side" in done.stderr
+
+
 def test_handles_end_with_their_epoch(pair):
     with pair.streams():
         handle, _ = pair.export()
@@ -293,6 +315,11 @@ def test_only_what_the_prefix_cache_lacks_is_pulled(pair, reference):
             assert len(await complete(second, OTHER, count=1, prefill=first)) == 1
             with pytest.raises(StepringError, match="made for another prompt"):
                 await complete(second, OTHER, handover=await first.prefill(PROMPT))
+            with pytest.raises(StepringError, match="other sampling options"):
+                await complete(
+                    second, OTHER, {"temperature": 1}, handover=await first.prefill(OTHER)
+                )
+            assert "--role prefill" in (await second.prefill(OTHER)).failure
             with pytest.raises(StepringError, match=r"sampling\.top_p"):
                 await first.prefill(PROMPT, Sampling(top_p=2))
 

@@ -1,5 +1,6 @@
 """The Backend interface over the built-in model."""
 
+import json
 import math
 from pathlib import Path
 
@@ -38,7 +39,8 @@ class TorchBackend(Backend):
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
         choose_slots(spec)
-        if spec.backend_options not in ("", "{}"):
+        # It has no graph mode to turn off, and configs written for vLLM often do.
+        if json.loads(spec.backend_options or "{}").keys() - {"enforce_eager"}:
             problems.append(
                 f"the torch backend takes no options, and got {spec.backend_options}. "
                 "Remove --backend-options"
