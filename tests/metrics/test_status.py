@@ -17,7 +17,9 @@ from tests.executor.conftest import step_of
 
 @contextmanager
 def watching(address, *flags, stdout=subprocess.PIPE, **env):
-    command = [*COMMAND, "status", "--target", address, "--watch", "0.05", *flags]
+    # A shell makes its background jobs ignore SIGINT, and the tests may be one.
+    command = ["env", "--default-signal=INT", *COMMAND, "status", "--target", address]
+    command += ["--watch", "0.05", *flags]
     with subprocess.Popen(command, stdout=stdout, text=True, env=environment(**env)) as watcher:
         try:
             yield watcher
