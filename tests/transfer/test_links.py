@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from ctypes.util import find_library
 
 import grpc
 import psutil
@@ -91,6 +92,10 @@ def test_the_ranks_ports_are_under_mutual_tls_too(model, reference, tmp_path):
                 greet(channel)
 
 
+@pytest.mark.skipif(
+    not all(map(find_library, ("ibverbs", "rdmacm"))),
+    reason="Mooncake needs libibverbs1 and librdmacm1",
+)
 def test_mooncake_carries_kv_over_tcp(model):
     """In a network namespace, since Mooncake listens on every interface."""
     command = [
