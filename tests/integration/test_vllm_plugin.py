@@ -408,6 +408,7 @@ class TestRefusals:
             skip_clone output_text_buffer_length routed_experts_prompt_start
             skip_reading_prefix_cache repetition_detection"""
         known = {*left_to_vllm.split(), *requests.REFUSED, *Sampling.DESCRIPTOR.fields_by_name}
+        known.remove("thinking_budget")  # vLLM's thinking_token_budget is among the refused
         assert {name for name in SamplingParams.__struct_fields__ if name[0] != "_"} == known
 
     def test_another_executor_keeps_its_options(self, tiny_llama):
