@@ -45,8 +45,7 @@ class Adapters:
     def __init__(self, plan: Plan, meshes: Sequence[Mesh], spawn: Spawn) -> None:
         self._settings = plan.settings
         self._seats = plan.topology.seats
-        self._is_layerwise = plan.settings.role in ("edge", "cloud")
-        self._slots = 0 if self._is_layerwise else plan.spec.max_loras
+        self._slots = 0 if plan.settings.is_layerwise else plan.spec.max_loras
         self._meshes = meshes
         self._spawn = spawn
         self._loaded: dict[str, pb.LoraAdapter] = {}
@@ -83,7 +82,7 @@ class Adapters:
         rebuilds = self._rebuilds
         # After a fault, schedulers need a moment to add their sequences again.
         await asyncio.sleep(self._restored_at + RESUME_SECONDS - time.monotonic())
-        if self._rebuilds != rebuilds or not all(mesh.is_sound for mesh in self._meshes):
+        if self._had_fault(rebuilds):
             raise Refused(
                 pb.LORA_OUTCOME_IN_USE,
                 f"not all ranks are serving, and requests may be waiting to go on with {name!r}. "
@@ -123,8 +122,12 @@ class Adapters:
         if self._slots and mesh.is_sound:
             self._send(mesh, self._change())
 
+    def _had_fault(self, rebuilds: int) -> bool:
+        """Whether a mesh is down, or has been mended since there were that many rebuilds."""
+        return self._rebuilds != rebuilds or not all(mesh.is_sound for mesh in self._meshes)
+
     def _check_enabled(self) -> None:
-        if self._is_layerwise:
+        if self._settings.is_layerwise:
             role = self._settings.role
             raise Refused(pb.LORA_OUTCOME_DISABLED, f"--role {role} does not support LoRA")
         if not self._slots:
@@ -166,7 +169,7 @@ class Adapters:
         rebuilds = self._rebuilds
 
         def require_no_fault() -> None:
-            if self._rebuilds != rebuilds or not all(mesh.is_sound for mesh in self._meshes):
+            if self._had_fault(rebuilds):
                 raise CallError(CODE_UNAVAILABLE, "not all ranks are serving; try again once ready")
 
         require_no_fault()

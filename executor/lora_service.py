@@ -7,8 +7,7 @@ import grpc
 from executor.adapters import Adapters, Refused
 from executor.lane import CallError
 from executor.node import Node
-from executor.rpc import Context, abort, loaded
-from stepring.errors import StepringError
+from executor.rpc import Context, abort, abort_with, loaded
 from stepring.v1 import lora_pb2 as pb
 from stepring.v1 import lora_pb2_grpc
 
@@ -45,6 +44,6 @@ async def _result(done: str, job: Awaitable[pb.LoraAdapter], context: Context) -
     except Refused as refused:
         return pb.LoraResult(outcome=refused.outcome, message=str(refused))
     except CallError as error:
-        await abort(context, StepringError.from_proto(error.as_proto()).code, error)
+        await abort_with(context, error)
     message = f"{done} {adapter.name!r}: rank {adapter.rank}, digest {adapter.digest[:12]}"
     return pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, message=message, adapter=adapter)

@@ -8,6 +8,8 @@ from executor.rpc import Context, abort, loaded
 from stepring.v1 import profile_pb2 as pb
 from stepring.v1.profile_pb2_grpc import ProfilerServicer
 
+PROFILER = "stepring.v1.Profiler"
+
 
 class ProfilerService(ProfilerServicer):
     def __init__(self, node: Node) -> None:

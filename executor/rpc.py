@@ -6,9 +6,11 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import grpc
 
 from executor.errors import StreamEnd
+from executor.lane import CallError
 from executor.master import Master
 from executor.model import Model
 from executor.node import Node
+from stepring.errors import StepringError
 from stepring.v1 import executor_pb2 as pb
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -47,3 +49,7 @@ async def until_it_ends(stream: Awaitable[Result], context: Context) -> Result |
 async def abort(context: Context, code: grpc.StatusCode, why: object) -> NoReturn:
     text = str(why).encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")
     await context.abort(code, text)
+
+
+async def abort_with(context: Context, error: CallError) -> NoReturn:
+    await abort(context, StepringError.from_proto(error.as_proto()).code, error)

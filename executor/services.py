@@ -17,7 +17,7 @@ from executor.lifecycle import Lifecycle
 from executor.lora_service import LORA, LoraService
 from executor.model import read_tokenizer
 from executor.node import Node
-from executor.profile_service import ProfilerService
+from executor.profile_service import PROFILER, ProfilerService
 from executor.rpc import Context, abort, loaded, master_of, until_it_ends
 from executor.stream import Stream, read_open
 from executor.transfer.services import KV_TRANSFER, add_transfer_services
@@ -151,15 +151,6 @@ def add_services(server: grpc.aio.Server, node: Node) -> None:
     add_LoraServicer_to_server(LoraService(node), server)
     add_ProfilerServicer_to_server(ProfilerService(node), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
-    names = [
-        EXECUTOR,
-        ADMIN,
-        CLUSTER,
-        LORA,
-        KV_TRANSFER,
-        health.SERVICE_NAME,
-        reflection.SERVICE_NAME,
-    ]
-    names.append(LAYERWISE)
-    names.append("stepring.v1.Profiler")
+    own = EXECUTOR, ADMIN, CLUSTER, LORA, KV_TRANSFER, LAYERWISE, PROFILER
+    names = (*own, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)

@@ -251,7 +251,7 @@ class Settings(BaseModel):
             yield from self._mooncake_problems()
         if not unknown & {"role", "cloud", "node_rank"}:
             yield from self._cloud_problems()
-        if self.max_loras and self.role in ("edge", "cloud"):
+        if self.max_loras and self.is_layerwise:
             yield f"max_loras: --role {self.role} does not support LoRA"
         for key in ("metrics_listen", "cloud"):
             if (

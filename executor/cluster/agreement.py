@@ -12,6 +12,7 @@ _FILES = executor_pb2, worker_pb2, cluster_pb2, layerwise_pb2, lora_pb2, peer_pb
 _MESSAGES = b"".join(each.DESCRIPTOR.serialized_pb for each in _FILES)
 PROTOCOL = f"{VERSION}+{hashlib.sha256(_MESSAGES).hexdigest()[:8]}"
 CONFIG = "the model's "
+WEIGHTS = CONFIG + "weights' fingerprint"
 NOT_THE_MODEL = ("transformers_version", "_name_or_path")
 MAX_NAMED = 4
 MAX_VALUE = 80
@@ -58,7 +59,7 @@ def disagreement(
     """Names the fields in which a slave differs from the master, with both values."""
     theirs, node = dict(hello.facts), f"node {hello.node}"
     if our_weights and hello.weights and theirs == ours:
-        ours = {CONFIG + "weights' fingerprint": our_weights}
+        ours = {WEIGHTS: our_weights}
         theirs = dict.fromkeys(ours, hello.weights)
     found = differences(ours, "the master", theirs, node)
     if CONFIG in found and hello.model != our_model:

@@ -2,7 +2,7 @@
 
 import math
 
-from executor.cluster.agreement import CONFIG, MAX_NAMED, MAX_VALUE, facts_of
+from executor.cluster.agreement import CONFIG, WEIGHTS, differences, facts_of
 from executor.model import Model
 from executor.plan import Plan
 from executor.settings import Settings
@@ -11,7 +11,6 @@ from stepring.v1.layerwise_pb2 import Terms
 
 # Of what the nodes of one instance share. The sides may differ in device and in all sizes but dp.
 SHARED = ("protocol", "first_layers", "last_layers", "dp", "dtype")
-WEIGHTS = CONFIG + "weights' fingerprint"
 
 
 def terms_of(plan: Plan, weights: str, kv: KvInfo) -> Terms:
@@ -31,18 +30,14 @@ def terms_of(plan: Plan, weights: str, kv: KvInfo) -> Terms:
 
 def disagreement(edge: Terms, cloud: Terms) -> str:
     """Names what keeps the two from pairing, with both values."""
-    keys = sorted(k for k in {*edge.facts, *cloud.facts} if edge.facts.get(k) != cloud.facts.get(k))
-    if "protocol" in keys:
-        keys = ["protocol"]
-    parts = [
-        f"{key} is {_shown(edge, key)} on the edge and {_shown(cloud, key)} on the cloud"
-        for key in keys
-    ] or [
+    # A map's order differs from call to call, and the message should not.
+    keys = sorted({*edge.facts, *cloud.facts})
+    clouds = {key: cloud.facts.get(key, "unset") for key in keys}
+    return differences(clouds, "the cloud", dict(edge.facts), "the edge") or "; ".join(
         f"{key} is {amount} on the edge and only {cloud.limits.get(key, 0)} on the cloud"
         for key, amount in sorted(edge.limits.items())
         if amount > cloud.limits.get(key, 0)
-    ]
-    return "; ".join(parts[:MAX_NAMED]) + (", and more differs" if parts[MAX_NAMED:] else "")
+    )
 
 
 def shortage(promised: KvInfo, cloud: Terms) -> str:
@@ -81,7 +76,3 @@ def _most_blocks(plan: Plan, kv: KvInfo) -> int:
         return kv.device_blocks
     fraction = spec.memory_fraction or (0.5 if spec.device == "cpu" else 0.9)
     return min(math.floor(kv.device_blocks / fraction), 2**32 - 1)
-
-
-def _shown(terms: Terms, key: str) -> str:
-    return terms.facts.get(key, "unset")[:MAX_VALUE]

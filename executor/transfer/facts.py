@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from executor.cluster.agreement import CONFIG, differences, model_facts
+from executor.cluster.agreement import WEIGHTS, differences, model_facts
 from executor.lane import CallError
 from executor.plan import Plan
 from stepring.v1 import executor_pb2 as pb
@@ -20,7 +20,7 @@ def facts_of(plan: Plan, weights: str) -> dict[str, str]:
         "dtype": plan.spec.dtype,
         "kv_transport": plan.settings.kv_transport,
         **model_facts(plan),
-        CONFIG + "weights' fingerprint": weights,
+        WEIGHTS: weights,
         **{f"backend_options.{key}": str(options[key]) for key in OPTIONS if key in options},
     }
 

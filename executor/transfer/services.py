@@ -8,9 +8,8 @@ import grpc
 from executor.lane import CallError
 from executor.master import Master
 from executor.node import Node
-from executor.rpc import Context, abort, loaded
+from executor.rpc import Context, abort, abort_with, loaded
 from executor.transfer.leases import invalid
-from stepring.errors import StepringError
 from stepring.v1 import peer_pb2, peer_pb2_grpc, transfer_pb2_grpc
 from stepring.v1 import transfer_pb2 as pb
 from stepring.v1.executor_pb2 import LinkStatus
@@ -28,7 +27,7 @@ class _Service:
         try:
             yield master
         except CallError as error:
-            await abort(context, StepringError.from_proto(error.as_proto()).code, error)
+            await abort_with(context, error)
 
 
 class KvTransferService(_Service, transfer_pb2_grpc.KvTransferServicer):

@@ -144,8 +144,7 @@ class Scheduler:
         the scheduler `prefill` is asked for. If that fails, the prompt is computed here.
         """
         adapter = await self._adapter(lora)
-        options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
-        options.MergeFrom(sampling or pb.Sampling())
+        options = self._with_eos(sampling, ignore_eos)
         length_limit(prompt, options, self._least_busy().planner.info)
         # No more can come than the model's limit, so a slow reader holds up no one else.
         outputs: asyncio.Queue[Output | StepringError] = asyncio.Queue(
@@ -188,8 +187,7 @@ class Scheduler:
         Give the result to the decode side's `generate`, and afterwards to `release`. It raises only
         for a request that is wrong in itself, and otherwise sets `Handover.failure`.
         """
-        options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
-        options.MergeFrom(sampling or pb.Sampling())
+        options = self._with_eos(sampling, ignore_eos)
         options.max_tokens = 1
         try:
             return await self._export(prompt, options, lora)
@@ -247,6 +245,11 @@ class Scheduler:
                 return adapter
         message = f"no adapter named {name!r} is loaded; load it with `stepring lora load`"
         raise StepringError(grpc.StatusCode.NOT_FOUND, message, "adapter")
+
+    def _with_eos(self, sampling: pb.Sampling | None, ignore_eos: bool) -> pb.Sampling:
+        options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
+        options.MergeFrom(sampling or pb.Sampling())
+        return options
 
     def _abort(self, request_id: int) -> None:
         for driver in self._drivers:  # it may have moved
