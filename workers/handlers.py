@@ -145,6 +145,12 @@ class Handlers:
         self._gate.release()
         return Reply()
 
+    def stage_lora(self, call: Call) -> Reply | Future[Reply]:
+        return self._shelf.stage(call.stage_lora)
+
+    def unstage_lora(self, call: Call) -> Reply:
+        return self._shelf.unstage(call.unstage_lora)
+
     # The transfer lane
 
     def offer(self, call: Call) -> Reply:
@@ -152,12 +158,6 @@ class Handlers:
 
     def fetch(self, call: Call) -> Reply | Future[Reply]:
         return self._desk.fetch(call.fetch) if call.fetch.group == self._group else Reply()
-
-    def stage_lora(self, call: Call) -> Reply | Future[Reply]:
-        return self._shelf.stage(call.stage_lora)
-
-    def unstage_lora(self, call: Call) -> Reply:
-        return self._shelf.unstage(call.unstage_lora)
 
     # The recovery lane
 

@@ -145,7 +145,8 @@ class Scheduler:
         """
         adapter = await self._adapter(lora)
         options = self._with_eos(sampling, ignore_eos)
-        length_limit(prompt, options, self._least_busy().planner.info)
+        if prefill or handover:  # a wrong request must cost no prefill, and count as no fallback
+            length_limit(prompt, options, self._least_busy().planner.info)
         # No more can come than the model's limit, so a slow reader holds up no one else.
         outputs: asyncio.Queue[Output | StepringError] = asyncio.Queue(
             self.info.model.max_model_len
@@ -155,9 +156,7 @@ class Scheduler:
             if prefill and not generated:
                 handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
             chosen = self._least_busy()
-            source = (
-                None if generated else _usable(handover, _asked(prompt, options), chosen.planner)
-            )
+            source = None if generated else _usable(handover, prompt, options, chosen.planner)
             request_id = chosen.add(
                 prompt, options, outputs.put_nowait, generated, adapter=adapter, handover=source
             )
@@ -282,11 +281,16 @@ def _asked(prompt: Sequence[int], sampling: pb.Sampling) -> bytes:
     return digest(drawing.SerializeToString(), prompt)
 
 
-def _usable(handover: Handover | None, asked: bytes, planner: HandoverPlanner) -> Handover | None:
+def _usable(
+    handover: Handover | None,
+    prompt: Sequence[int],
+    sampling: pb.Sampling,
+    planner: HandoverPlanner,
+) -> Handover | None:
     if handover and handover.failure:
         planner.fall_back(handover.failure)
         return None
-    if handover and handover.asked != asked:
+    if handover and handover.asked != _asked(prompt, sampling):
         message = "the handover was made for another prompt, or with other sampling options"
         raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, "handover")
     return handover

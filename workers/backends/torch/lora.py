@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
 from stepring.v1.worker_pb2 import Spec
+from workers.device import adopt
 from workers.lora.errors import Unfit
 from workers.lora.files import Contents, Delta, Shape
 from workers.lora.slots import Slots
@@ -55,8 +56,7 @@ class TorchSlots(Slots[Deltas]):
                 f"{format_bytes(max(self.room, 0))} is left beside the model and its KV. "
                 "Unload another, or lower --memory-fraction",
             )
-        if self._device.type != "cpu":  # each thread chooses for itself
-            torch.get_device_module(self._device).set_device(self._device)
+        adopt(self._device.type, self._device.index)
         return {
             module: Delta(*(half.contiguous().to(self._device, copy=True) for half in delta))
             for module, delta in own.items()
