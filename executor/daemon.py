@@ -1,6 +1,7 @@
 """The daemon's life from start to exit."""
 
 import asyncio
+import itertools
 import signal
 
 from executor import notify
@@ -22,8 +23,7 @@ from stepring.v1 import executor_pb2 as pb
 async def serve(settings: Settings) -> int:
     """Returns the exit code."""
     lifecycle = Lifecycle()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, _on_signal, lifecycle, number)
+    _drain_on_signals(lifecycle)
     master = {"edge": Edge, "cloud": Cloud}.get(settings.role, Master)
     node = Slave(settings, lifecycle) if settings.node_rank else master(settings, lifecycle)
 
@@ -47,10 +47,18 @@ async def serve(settings: Settings) -> int:
     return lifecycle.exit_code
 
 
-def _on_signal(lifecycle: Lifecycle, number: signal.Signals) -> None:
-    # A second signal cuts the drain short.
-    if not lifecycle.move(pb.STATE_DRAINING, f"got {number.name}"):
-        lifecycle.over.set()
+def _drain_on_signals(lifecycle: Lifecycle) -> None:
+    """The second cuts the drain short. They are counted: a slave may drain before it gets one."""
+    earlier = itertools.count()
+
+    def on_signal(number: signal.Signals) -> None:
+        if next(earlier):
+            lifecycle.over.set()
+        elif not lifecycle.move(pb.STATE_DRAINING, f"got {number.name}"):
+            log.info(f"got {number.name} while {lifecycle}")
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
 
 async def _run(node: Node) -> None:

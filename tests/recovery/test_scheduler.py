@@ -121,11 +121,20 @@ def test_requests_go_to_the_groups_that_are_left(tiny_llama):
         assert generate(master, [[1], [1]], 40, meanwhile=slave.kill) == counted
 
 
-def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(tiny_llama):
+@pytest.mark.parametrize("slave_hears_the_master_first", [False, True])
+def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(
+    tiny_llama, slave_hears_the_master_first
+):
     def stop_everything():
         os.kill(master.worker_pids[0], signal.SIGKILL)
-        slave.process.terminate()
-        master.process.terminate()
+        if slave_hears_the_master_first:
+            master.process.terminate()
+            slave.wait_state(pb.STATE_DRAINING)
+            slave.process.terminate()
+            wait_for(lambda: slave.logged("got SIGTERM while draining"))
+        else:
+            slave.process.terminate()
+            master.process.terminate()
         master.wait_state(pb.STATE_DRAINING)
         wait_for(lambda: any(each.recovery_seconds for each in master.client.status().incidents))
         os.kill(master.worker_pids[1], signal.SIGKILL)
