@@ -1,46 +1,54 @@
 """A stream's time between tokens while long prompts arrive, on SmolLM2, with the same two cores."""
 
 import asyncio
-import os
 import random
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import aclosing
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from benchmarks.figures import Figure, ratio, rounds
+from benchmarks.machine import CORES
 from benchmarks.race import VOCAB_SIZE
 from stepring import Sampling
 from tests.checkpoints import smollm2
 from tests.daemon import COMMAND
 from tests.transfer.support import complete, run_all, schedulers
 
+ROUNDS = 3
 PROMPTS, PROMPT_TOKENS = 6, 1024
 SIZES = {"kv_blocks": 1024, "max_model_len": 4096, "max_step_tokens": 512, "device": "cpu"}
 
 
-def measure() -> dict[str, float]:
-    """Milliseconds. One instance has both cores, and P/D has one for each side."""
-    cores = sorted(os.sched_getaffinity(0))[:2]
+def figures() -> Iterator[Figure]:
+    """One instance has both cores, and P/D has one for each side."""
+    cores = CORES[:2]
 
     def on(*own: int) -> dict[str, Any]:
         return SIZES | {"command": ["taskset", "-c", ",".join(map(str, own)), *COMMAND]}
 
     setups = {
-        "one": [on(*cores)],
-        "pd": [on(cores[0]) | {"role": "decode"}, on(cores[-1]) | {"role": "prefill"}],
+        "one instance": [on(*cores)],
+        "P/D": [on(cores[0]) | {"role": "decode"}, on(cores[-1]) | {"role": "prefill"}],
     }
-    found = {}
+    ms = defaultdict(list)
     for name, settings in setups.items():
         with run_all(smollm2(), *settings) as daemons:
-            gaps = asyncio.run(_gaps_in_a_burst(daemons))
-        found |= {f"{name}_p{rank}": 1e3 * np.percentile(gaps, rank) for rank in (50, 99)}
-    return found
+            for seed in range(rounds(ROUNDS)):
+                gaps = asyncio.run(_gaps_in_a_burst(daemons, seed))
+                for rank in 50, 99:
+                    ms[name, rank].append(1e3 * np.percentile(gaps, rank))
+    for rank in 50, 99:
+        over, under = ((name, ms[name, rank]) for name in ("P/D", "one instance"))
+        yield ratio(f"time between tokens in a burst, p{rank}, P/D / one", over, under, "ms")
 
 
-async def _gaps_in_a_burst(daemons: list[Any]) -> list[float]:
-    choose = random.Random(0)
+async def _gaps_in_a_burst(daemons: list[Any], seed: int) -> list[float]:
+    choose = random.Random(seed)
     prompts = [choose.choices(range(VOCAB_SIZE), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
     async with schedulers(*daemons) as (scheduler, *others):
         prefill = next(iter(others), None)

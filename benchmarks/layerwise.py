@@ -6,10 +6,10 @@ takes, where overlap has to split them, and with twice as many, where it has two
 
 import random
 import statistics
-import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
+from benchmarks.figures import Figure, ratio, rounds
 from benchmarks.race import through_daemon
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smollm2
@@ -22,15 +22,14 @@ SETTINGS = {"device": "cpu", "dtype": "float32", "kv_blocks": 256, "max_step_seq
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
-def measure(model: Path | None = None, rounds: int = ROUNDS) -> dict[str, float]:
-    """`step_ms`, and the median tokens/s as `serial_N` and `overlap_N` for N requests."""
+def figures() -> Iterator[Figure]:
     choose = random.Random(0)
     rates: dict[str, list[float]] = {}
     with ExitStack() as stack:
         pairs = {
             name: stack.enter_context(
                 run_pair(
-                    model or smollm2(),
+                    smollm2(),
                     edge={"overlapping_steps": steps},
                     tapped=True,
                     env=ONE_THREAD,
@@ -40,7 +39,7 @@ def measure(model: Path | None = None, rounds: int = ROUNDS) -> dict[str, float]
             for name, steps in (("serial", 1), ("overlap", 2))
         }
         step = _step_seconds(pairs["serial"])
-        for requests in (BATCH, 2 * BATCH) * rounds:
+        for requests in (BATCH, 2 * BATCH) * rounds(ROUNDS):
             prompts = [choose.choices(range(500), k=TOKENS_IN) for _ in range(requests)]
             for name, pair in pairs.items():
                 pair.tap.delay = step
@@ -48,7 +47,11 @@ def measure(model: Path | None = None, rounds: int = ROUNDS) -> dict[str, float]
                 if tokens != requests * TOKENS_OUT:
                     raise RuntimeError(f"{name} made {tokens} tokens, not {requests * TOKENS_OUT}")
                 rates.setdefault(f"{name}_{requests}", []).append(tokens / seconds)
-    return {"step_ms": step * 1000} | {key: statistics.median(each) for key, each in rates.items()}
+    # One step's requests have to be split in two, which shows what overlap costs. It has no target.
+    for requests, least in (2 * BATCH, 1.3), (BATCH, None):
+        measure = f"layerwise, overlap / none, {requests} requests, {step * 1000:.0f} ms added"
+        over, under = ((name, rates[f"{name}_{requests}"]) for name in ("overlap", "serial"))
+        yield ratio(measure, over, under, "tokens/s", at_least=least)
 
 
 def _step_seconds(pair: Pair) -> float:
@@ -61,7 +64,3 @@ def _step_seconds(pair: Pair) -> float:
         stream.run(prefill(*sequences))
         decode = pb.Step(sequence_ids=range(BATCH))
         return statistics.median(stream.run(decode).run_ns for _ in range(TOKENS_OUT)) / 1e9
-
-
-if __name__ == "__main__":
-    print(measure(*map(Path, sys.argv[1:])))

@@ -2,10 +2,10 @@
 
 import asyncio
 import random
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from benchmarks.figures import Figure, ratio
 from stepring import AsyncClient, Scheduler
 from tests.daemon import complete
 
@@ -18,12 +18,13 @@ PAUSE = 1.5
 Prompts = list[list[int]]
 # Runs prompts together for so many tokens each. Gives the seconds taken and the tokens made.
 Engine = Callable[[Prompts, int], tuple[float, int]]
+# Each round's tokens/s, by engine and batch size.
+Rates = dict[tuple[str, int], list[float]]
 
 
-def race(engines: dict[str, Engine], rounds: int) -> dict[str, float]:
-    """The median tokens/s of each engine at each batch size, as `ENGINE_batch_N`."""
+def race(engines: dict[str, Engine], rounds: int) -> Rates:
     choose, names = random.Random(0), list(engines)
-    rates: dict[str, list[float]] = {}
+    rates: Rates = {}
     for batch in BATCHES:
         for turn in range(1 + rounds):
             prompts = [choose.choices(range(VOCAB_SIZE), k=TOKENS_IN) for _ in range(batch)]
@@ -35,8 +36,15 @@ def race(engines: dict[str, Engine], rounds: int) -> dict[str, float]:
                 if tokens != batch * count:
                     raise RuntimeError(f"{name} made {tokens} tokens, not {batch * count}")
                 if turn:
-                    rates.setdefault(f"{name}_batch_{batch}", []).append(tokens / seconds)
-    return {name: statistics.median(values) for name, values in rates.items()}
+                    rates.setdefault((name, batch), []).append(tokens / seconds)
+    return rates
+
+
+def compare(rates: Rates, ours: str, theirs: str, *targets: float | None) -> Iterator[Figure]:
+    """With a target for each batch size."""
+    for batch, least in zip(BATCHES, targets, strict=True):
+        over, under = ((name, rates[name, batch]) for name in (ours, theirs))
+        yield ratio(f"{ours} / {theirs}, batch {batch}", over, under, "tokens/s", at_least=least)
 
 
 def through_daemon(address: str) -> Engine:

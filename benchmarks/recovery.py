@@ -5,39 +5,33 @@ import contextlib
 import json
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.figures import Figure, amount, ratio, rounds
+from benchmarks.machine import VLLM_ENVIRONMENT, VLLM_PYTHON
 from stepring import AsyncClient, Sampling, Scheduler
 from tests.checkpoints import smollm2
 from tests.daemon import START_TIMEOUT, free_address, run_daemon, wait_for
 
 KILLS = 5
 PROMPT = list(range(1000, 1128))
-VLLM_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-    "VLLM_LOGGING_LEVEL": "ERROR",
-}
 
 
-def measure(vllm_python: Path) -> dict[str, float]:
-    """Median seconds. Both compute a prompt of 128 tokens again, in float32."""
+def figures() -> Iterator[Figure]:
+    """Both compute a prompt of 128 tokens again, in float32."""
     folder = smollm2()
     with run_daemon(folder, device="cpu") as daemon:
-        ours = statistics.median(asyncio.run(_kill_a_worker(daemon)) for _ in range(KILLS))
+        ours = [asyncio.run(_kill_a_worker(daemon)) for _ in range(rounds(KILLS))]
+    yield amount("SIGKILL until the next token", ours, "s", at_most=2)
     # The first start fills vLLM's caches, as an earlier start would have.
-    _, *restarts = (_start_vllm(vllm_python, folder) for _ in range(3))
-    return {"stepring": ours, "vllm_restart": statistics.median(restarts)}
+    _, *restarts = (_start_vllm(VLLM_PYTHON, folder) for _ in range(1 + rounds(2)))
+    yield ratio("restarting vLLM / that", ("vLLM", restarts), ("stepring", ours), "s", at_least=20)
 
 
 async def _kill_a_worker(daemon: Any) -> float:
@@ -77,7 +71,7 @@ def _start_vllm(python: Path, folder: Path) -> float:
     started = time.perf_counter()
     server = subprocess.Popen(
         [python, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags],
-        env=os.environ | VLLM_ENVIRONMENT,
+        env=os.environ | VLLM_ENVIRONMENT | {"VLLM_CPU_KVCACHE_SPACE": "1"},
         stdout=sys.stderr,
         start_new_session=True,
     )

@@ -1,159 +1,124 @@
-"""A 1 KiB round trip between two processes: the ring, vLLM's MessageQueue and ZeroMQ.
+"""Round trips between two processes: the ring, vLLM's MessageQueue and ZeroMQ.
 
-Every contender runs the same loop in two fresh processes, each on a core of its own, with a
-channel for each direction and a deadline on each call. This file is also their program, so it
-imports a contender only where it is used: vLLM's interpreter need not have the ring.
+Every contender has two processes, each on a core of its own, with a channel for each direction and
+a deadline on each call. They stay up, and block on their input while it is another's turn.
 """
 
-import contextlib
-import dataclasses
 import json
 import os
-import resource
+import select
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-MESSAGE_BYTES = 1024
-WARM_UP, ROUNDS = 1000, 5000
-CAPACITY = 1 << 20
-TIMEOUT = 60.0
-ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).resolve().parents[1]),
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
+from benchmarks import ring_ends
+from benchmarks.figures import Figure, amount, ratio, rounds
+from benchmarks.machine import CORES, ROOT, VLLM_ENVIRONMENT, VLLM_PYTHON
+from executor.pool import CALL_BYTES
+from shm import Ring
 
-# send(message, argument), recv(argument), and the argument: a timeout, or ZeroMQ's flags.
-Channel = tuple[Callable[[bytes, Any], object], Callable[[Any], bytes], Any]
+ROUNDS = 7
+# The bytes in a message, and the messages in a round.
+SIZES = {"1 KiB": (1 << 10, 3000), "64 KiB": (64 << 10, 1000), "1 MiB": (1 << 20, 150)}
+SPINNING_TARGETS, ASLEEP_TARGETS = {"1 KiB": 20, "1 MiB": 3}, {"1 KiB": 4}
+PACED_MESSAGES, PACE = 12, 0.05
+TIMEOUT = 300
+SPINNING, ASLEEP, QUEUE, ZEROMQ = "ring_spinning", "ring_asleep", "vllm_message_queue", "zeromq_ipc"
+LABELS = {SPINNING: "ring", ASLEEP: "sleeping ring", QUEUE: "MessageQueue", ZEROMQ: "ZeroMQ"}
+
+# Sends so many messages of a size, with a pause before each. Gives what each end measured.
+Pair = Callable[[int, int, float], list[dict[str, float]]]
 
 
-def measure(vllm_python: str) -> dict[str, float]:
-    """One run's median round trip of each contender, in microseconds."""
-    from shm import Ring
+def figures() -> Iterator[Figure]:
+    us, percent, slept = defaultdict(list), defaultdict(list), []
+    with ExitStack() as stack:
+        pairs = _start_pairs(stack)
+        for pair in pairs.values():
+            pair(1 << 20, 20, 0)  # touches every page that the rounds will use
+        for _ in range(rounds(ROUNDS)):
+            for size, (length, count) in SIZES.items():
+                for name, pair in pairs.items():
+                    ends = pair(length, count, 0)
+                    us[name, size].append(ends[0]["us"])
+                    if (name, size) == (ASLEEP, "1 KiB"):
+                        slept.append(min(end["sleep_share"] for end in ends))
+            for name in SPINNING, QUEUE:
+                ends = pairs[name](1 << 10, PACED_MESSAGES, PACE)
+                percent[name].append(100 * sum(end["cpu_share"] for end in ends))
 
-    results = {}
-    for name in ("ring_spinning", "ring_asleep"):
-        with Ring.create("ping", CAPACITY) as ping, Ring.create("pong", CAPACITY) as pong:
-            links = [ping.fds, pong.fds]
-            results[name] = _run_pair(sys.executable, name, links, [*ping.fds, *pong.fds])
+    for peer, ours, targets in (
+        (QUEUE, SPINNING, SPINNING_TARGETS),
+        (ZEROMQ, ASLEEP, ASLEEP_TARGETS),
+    ):
+        for size in SIZES:
+            slow, fast = ((LABELS[name], us[name, size]) for name in (peer, ours))
+            measure = f"{size} round trip, {LABELS[peer]} / {LABELS[ours]}"
+            yield ratio(measure, slow, fast, "us", at_least=targets.get(size))
+    for name, most in (SPINNING, 2), (QUEUE, None):
+        measure = f"CPU of both ends at one message per 50 ms, {LABELS[name]}"
+        yield amount(measure, percent[name], "% of a core", at_most=most)
+    if (share := statistics.median(slept)) < 0.9:
+        raise RuntimeError(f"the sleeping ring slept for {share:.0%} of its messages, not for all")
+
+
+def _start_pairs(stack: ExitStack) -> dict[str, Pair]:
+    if len(CORES) < 2:
+        raise RuntimeError("the ring benchmark needs two cores, and this process may use only one")
+    pairs = {}
+    for name in SPINNING, ASLEEP:
+        size = CALL_BYTES["step"]
+        with Ring.create("ping", size) as ping, Ring.create("pong", size) as pong:
+            links, fds = [ping.fds, pong.fds], [*ping.fds, *pong.fds]
+            pairs[name] = _start_pair(stack, sys.executable, name, links, fds)
     first, second = socket.socketpair()
     with first, second:
         fds = [first.fileno(), second.fileno()]
-        results["vllm_message_queue"] = _run_pair(vllm_python, "vllm_message_queue", fds, fds)
-    with tempfile.TemporaryDirectory() as folder:
-        addresses = [f"ipc://{folder}/ping", f"ipc://{folder}/pong"]
-        results["zeromq_ipc"] = _run_pair(sys.executable, "zeromq_ipc", addresses, [])
-    return results
+        pairs[QUEUE] = _start_pair(stack, VLLM_PYTHON, QUEUE, fds, fds)
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    addresses = [f"ipc://{folder}/ping", f"ipc://{folder}/pong"]
+    return pairs | {ZEROMQ: _start_pair(stack, sys.executable, ZEROMQ, addresses, [])}
 
 
-def _run_pair(python: str, name: str, links: Sequence[object], fds: Sequence[int]) -> float:
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        raise RuntimeError("the ring benchmark needs two cores, and this process may use only one")
-    with contextlib.ExitStack() as stack:
-        sides = []
-        for side in (0, 1):
-            arguments = json.dumps([name, side, cores[side], links[side], links[1 - side]])
-            process = subprocess.Popen(
-                [python, "-P", __file__, arguments],
-                pass_fds=fds,
-                env=os.environ | ENVIRONMENT,
-                stdout=subprocess.PIPE,
-            )
-            sides.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        outputs = [process.communicate(timeout=5 * TIMEOUT)[0] for process in sides]
-    if any(process.returncode for process in sides):
-        raise RuntimeError(f"{name} failed under {python}; its error is above")
-    return float(outputs[0].splitlines()[-1])  # vLLM logs to stdout
+def _start_pair(
+    stack: ExitStack, python: Path | str, name: str, links: Sequence[object], fds: Sequence[int]
+) -> Pair:
+    sides = []
+    for side in 0, 1:
+        arguments = json.dumps([name, side, CORES[side], links[side], links[1 - side]])
+        process = subprocess.Popen(
+            [python, "-P", ring_ends.__file__, arguments],
+            pass_fds=fds,
+            env=os.environ | VLLM_ENVIRONMENT | {"PYTHONPATH": str(ROOT)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        sides.append(stack.enter_context(process))
+        stack.callback(_end, process)
+
+    def run(size: int, count: int, pause: float) -> list[dict[str, float]]:
+        for process in reversed(sides):
+            print(json.dumps([size, count, pause]), file=process.stdin, flush=True)
+        lines = [
+            each.stdout.readline() if select.select([each.stdout], [], [], TIMEOUT)[0] else ""
+            for each in sides
+        ]
+        if not all(lines):
+            raise RuntimeError(f"{name} failed under {python}; its error is above")
+        return [json.loads(line) for line in lines]
+
+    return run
 
 
-def _open_ring(outgoing: list[int], incoming: list[int], **options: Any) -> Channel:
-    from shm import Reader, Ring, Writer
-
-    writer = Writer(Ring.attach(outgoing), **options)
-    return writer.send, Reader(Ring.attach(incoming), **options).recv, TIMEOUT
-
-
-def _open_message_queue(side: int, own_socket: int) -> Channel:
-    from vllm.distributed.device_communicators.shm_broadcast import Handle, MessageQueue
-
-    writer = MessageQueue(n_reader=1, n_local_reader=1)
-    with socket.socket(fileno=own_socket) as peer, peer.makefile("rw") as lines:
-        peer.settimeout(TIMEOUT)
-        print(json.dumps(dataclasses.asdict(writer.export_handle())), file=lines, flush=True)
-        reader = MessageQueue.create_from_handle(Handle(**json.loads(lines.readline())), 0)
-    for queue in (reader, writer) if side else (writer, reader):
-        queue.wait_until_ready()
-    return writer.enqueue, reader.dequeue, TIMEOUT
-
-
-def _open_zeromq(outgoing: str, incoming: str) -> Channel:
-    import zmq
-
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-    context.sndtimeo = context.rcvtimeo = context.linger = int(TIMEOUT * 1000)
-    writer, reader = context.socket(zmq.PUSH), context.socket(zmq.PULL)
-    writer.connect(outgoing)
-    reader.bind(incoming)
-    return writer.send, reader.recv, 0
-
-
-def _open(name: str, side: int, outgoing: Any, incoming: Any) -> Channel:
-    match name:
-        case "ring_spinning":
-            return _open_ring(outgoing, incoming)
-        case "ring_asleep":
-            return _open_ring(outgoing, incoming, spin=0)
-        case "vllm_message_queue":
-            return _open_message_queue(side, outgoing)
-        case _:
-            return _open_zeromq(outgoing, incoming)
-
-
-def _ping(channel: Channel) -> float:
-    send, recv, argument = channel
-    message, clock, times = os.urandom(MESSAGE_BYTES), time.perf_counter_ns, []
-    for _ in range(WARM_UP + ROUNDS):
-        started = clock()
-        send(message, argument)
-        reply = recv(argument)
-        times.append(clock() - started)
-        if reply != message:
-            raise RuntimeError("the reply differs from the message")
-    return statistics.median(times[WARM_UP:]) / 1000
-
-
-def _echo(channel: Channel) -> None:
-    send, recv, argument = channel
-    for _ in range(WARM_UP + ROUNDS):
-        send(recv(argument), argument)
-
-
-def _sleeps() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-
-def _run_side(name: str, side: int, core: int, outgoing: Any, incoming: Any) -> None:
-    os.sched_setaffinity(0, {core})
-    channel = _open(name, side, outgoing, incoming)
-    before = _sleeps()
-    if side == 0:
-        print(_ping(channel))
-    else:
-        _echo(channel)
-    share = (_sleeps() - before) / (WARM_UP + ROUNDS)
-    if name == "ring_asleep" and share < 0.9:
-        sys.exit(f"ring_asleep slept for only {share:.0%} of its messages; use a quieter machine")
-
-
-if __name__ == "__main__":
-    _run_side(*json.loads(sys.argv[1]))
+def _end(process: subprocess.Popen[str]) -> None:
+    """Gently at first, since a MessageQueue has to remove its own shared memory."""
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=10)
+    process.kill()

@@ -1,14 +1,15 @@
 """Tokens/s on SmolLM2: through the daemon, the same backend in process, and transformers."""
 
-import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from benchmarks.race import Engine, Prompts, race, through_daemon
+from benchmarks.figures import Figure, amount, rounds
+from benchmarks.race import Engine, Prompts, compare, race, through_daemon
 from executor.model import read_model
 from executor.plan import Plan, make_info, make_spec
 from executor.settings import Settings
@@ -27,16 +28,19 @@ ROUNDS = 5
 SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 256}
 
 
-def measure() -> dict[str, float]:
-    """The median tokens/s as `ENGINE_batch_N`, and the seconds that `stepring health` takes."""
+def figures() -> Iterator[Figure]:
     folder = smollm2()
     with run_daemon(folder, **SETTINGS) as daemon:
-        engines = {
-            "grpc": through_daemon(daemon.address),
-            "in_process": _in_process(folder),
-            "transformers": _transformers(folder),
-        }
-        return race(engines, ROUNDS) | _health_seconds(daemon)
+        engines = {"gRPC": through_daemon(daemon.address), "in process": _in_process(folder)}
+        yield from compare(race(engines, rounds(ROUNDS)), "gRPC", "in process", 0.97, 0.97)
+
+
+def against_transformers() -> Iterator[Figure]:
+    folder = smollm2()
+    with run_daemon(folder, **SETTINGS) as daemon:
+        engines = {"gRPC": through_daemon(daemon.address), "transformers": _transformers(folder)}
+        yield from compare(race(engines, rounds(ROUNDS)), "gRPC", "transformers", 1, 1)
+        yield from _health(daemon)
 
 
 def _in_process(folder: Path) -> Engine:
@@ -81,20 +85,21 @@ def _transformers(folder: Path) -> Engine:
     return run
 
 
-def _health_seconds(daemon: Any) -> dict[str, float]:
-    """The whole command, as the median of five: with the daemon idle, and in a long prefill."""
+def _health(daemon: Any) -> Iterator[Figure]:
+    """The whole command, with the daemon idle, and in a long prefill."""
 
     def timed() -> float:
         started = time.perf_counter()
         daemon.cli("health").check_returncode()
         return time.perf_counter() - started
 
-    idle = statistics.median(timed() for _ in range(5))
+    idle = [timed() for _ in range(rounds(ROUNDS))]
     with daemon.client.open() as stream:
-        for id_ in range(2):
+        for id_ in range(8):
             sequence = pb.NewSequence(id=id_, token_ids=range(2048), block_ids=range(128))
             stream.send(prefill(sequence))
-        busy = statistics.median(timed() for _ in range(5))
+        busy = [timed() for _ in range(rounds(ROUNDS))]
         if not daemon.client.status().groups[0].requests_in_flight:
             raise RuntimeError("the prefill ended before the health checks did")
-    return {"health_idle": idle, "health_in_prefill": busy}
+    yield amount("`stepring health` when idle", idle, "s", at_most=0.5)
+    yield amount("`stepring health` in a long prefill", busy, "s", at_most=0.5)

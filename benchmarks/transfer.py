@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from typing import Any
 import grpc
 import numpy as np
 
+from benchmarks.figures import Figure, ratio, rounds
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import PullItem
 from tests.checkpoints import tiny_checkpoint
@@ -42,13 +42,22 @@ TIMEOUT = 600
 GRPC_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
-def measure_apart(transport: str) -> dict[str, float]:
+def figures() -> Iterator[Figure]:
+    for transport in "grpc", "mooncake":
+        found = _measure_apart(transport)
+        ours, bare, large, usual = found.items()
+        yield ratio(f"a pull / bare {transport}", ours, bare, "GB/s", at_least=0.9)
+        measure = f"workers' peak memory, {transport} pull of 10x the size / usual"
+        yield ratio(measure, large, usual, "MiB", at_most=1.1)
+
+
+def _measure_apart(transport: str) -> dict[str, list[float]]:
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", __name__, transport]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(transport: str) -> dict[str, float]:
+def _measure(transport: str) -> dict[str, list[float]]:
     blocks = LARGE_TOKENS // BLOCK_SIZE
     both = {
         "kv_transport": transport,
@@ -94,10 +103,10 @@ def measure(transport: str) -> dict[str, float]:
             peaks = (re.findall(r"VmHWM:\s*(\d+)", (w / "status").read_text())[0] for w in workers)
             return sum(int(kib) / 1024 - LARGE_TOKENS / 8 for kib in peaks)
 
-        _, *rates = [(pull(USUAL_TOKENS), bare()) for _ in range(1 + ROUNDS)]
-        ours, theirs = map(statistics.median, zip(*rates, strict=True))
-        memory = {"usual_mib": peak_mib(USUAL_TOKENS), "large_mib": peak_mib(LARGE_TOKENS)}
-        return {"pull_gb_s": ours, "bare_gb_s": theirs} | memory
+        _, *rates = [(pull(USUAL_TOKENS), bare()) for _ in range(1 + rounds(ROUNDS))]
+        ours, theirs = map(list, zip(*rates, strict=True))
+        usual, large = peak_mib(USUAL_TOKENS), peak_mib(LARGE_TOKENS)
+        return {"pull": ours, "bare": theirs, "large": [large], "usual": [usual]}
 
 
 @contextmanager
@@ -181,4 +190,4 @@ def _mooncake_reader(segment: str, address: int) -> Callable[[], object]:
 
 if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=30)
-    print(json.dumps(measure(sys.argv[1])))
+    print(json.dumps(_measure(sys.argv[1])))

@@ -15,7 +15,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.race import BATCHES, Engine, Prompts, race, through_daemon
+from benchmarks.figures import Figure, rounds
+from benchmarks.machine import VLLM_ENVIRONMENT, VLLM_PYTHON
+from benchmarks.race import BATCHES, Engine, Prompts, compare, race, through_daemon
 from tests.checkpoints import smollm2
 from tests.daemon import ROOT, START_TIMEOUT, run_daemon
 
@@ -23,20 +25,11 @@ ROUNDS = 5
 BLOCK_SIZE, KV_BLOCKS, MAX_LENGTH, STEP_TOKENS = 128, 48, 256, 2048
 
 
-def measure(vllm_python: Path) -> dict[str, float]:
-    """The median tokens/s of each engine at each batch size, as `ENGINE_batch_N`."""
-    model, cores = smollm2(), sorted(os.sched_getaffinity(0))
-    python = str(Path(vllm_python).absolute())
-    environment = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": str(len(cores)),
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-    }
-    with _stepring(python, model, environment) as ours, _vllm(python, model, environment) as theirs:
-        return race({"stepring": ours, "vllm_mp": theirs}, ROUNDS)
+def figures() -> Iterator[Figure]:
+    arguments = str(VLLM_PYTHON), smollm2(), VLLM_ENVIRONMENT
+    with _stepring(*arguments) as ours, _vllm(*arguments) as theirs:
+        engines = {"vllm backend": ours, "vLLM's mp executor": theirs}
+        yield from compare(race(engines, rounds(ROUNDS)), *engines, 1, 1)
 
 
 @contextlib.contextmanager

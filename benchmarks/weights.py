@@ -9,10 +9,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from benchmarks.figures import Figure, ratio
 from stepring.v1.worker_pb2 import Spec
 
 SIZES = (1, 2, 3)
@@ -24,12 +26,15 @@ ENVIRONMENT = {
 }
 
 
-def measure() -> dict[str, float]:
-    """The largest rank's growth at each size, in MiB, with float32 weights on the cpu."""
+def figures() -> Iterator[Figure]:
+    """The largest rank's growth at each size, computing in float32 on the cpu."""
     from tests.checkpoints import smollm2
 
     folder = smollm2()
-    return {f"tp{tp}": max(_run_ranks(folder, tp)) / 2**20 for tp in SIZES}
+    whole, *parts = ((f"tp {tp}", [max(_run_ranks(folder, tp)) / 2**20]) for tp in SIZES)
+    for tp, part in zip(SIZES[1:], parts, strict=True):
+        measure = f"a rank's weight memory, tp {tp} / tp 1"
+        yield ratio(measure, part, whole, "MiB", at_most=round(1.15 / tp, 3))
 
 
 def _make_spec(folder: Path, tp: int) -> Spec:

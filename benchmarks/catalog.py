@@ -1,0 +1,38 @@
+"""The benchmarks by name. Each is imported only to run, since some load torch."""
+
+import contextlib
+import pkgutil
+import sys
+import traceback
+
+from benchmarks.figures import Figure
+
+BENCHMARKS = {
+    "ring": "benchmarks.ring:figures",
+    "wait": "benchmarks.overhead:wait_between_steps",
+    "empty": "benchmarks.empty_step:figures",
+    "context": "benchmarks.context:figures",
+    "throughput": "benchmarks.throughput:figures",
+    "transformers": "benchmarks.throughput:against_transformers",
+    "overhead": "benchmarks.overhead:idle_and_death",
+    "workers": "benchmarks.overhead:cost_by_workers",
+    "vllm": "benchmarks.vllm_executor:figures",
+    "weights": "benchmarks.weights:figures",
+    "transfer": "benchmarks.transfer:figures",
+    "burst": "benchmarks.burst:figures",
+    "recovery": "benchmarks.recovery:figures",
+    "layerwise": "benchmarks.layerwise:figures",
+    "soak": "benchmarks.overhead:soak",
+}
+
+
+def collect(function: str) -> tuple[list[Figure], str | None]:
+    """The figures that it gave before it ended, and why it failed, if it did."""
+    figures: list[Figure] = []
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            figures.extend(pkgutil.resolve_name(function)())
+    except Exception as error:
+        traceback.print_exc()
+        return figures, f"{type(error).__name__}: {error}"
+    return figures, None
