@@ -7,13 +7,15 @@ token id). There is no generator state, so the batch, the device and a recompute
 import hashlib
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs, Sampling
+from workers.device import download, upload
 from workers.sequence import Sampled, Sequence
 
 _SLICE_LOGITS = 1 << 22  # sampled at a time, which bounds the temporaries
@@ -22,16 +24,32 @@ _TINY = 1e-37  # the least divisor: a device may flush denormal numbers to zero
 _HUGE = torch.finfo(torch.float32).max
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> Sampled:
-    """Picks each sequence's next token from its row of `logits`, which stay as they are."""
-    sampled = Sampled([])
+def sample(
+    logits: Tensor, sequences: list[Sequence], share: Callable[[Tensor], object] | None = None
+) -> Sampled:
+    """Picks each sequence's next token from its row of `logits`, which stay as they are.
+
+    It waits for the device once, at the end. Before that, `share` gets the tokens there.
+    """
+    if not sequences:
+        return Sampled([])
+    picked, asking, columns = [], [], []
     rows = _slice_rows(logits.shape[1])
     for start in range(0, len(sequences), rows):
         part, owners = logits[start : start + rows].float(), sequences[start : start + rows]
         tokens = _pick(part, owners)
         _force(tokens, owners)
-        sampled.logprobs |= _logprobs(part, tokens, owners)
-        sampled.token_ids += tokens.tolist()
+        picked.append(tokens)
+        if askers := {row: s for row, s in enumerate(owners) if s.sampling.HasField("logprobs")}:
+            asking.append(askers.values())
+            columns += _logprobs(part, tokens, askers)
+    tokens = picked[0] if len(picked) == 1 else torch.cat(picked)
+    if share:
+        share(tokens)
+    token_ids, *values = download([tokens, *columns])
+    sampled = Sampled(token_ids)
+    for index, each in enumerate(asking):
+        sampled.logprobs |= _entries(each, values[4 * index : 4 * index + 4])
     return sampled
 
 
@@ -45,15 +63,32 @@ def _slice_rows(vocab_size: int) -> int:
 
 
 def _pick(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    if logits.is_cpu and not any(s.sampling.temperature or _has_penalty(s) for s in sequences):
+        values = logits.numpy()
+        best = values.argmax(axis=1)
+        # numpy takes a NaN for the best score, so the winners show whether there is one.
+        if np.isfinite(values[np.arange(len(best)), best]).all():
+            return torch.from_numpy(best)
     scores = penalized(logits, sequences)
-    tokens = scores.argmax(dim=1)
+    tokens = _argmax(scores)
     if rows := [row for row, sequence in enumerate(sequences) if sequence.sampling.temperature]:
-        index = torch.tensor(rows, device=scores.device)
+        index = upload(rows, scores.device)
         drawing = [sequences[row] for row in rows]
         scores = tempered(scores.index_select(0, index), [s.sampling for s in drawing])
         scores += gumbel_noise(drawing, scores.shape[1], scores.device)
-        tokens.index_copy_(0, index, scores.argmax(dim=1))
+        tokens.index_copy_(0, index, _argmax(scores))
     return tokens
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """The lowest id among the best. On the cpu, numpy's is vectorised and torch's is not."""
+    return torch.from_numpy(scores.numpy().argmax(axis=1)) if scores.is_cpu else scores.argmax(1)
+
+
+def _has_penalty(sequence: Sequence) -> bool:
+    options = sequence.sampling
+    repeats = options.repetition_penalty not in (0, 1)
+    return repeats or bool(options.frequency_penalty or options.presence_penalty)
 
 
 def _force(tokens: Tensor, sequences: list[Sequence]) -> None:
@@ -64,7 +99,7 @@ def _force(tokens: Tensor, sequences: list[Sequence]) -> None:
         if s.budget and (token := s.budget.forced_after(s.token_ids)) is not None
     ]
     if forced:
-        rows, values = (torch.tensor(x, device=tokens.device) for x in zip(*forced, strict=True))
+        rows, values = upload(np.transpose(forced), tokens.device)
         tokens.index_copy_(0, rows, values)
 
 
@@ -73,10 +108,10 @@ def penalized(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     scores = _without_nan(logits).contiguous()
     places, divisors, deductions = [], [], []
     for row, sequence in enumerate(sequences):
+        if not _has_penalty(sequence):
+            continue
         options = sequence.sampling
         repetition = max(options.repetition_penalty or 1.0, _TINY)
-        if repetition == 1 and not options.frequency_penalty and not options.presence_penalty:
-            continue
         seen, inverse = np.unique(sequence.token_ids, return_inverse=True)
         counts = np.bincount(inverse[sequence.prompt_length :], minlength=len(seen))
         places.append(row * scores.shape[1] + seen)
@@ -85,9 +120,9 @@ def penalized(logits: Tensor, sequences: list[Sequence]) -> Tensor:
             counts * options.frequency_penalty + (counts > 0) * options.presence_penalty
         )
     if places:
-        index = torch.from_numpy(np.concatenate(places)).to(scores.device)
-        factors = np.array([np.concatenate(divisors), np.concatenate(deductions)], np.float32)
-        divisor, deduction = torch.from_numpy(factors).to(scores.device)
+        index = upload(np.concatenate(places), scores.device)
+        factors = [np.concatenate(divisors), np.concatenate(deductions)]
+        divisor, deduction = upload(factors, scores.device, np.float32)
         old = scores.view(-1).index_select(0, index)
         new = torch.where(old > 0, old / divisor, old * divisor) - deduction
         scores.view(-1).index_copy_(0, index, _without_nan(new))
@@ -104,7 +139,7 @@ def tempered(scores: Tensor, options: list[Sampling]) -> Tensor:
         result.masked_fill_(result < floor, -math.inf)
     vocab_size = scores.shape[1]
     if rows := [r for r, o in enumerate(options) if 0 < o.top_k < vocab_size or 0 < o.top_p < 1]:
-        index = torch.tensor(rows, device=scores.device)
+        index = upload(rows, scores.device)
         kept = _top(scores[index], best[index], temperature[index], [options[r] for r in rows])
         result.index_copy_(0, index, result[index].masked_fill_(~kept, -math.inf))
     return result
@@ -115,7 +150,7 @@ def _top(scores: Tensor, best: Tensor, temperature: Tensor, options: list[Sampli
     vocab_size = scores.shape[1]
     limits = [min(o.top_k or vocab_size, vocab_size) for o in options]
     ranked = scores.topk(max(limits), dim=1).values
-    limit = torch.tensor(limits, device=scores.device)[:, None]
+    limit = upload(limits, scores.device)[:, None]
     mass = ((ranked - best) / temperature).exp_().cumsum(dim=1)
     share = _column((o.top_p if 0 < o.top_p < 1 else math.inf for o in options), scores)
     short = mass < share * mass.gather(1, limit - 1)
@@ -132,7 +167,7 @@ def gumbel_noise(sequences: list[Sequence], vocab_size: int, device: torch.devic
     bits = torch.arange(vocab_size, device=device).repeat(len(sequences), 1)
     # 32-bit values times 31-bit odd multipliers: int64 never overflows, on any device.
     for key, multiplier in zip(
-        torch.tensor(keys, device=device).split(1, dim=1),  # type: ignore[no-untyped-call]
+        upload(keys, device).split(1, dim=1),  # type: ignore[no-untyped-call]
         (0x6A09E667, 0x3C6EF373, 0x510E527F),
         strict=True,
     ):
@@ -143,17 +178,18 @@ def gumbel_noise(sequences: list[Sequence], vocab_size: int, device: torch.devic
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _logprobs(logits: Tensor, tokens: Tensor, sequences: list[Sequence]) -> dict[int, Logprobs]:
-    asking = {row: s for row, s in enumerate(sequences) if s.sampling.HasField("logprobs")}
-    if not asking:
-        return {}
-    index = torch.tensor(list(asking), device=logits.device)
+def _logprobs(logits: Tensor, tokens: Tensor, asking: dict[int, Sequence]) -> list[Tensor]:
+    """The four columns of `_entries`, for the sequences in those rows."""
+    index = upload(list(asking), logits.device)
     logprobs = _without_nan(_without_nan(logits[index]).log_softmax(dim=1))
     chosen = logprobs.gather(1, tokens[index, None])
     ranks = (logprobs > chosen).sum(dim=1) + 1
     most = max(s.sampling.logprobs for s in asking.values())
     top = logprobs.topk(min(most, logits.shape[1]), dim=1)
-    columns = (t.tolist() for t in (chosen[:, 0], ranks, top.indices, top.values))
+    return [chosen[:, 0], ranks, top.indices, top.values]
+
+
+def _entries(sequences: Iterable[Sequence], columns: list[list[Any]]) -> dict[int, Logprobs]:
     return {
         sequence.id: Logprobs(
             sequence_id=sequence.id,
@@ -162,7 +198,7 @@ def _logprobs(logits: Tensor, tokens: Tensor, sequences: list[Sequence]) -> dict
             top_token_ids=ids[: sequence.sampling.logprobs],
             top_logprobs=values[: sequence.sampling.logprobs],
         )
-        for sequence, logprob, rank, ids, values in zip(asking.values(), *columns, strict=True)
+        for sequence, logprob, rank, ids, values in zip(sequences, *columns, strict=True)
     }
 
 
@@ -171,4 +207,4 @@ def _without_nan(scores: Tensor) -> Tensor:
 
 
 def _column(values: Iterable[float], like: Tensor) -> Tensor:
-    return like.new_tensor(list(values))[:, None]
+    return upload(list(values), like.device, np.float32)[:, None]

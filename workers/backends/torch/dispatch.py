@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.torch.linear import padded
+from workers.device import upload
 from workers.groups import Groups
 
 
@@ -21,7 +22,8 @@ class Dispatcher:
         self._busiest = 0  # the most tokens that a DP group has in this pass
 
     def agree(self, tokens: int) -> bool:
-        counts = self._groups.mesh.gather(torch.tensor([tokens], device=self._device))
+        """Waits for the device, since the host must know whether to start a pass."""
+        counts = self._groups.mesh.gather(upload([tokens], self._device))
         self._busiest = int(counts.max())
         return self._busiest > 0
 

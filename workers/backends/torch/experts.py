@@ -1,5 +1,7 @@
 """The sparse MLP of GraniteMoe, Mixtral and Qwen3-MoE, with this rank's shards of its experts."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,9 @@ _STACKED_GATE_UP = ("experts.gate_up_proj", "input_linear.weight")
 _STACKED_DOWN = ("experts.down_proj", "output_linear.weight")
 _GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
+# Up to here, an accelerator's product takes about as long as reading its weights does.
+FEW_TOKENS = 128
+
 
 class SparseMlp:
     def __init__(
@@ -23,9 +28,11 @@ class SparseMlp:
     ) -> None:
         stored = _Stored(config, weights, layer)
         self._router = Linear(stored.router())
-        self._experts = [
-            tuple(map(Linear, stored.expert(index, shard.expert_width))) for index in shard.experts
-        ]
+        experts = (stored.expert(index, shard.expert_width) for index in shard.experts)
+        self._joined = (
+            None if weights.device.type == "cpu" else _Joined(experts, len(shard.experts))
+        )
+        self._experts = [tuple(map(Linear, expert)) for expert in self._joined or experts]
         self._own, self._via = shard.experts, via
         self._chosen, self._normalize = config.num_experts_per_tok, config.norm_topk_prob
 
@@ -42,8 +49,12 @@ class SparseMlp:
 
     def _compute(self, hidden: Tensor, gates: Tensor) -> Tensor:
         """This rank's term of the output. Each expert runs once, on the tokens that chose it."""
-        gates = gates[:, self._own.start : self._own.stop].T
+        gates = gates[:, self._own.start : self._own.stop]
+        if self._joined and len(hidden) <= FEW_TOKENS:
+            return self._joined(hidden, gates)
+        gates = gates.T
         chosen = gates != 0
+        # This waits for the device: the routing decides the size of each product.
         experts, tokens = chosen.nonzero(as_tuple=True)
         counts = chosen.sum(dim=1).tolist()
         factors = gates[experts, tokens, None].split_with_sizes(counts)
@@ -55,6 +66,33 @@ class SparseMlp:
                 result = down(swiglu(gate_up(hidden.index_select(0, rows))))
                 output.index_add_(0, rows, result.mul_(factor))
         return output
+
+
+class _Joined:
+    """A rank's experts as one wide MLP. It runs them all, so the host need not know the routing."""
+
+    def __init__(self, experts: Iterator[tuple[Tensor, Tensor]], count: int) -> None:
+        for index, (gate_up, down) in enumerate(experts):
+            if not index:
+                self._gate_up = gate_up.new_empty(count, *gate_up.shape)
+                self._down = down.new_empty(count, *down.T.shape)
+            self._gate_up[index], self._down[index] = gate_up, down.T
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self._gate_up, self._down.mT, strict=True)
+
+    def __call__(self, hidden: Tensor, gates: Tensor) -> Tensor:
+        factors = gates.reshape(-1, 1)
+        inner = swiglu((hidden @ self._gate_up.flatten(0, 1).T).view(len(factors), -1))
+        # An expert that was not chosen may overflow, and a factor of 0 would make a NaN of that.
+        inner.mul_(factors).masked_fill_(factors == 0, 0)
+        return inner.view(len(hidden), -1) @ self._down.flatten(0, 1)
+
+
+def joined_bytes(config: ModelConfig, shard: Shard) -> int:
+    """The most that an accelerator holds while it runs all experts at once, in float32."""
+    widths = len(shard.experts) * len(shard.expert_width) if config.sparse_layers else 0
+    return 4 * FEW_TOKENS * 3 * widths
 
 
 class _Stored:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
 from stepring.v1.worker_pb2 import Spec
-from workers.device import adopt
+from workers.device import adopt, staged
 from workers.lora.errors import Unfit
 from workers.lora.files import Contents, Delta, Shape
 from workers.lora.slots import Slots
@@ -80,7 +80,7 @@ class TorchSlots(Slots[Deltas]):
         by_row = torch.tensor([numbers[adapter] for adapter in adapters])
         by_token = own(by_row.repeat_interleave(torch.tensor([row.count for row in rows])))
         counts = by_token.bincount(minlength=len(numbers)).tolist()
-        groups = by_token.argsort(stable=True).to(self._device).split_with_sizes(counts)
+        groups = staged(by_token.argsort(stable=True), self._device).split_with_sizes(counts)
         for adapter, tokens in zip(numbers, groups, strict=True):
             if adapter and len(tokens):
                 everyone = len(tokens) == len(by_token)

@@ -9,6 +9,7 @@ their log-sum-exp. That gives the softmax over all keys, with no approximation.
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from workers.backends.torch.batch import Batch
 from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.linear import padded
 from workers.backends.torch.shard import Heads
+from workers.device import upload
 from workers.groups import Groups
 from workers.sequence import Row
 
@@ -83,7 +85,9 @@ class PooledBatch(Batch):
         self._attention, self._cp = attention, attention.groups.cp
         self._each = math.ceil(len(self.token_ids) / self._cp.size)
         self._first = self._cp.index * self._each
-        self._stored = (self.positions % attention.kv.pools == attention.kv.pool).nonzero()[:, 0]
+        positions = np.concatenate([row.sequence.computed + np.arange(row.count) for row in rows])
+        stored = np.flatnonzero(positions % attention.kv.pools == attention.kv.pool)
+        self._stored = upload(stored, attention.device)
         self._stored_slots = self._slots.index_select(0, self._stored)
 
     def own(self, by_token: Tensor) -> Tensor:
