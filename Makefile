@@ -10,7 +10,7 @@ FAULTS ?= 200
 SEED ?= 1
 export MODEL PROMPT
 
-.PHONY: venv run test test-device test-install test-integration chaos lint bench proto
+.PHONY: venv run test test-device test-install test-integration chaos lint proto
 
 venv: $(VENV)/.installed
 
@@ -46,9 +46,6 @@ lint: venv
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: venv venv-vllm
-	$(BIN)/python -m benchmarks $(ONLY)
-
 # protobuf and grpcio refuse stubs from a newer release than their own, so the stubs come from the
 # oldest release that pyproject.toml allows.
 PROTOC := PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -Iproto
@@ -63,3 +60,4 @@ proto: .venv-proto/.installed
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
 include tests/integration/venvs.mk tests/integration/ascend.mk tests/integration/ray.mk
+include benchmarks/peers.mk

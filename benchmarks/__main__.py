@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -40,8 +41,18 @@ def main() -> int:
             report.record(flags.output, name, results[name])
     finally:
         print_table(report.rows(results))
+    drawn = _draw_chart(flags.output)
     print(f"\nThe results are in {flags.output}")
-    return int(any(result.error for result in results.values()))
+    return int(not drawn or any(result.error for result in results.values()))
+
+
+def _draw_chart(folder: Path) -> bool:
+    """False if that failed. Without matplotlib's environment, there is nothing to fail."""
+    if not (machine.TOOLS_PYTHON.parents[1] / ".installed").exists():
+        print("There is no chart without matplotlib, which `make venv-bench` installs")
+        return True
+    command = [machine.TOOLS_PYTHON, "-m", "benchmarks.chart", folder.absolute()]
+    return not subprocess.run(command, cwd=machine.ROOT, timeout=300).returncode
 
 
 def _run(name: str) -> report.Result:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from benchmarks.figures import Figure, ratio, rounds
-from benchmarks.race import through_daemon
+from benchmarks.race import through_daemon, tokens_per_second
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smollm2
 from tests.daemon import prefill
@@ -43,10 +43,8 @@ def figures() -> Iterator[Figure]:
             prompts = [choose.choices(range(500), k=TOKENS_IN) for _ in range(requests)]
             for name, pair in pairs.items():
                 pair.tap.delay = step
-                seconds, tokens = through_daemon(pair.edge.address)(prompts, TOKENS_OUT)
-                if tokens != requests * TOKENS_OUT:
-                    raise RuntimeError(f"{name} made {tokens} tokens, not {requests * TOKENS_OUT}")
-                rates.setdefault(f"{name}_{requests}", []).append(tokens / seconds)
+                rate = tokens_per_second(through_daemon(pair.edge.address), prompts, TOKENS_OUT)
+                rates.setdefault(f"{name}_{requests}", []).append(rate)
     # One step's requests have to be split in two, which shows what overlap costs. It has no target.
     for requests, least in (2 * BATCH, 1.3), (BATCH, None):
         measure = f"layerwise, overlap / none, {requests} requests, {step * 1000:.0f} ms added"

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
@@ -24,12 +23,12 @@ VLLM_ENVIRONMENT = {
     "OMP_NUM_THREADS": str(len(CORES)),
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
 }
+PEER_PACKAGES = (
+    (VLLM_PYTHON, "vllm", "vllm"),
+    (VLLM_PYTHON, "vllm's torch", "torch"),
+    (TOOLS_PYTHON, "llama-cpp-python", "llama-cpp-python"),
+)
 VECTOR_EXTENSIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
-
-
-def llama_server() -> str | None:
-    """The one that `make bench` installs, or else the one on PATH."""
-    return shutil.which(ROOT / ".venv-llama/bin/llama-server") or shutil.which("llama-server")
 
 
 def hardware() -> dict[str, Any]:
@@ -46,25 +45,22 @@ def hardware() -> dict[str, Any]:
 
 def versions() -> dict[str, str]:
     found = {
-        "commit": _output("git", "describe", "--always", "--dirty").strip() or "unknown",
+        "commit": _commit(),
         "linux": platform.release(),
         "python": platform.python_version(),
     }
     for name in "stepring", "torch", "transformers", "grpcio", "pyzmq":
         found[name] = metadata.version(name)
-    path = [str(each) for each in VLLM_PYTHON.parents[1].glob("lib/python3*/site-packages")]
-    for label, name in ("vllm", "vllm"), ("vllm's torch", "torch"):
+    for python, label, name in PEER_PACKAGES:
+        path = [str(each) for each in python.parents[1].glob("lib/python3*/site-packages")]
         for each in metadata.distributions(name=name, path=path):
             found[label] = each.version
-    server = llama_server()
-    if server and (version := re.search(r"version: (.*)", _output(server, "--version"))):
-        found["llama.cpp"] = version[1]
     return found
 
 
-def _output(*command: str) -> str:
+def _commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
     try:
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    except OSError:
-        return ""
-    return "" if done.returncode else done.stdout + done.stderr
+        return subprocess.check_output(command, cwd=ROOT, text=True, timeout=60).strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"

@@ -3,21 +3,19 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from benchmarks.figures import Figure, ratio
+from benchmarks.held import Engine, Prompts
 from stepring import AsyncClient, Scheduler
 from tests.daemon import complete
 
 BATCHES = (1, 16)
 TOKENS_IN, TOKENS_OUT, WARM_UP_TOKENS = 128, 64, 4
 VOCAB_SIZE = 49152
-# vLLM's queues and OpenMP's threads spin after their last work, which would slow the next engine.
-PAUSE = 1.5
+# OpenMP's threads spin after their last work, which would slow the next engine.
+PAUSE = 0.3
 
-Prompts = list[list[int]]
-# Runs prompts together for so many tokens each. Gives the seconds taken and the tokens made.
-Engine = Callable[[Prompts, int], tuple[float, int]]
 # Each round's tokens/s, by engine and batch size.
 Rates = dict[tuple[str, int], list[float]]
 
@@ -32,12 +30,17 @@ def race(engines: dict[str, Engine], rounds: int) -> Rates:
             names.append(names.pop(0))
             for name in names:
                 time.sleep(PAUSE)
-                seconds, tokens = engines[name](prompts, count)
-                if tokens != batch * count:
-                    raise RuntimeError(f"{name} made {tokens} tokens, not {batch * count}")
+                rate = tokens_per_second(engines[name], prompts, count)
                 if turn:
-                    rates.setdefault((name, batch), []).append(tokens / seconds)
+                    rates.setdefault((name, batch), []).append(rate)
     return rates
+
+
+def tokens_per_second(engine: Engine, prompts: Prompts, count: int) -> float:
+    seconds, outputs = engine(prompts, count)
+    if (lengths := list(map(len, outputs))) != [count] * len(prompts):
+        raise RuntimeError(f"an engine made {lengths} tokens, not {count} for each prompt")
+    return count * len(prompts) / seconds
 
 
 def compare(rates: Rates, ours: str, theirs: str, *targets: float | None) -> Iterator[Figure]:
@@ -48,14 +51,14 @@ def compare(rates: Rates, ours: str, theirs: str, *targets: float | None) -> Ite
 
 
 def through_daemon(address: str) -> Engine:
-    async def run(prompts: Prompts, count: int) -> tuple[float, int]:
+    async def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         async with (
             AsyncClient(address) as client,
             Scheduler(client, prefix_caching=False) as scheduler,
         ):
             started = time.perf_counter()
             jobs = (complete(scheduler, prompt, max_tokens=count) for prompt in prompts)
-            tokens = sum(map(len, await asyncio.gather(*jobs)))
+            tokens = await asyncio.gather(*jobs)
             return time.perf_counter() - started, tokens
 
     return lambda prompts, count: asyncio.run(run(prompts, count))

@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.figures import Figure, amount, rounds
-from benchmarks.race import Engine, Prompts, compare, race, through_daemon
+from benchmarks.held import Engine, Prompts
+from benchmarks.race import compare, race, through_daemon
 from executor.model import read_model
 from executor.plan import Plan, make_info, make_spec
 from executor.settings import Settings
@@ -52,13 +53,13 @@ def _in_process(folder: Path) -> Engine:
     kv = backend.allocate(backend.load().device_blocks)
     info = make_info(Plan(settings, model, topology, backend.spec), kv)
 
-    def run(prompts: Prompts, count: int) -> tuple[float, int]:
+    def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         planner = Planner(info, prefix_caching=False)
         runner = Runner(backend, BlockMover(backend, kv), kv)
-        outputs: list[Any] = []
+        outputs: list[list[Any]] = [[] for _ in prompts]
         started = time.perf_counter()
-        for prompt in prompts:
-            planner.add(prompt, pb.Sampling(max_tokens=count), outputs.append)
+        for prompt, own in zip(prompts, outputs, strict=True):
+            planner.add(prompt, pb.Sampling(max_tokens=count), own.append)
         while len(planner):
             for message in planner.plan():
                 if isinstance(message, pb.Step):
@@ -66,7 +67,10 @@ def _in_process(folder: Path) -> Engine:
                 else:
                     runner.run(pb.RunRequest(cleanup=message))
         seconds = time.perf_counter() - started
-        return seconds, sum(len(each.token_ids) for each in outputs if isinstance(each, Output))
+        return seconds, [
+            [token for each in own if isinstance(each, Output) for token in each.token_ids]
+            for own in outputs
+        ]
 
     return run
 
@@ -76,11 +80,11 @@ def _transformers(folder: Path) -> Engine:
     model.generation_config = GenerationConfig()
 
     @torch.inference_mode()
-    def run(prompts: Prompts, count: int) -> tuple[float, int]:
+    def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         ids, options = torch.tensor(prompts), GenerationConfig(max_new_tokens=count)
         started = time.perf_counter()
         output = model.generate(ids, generation_config=options, attention_mask=torch.ones_like(ids))
-        return time.perf_counter() - started, output.numel() - ids.numel()
+        return time.perf_counter() - started, output[:, ids.shape[1] :].tolist()
 
     return run
 
