@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import NoReturn
 
 from shm._ring import ffi, lib
 from shm.errors import RingError
@@ -10,6 +12,7 @@ from shm.ring import End, Ring
 _WATCH_SECONDS = lib.RING_WATCH_MS / 1000
 # uvloop rounds a delay to milliseconds, and would spin through a shorter one.
 _TIMER_SLACK = 0.001
+_IDLE_SECONDS = 3600.0
 
 
 class _AsyncEnd(End):
@@ -89,6 +92,11 @@ class AsyncWriter(_AsyncEnd):
         self._refuse_second_task()
         lib.ring_readmit(self._ring, self._end, self._slot_of(reader))
 
+    def send_now(self, data: bytes) -> bool:
+        """Like `send`, unless that would wait or raise. Then no reader sees any of `data`."""
+        self._refuse_second_task()
+        return not lib.ring_send(self._ring, self._end, data, len(data), 0, False)
+
     async def send(self, data: bytes, timeout: float) -> None:
         """Queues `data` for every reader. If it times out or is cancelled, no reader sees any."""
         self._refuse_second_task()
@@ -100,6 +108,7 @@ class AsyncWriter(_AsyncEnd):
 
 class AsyncReader(_AsyncEnd):
     def __init__(self, ring: Ring, index: int = 0) -> None:
+        self._take: Callable[[bytes], object] | None = None
         super().__init__(ring, index)
 
     async def recv(self, timeout: float) -> bytes:
@@ -110,3 +119,33 @@ class AsyncReader(_AsyncEnd):
             await self._pause(size)
             resume = True
         return ffi.unpack(self._end.message, size)
+
+    async def pass_to(self, take: Callable[[bytes], object]) -> NoReturn:
+        """Gives each message to `take`, until that or the ring raises.
+
+        The loop calls `take` as soon as it sees the eventfd, with no task to wake in between.
+        """
+        self._refuse_second_task()
+        self._take = take
+        try:
+            while True:
+                await self._pause(self._drain(take))
+        finally:
+            self._take = None
+
+    def _drain(self, take: Callable[[bytes], object]) -> int:
+        while (size := lib.ring_recv(self._ring, self._end, _IDLE_SECONDS, False)) >= 0:
+            take(ffi.unpack(self._end.message, size))
+        return size
+
+    def _on_eventfd(self) -> None:
+        lib.ring_acknowledge(self._ring, self._end)
+        if (waiter := self._waiter) is None or waiter.done():
+            return
+        try:
+            if self._take is None or self._drain(self._take) != lib.RING_ARMED:
+                self._wake()
+        except Exception as error:
+            if waiter.done():
+                raise
+            waiter.set_exception(error)

@@ -6,8 +6,8 @@ A long wait comes back from C as RING_AGAIN now and then, which lets signal hand
 from shm._ring import ffi, lib
 from shm.ring import End, Ring
 
-# Longer than a wake-up takes, or two ends that fell asleep once would never meet spinning again.
-SPIN_SECONDS = 100e-6
+# Enough for a scheduler to answer a result. An end whose waits are longer stops spinning.
+SPIN_SECONDS = 1e-3
 
 # Looked up once: these calls sit between two device steps.
 _send, _recv, _unpack, _AGAIN = lib.ring_send, lib.ring_recv, ffi.unpack, lib.RING_AGAIN

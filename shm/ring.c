@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -19,10 +20,12 @@
 #include <unistd.h>
 
 #define MAGIC "stepring"
-#define VERSION 1
+#define VERSION 2
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 #define CACHE_LINE 128        /* Kunpeng's L3 line, and the pair of lines that x86 prefetches */
 #define KEPT_BUFFER (4 << 20) /* a larger receive buffer is freed after use */
+#define MAX_RECORD (16 << 10) /* a fragment with its prefix */
+#define YIELD_AFTER 20e-6     /* seconds into a spin */
 
 _Static_assert(ATOMIC_INT_LOCK_FREE == 2 && ATOMIC_LLONG_LOCK_FREE == 2,
                "only lock-free atomics work across processes");
@@ -248,10 +251,12 @@ static double now(void) {
 
 static double earlier(double a, double b) { return a < b ? a : b; }
 
-static int spin(struct ring *ring, struct ring_end *end, uint32_t need) {
-    double until = earlier(now() + (end->idle ? 0 : end->spin), end->deadline);
+/* Soon it offers the core to other threads, which may be the very ones that it waits for. */
+static int spin(struct ring *ring, struct ring_end *end, uint32_t need, double started) {
+    double until = earlier(started + (end->idle ? 0 : end->spin), end->deadline), time;
     int status;
-    while ((status = look(ring, end, need)) == RING_AGAIN && now() < until) {
+    while ((status = look(ring, end, need)) == RING_AGAIN && (time = now()) < until) {
+        if (time > started + YIELD_AFTER) sched_yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -282,21 +287,24 @@ static int doze(struct ring *ring, struct ring_end *end, uint32_t need) {
 /* Waits until the cursor can advance by `need` bytes. */
 static int wait_for(struct ring *ring, struct ring_end *end, uint32_t need) {
     if (end->limit - end->cursor >= need) return RING_OK;
-    int status = spin(ring, end, need);
-    if (status == RING_AGAIN) status = doze(ring, end, need);
+    double started = now();
+    int status = spin(ring, end, need, started);
+    if (status != RING_AGAIN) return status;
+    status = doze(ring, end, need);
     if (status == RING_AGAIN) {
         ring_watch(ring, end);
         status = look(ring, end, need);
     }
-    end->idle = status == RING_AGAIN;
+    end->idle = now() - started > end->spin;
     return status == RING_AGAIN && now() >= end->deadline ? RING_TIMEOUT : status;
 }
 
 /* ---- Messages ---- */
 
-/* A quarter of the ring at most, so that both sides copy a long message at the same time. */
+/* Short, so that both sides copy a long message at the same time. */
 static uint32_t payload_size(const struct ring *ring, struct fragment fragment) {
-    uint32_t rest = fragment.total - fragment.offset, most = ring->capacity / 4 - sizeof fragment;
+    uint32_t record = ring->capacity / 4 < MAX_RECORD ? ring->capacity / 4 : MAX_RECORD;
+    uint32_t rest = fragment.total - fragment.offset, most = record - sizeof fragment;
     return rest < most ? rest : most;
 }
 

@@ -45,7 +45,7 @@ struct ring_end {
     bool blocking; /* sleep on the futex, instead of returning RING_ARMED */
     double spin;   /* seconds to spin before sleeping */
 
-    bool idle;       /* the last wait brought nothing, so the next one does not spin */
+    bool idle;       /* the last sleep outlasted a spin, so the next wait has none */
     double deadline; /* of the operation under way, in seconds of CLOCK_MONOTONIC */
     uint64_t cursor; /* bytes written or read since the ring was made */
     uint64_t limit;  /* the cursor may advance to here without a look at the peers */

@@ -39,7 +39,7 @@ def test_an_unknown_reader_is_refused(make_ring, index):
     ("offset", "value", "complaint"),
     [
         (layout.MAGIC, 0, "magic"),
-        (layout.VERSION, 2, "version"),
+        (layout.VERSION, 0, "version"),
         (layout.CAPACITY, 2048, "sizes"),
         (layout.CAPACITY, 0, "sizes"),
         (layout.READERS, 2**32 - 1, "sizes"),
