@@ -15,10 +15,13 @@ class Feed:
         self.ring = ring
         self._writer = AsyncWriter(ring)
         self._calls: asyncio.Queue[bytes] = asyncio.Queue(2 * MAX_PENDING)
+        self._is_sending = False
         for reader in range(readers):
             ring.evict(reader)
 
     def post(self, call: bytes) -> None:
+        if not self._is_sending and self._calls.empty() and self._writer.send_now(call):
+            return
         # Only behind a reader that is stuck, and then the call fails by its deadline.
         with suppress(asyncio.QueueFull):
             self._calls.put_nowait(call)
@@ -29,8 +32,12 @@ class Feed:
         self._writer.readmit(reader)
 
     async def run(self) -> None:
+        """Sends the calls for which the ring had no room."""
         while True:
-            await self._send(await self._calls.get())
+            call = await self._calls.get()
+            self._is_sending = True
+            await self._send(call)
+            self._is_sending = False
             self._calls.task_done()
 
     async def _send(self, call: bytes) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from stepring.alarm import Alarm
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Failure, Reply
 
@@ -63,7 +64,8 @@ class Lane:
         self._absent = absent
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, _Pending] = {}
-        self._clock: tuple[_Pending, asyncio.TimerHandle] | None = None
+        self._oldest: _Pending | None = None
+        self._alarm = Alarm(self._expire)
 
     def send(
         self, call: Call, timeout: float, on_end: Callable[[Outcomes | CallError], None]
@@ -102,9 +104,7 @@ class Lane:
 
     def reset_clock(self) -> None:
         """Gives the oldest call its whole time anew."""
-        if self._clock:
-            self._clock[1].cancel()
-            self._clock = None
+        self._oldest = None
         self._restart_clock()
 
     def give_up_on_absent(self) -> None:
@@ -131,12 +131,14 @@ class Lane:
         if len(self._pending) >= MAX_PENDING:
             pending.on_end(CallError(pb.CODE_RESOURCE_EXHAUSTED, "too many calls are queued"))
             return
-        pending.call.id, pending.call.timeout = next(_IDS), timeout
-        self._pending[pending.call.id] = pending
-        self._record_absent(pending)
-        if pending.call.id in self._pending:
+        call, id_ = pending.call, next(_IDS)
+        call.id, call.timeout = id_, timeout
+        self._pending[id_] = pending
+        if self._absent:
+            self._record_absent(pending)
+        if id_ in self._pending:
             self._restart_clock()
-            self._post(pending.call.SerializeToString())
+            self._post(call.SerializeToString())
 
     def _record_absent(self, pending: _Pending) -> None:
         for rank, why in list(self._absent.items()):
@@ -158,19 +160,18 @@ class Lane:
 
     def _restart_clock(self) -> None:
         oldest = next(iter(self._pending.values()), None)
-        if self._clock:
-            if self._clock[0] is oldest:
-                return
-            self._clock[1].cancel()
-            self._clock = None
-        if oldest:
-            self._clock = oldest, self._loop.call_later(oldest.call.timeout, self._expire, oldest)
+        if oldest is None:
+            self._alarm.clear()
+        elif oldest is not self._oldest:
+            self._alarm.set(oldest.call.timeout)
+        self._oldest = oldest
 
     def missed(self, seconds: float, *ranks: int) -> CallError:
         message = f"rank {', '.join(map(str, ranks))} did not answer in {seconds:g} s"
         return CallError(pb.CODE_DEADLINE_EXCEEDED, message, ranks)
 
-    def _expire(self, pending: _Pending) -> None:
+    def _expire(self) -> None:
+        pending = next(iter(self._pending.values()))
         missed = partial(self.missed, pending.call.timeout)
         late = [rank for rank in self._ranks if rank not in pending.outcomes]
         if pending.hears_all:

@@ -27,7 +27,6 @@ from stepring.v1.worker_pb2 import Reply
 # Bytes in each lane's rings. A larger message still passes, in pieces.
 CALL_BYTES = {"step": 4 << 20, "control": 16 << 10, "transfer": 64 << 10, "recovery": 16 << 10}
 REPLY_BYTES = CALL_BYTES | {"step": 1 << 20}
-IDLE_TIMEOUT = 3600.0
 
 
 class Listener(Protocol):
@@ -142,20 +141,20 @@ class Pool:
 
     async def _receive(self, worker: Worker, mesh: int, lane: str, reader: AsyncReader) -> None:
         rank = worker.seat.rank
+
+        def take(message: bytes) -> None:
+            reply = Reply.FromString(message)
+            if reply.HasField("standing"):
+                worker.note(reply.standing)
+            if reply.id:
+                self._listener.on_reply(mesh, lane, rank, reply)
+            else:
+                why = f"rank {rank} reported an error: {reply.failure.message}"
+                self._listener.on_loss(rank, why)
+
         # A writer that has gone is reported by `_keep`, which knows the signal.
         with suppress(PeerGone):
-            while True:
-                try:
-                    reply = Reply.FromString(await reader.recv(IDLE_TIMEOUT))
-                except TimeoutError:
-                    continue
-                if reply.HasField("standing"):
-                    worker.note(reply.standing)
-                if reply.id:
-                    self._listener.on_reply(mesh, lane, rank, reply)
-                else:
-                    message = f"rank {rank} reported an error: {reply.failure.message}"
-                    self._listener.on_loss(rank, message)
+            await reader.pass_to(take)
 
 
 def _listed(ring: Ring) -> str:

@@ -15,7 +15,7 @@ from functools import partial
 from executor.lane import CallError, Lane, Outcomes
 from executor.metrics.tally import RankTimes
 from stepring.channel import MAX_MESSAGE_BYTES
-from stepring.v1.worker_pb2 import Call, Locks, Reply, Round
+from stepring.v1.worker_pb2 import Call, Locks, Reply
 
 
 @dataclass(slots=True, eq=False)
@@ -86,22 +86,26 @@ class Rounds:
 
     def _send_what_is_due(self) -> None:
         while self._queues and not self.holds and (due := self._due()):
-            call, size, taken = Call(run=Round()), 0, []
+            call, size, passes, taken = Call(), 0, 0, []
+            round_ = call.run
             for request in due:
                 if (size := size + len(request.body)) > MAX_MESSAGE_BYTES:
                     break
                 taken.append(self._take(request.group))
-                call.run.requests.add(
+                round_.requests.add(
                     group=request.group, epoch=request.epoch, body=request.body, locks=request.locks
                 )
-                call.run.passes = max(call.run.passes, request.passes)
-            self._running.update(request for request in taken if request.passes)
+                if request.passes:
+                    passes = max(passes, request.passes)
+                    self._running.add(request)
+            round_.passes = passes
             self._lane.send(call, self._timeout, partial(self._finish, call, taken))
 
     def _due(self) -> list[_Request]:
         heads = [queue[0] for queue in self._queues.values()]
-        if all(request.group in self._queues for request in self._running) and all(
-            request.passes for request in heads
+        if len(self._leaders) == 1 or (
+            all(request.group in self._queues for request in self._running)
+            and all(request.passes for request in heads)
         ):
             return heads
         return [request for request in heads if not request.passes]

@@ -11,8 +11,9 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from stepring.alarm import Timeout
 from stepring.channel import DEFAULT_ADDRESS, async_channel
-from stepring.errors import StepringError, is_linked, not_healthy, translated
+from stepring.errors import StepringError, is_linked, not_healthy, translate, translated
 from stepring.ledger import (
     CALL_TIMEOUT,
     PROFILE_TIMEOUT,
@@ -44,26 +45,33 @@ class AsyncStepStream(Ledger):
 
     def __init__(self, client: "AsyncClient") -> None:
         super().__init__(client.address)
-        self._calling = client._calling
+        self._client = client
         self._call = client._executor.Run()
+        self._sending, self._receiving = Timeout(), Timeout()
 
     async def send(self, message: Message, timeout: float = STEP_TIMEOUT) -> int:
         """Sends a Step, a Cleanup or an Export under the current epoch, and returns its id."""
-        # If the stream has ended, `receive` says why, after any responses that came before.
-        with self._calling(), suppress(asyncio.InvalidStateError, grpc.RpcError):
-            request = self._request(message)
-            if not self._call.done():
-                async with asyncio.timeout(timeout):
-                    await self._call.write(request)
+        self._client._require_own_loop()
+        request = self._request(message)
+        try:
+            with self._sending.after(timeout):
+                await self._call.write(request)
+        except (asyncio.InvalidStateError, grpc.RpcError):
+            pass  # it has ended, and `receive` says why, after any responses that came before
+        except TimeoutError as error:
+            raise translate(error, self._address) from None
         return request.id
 
     async def receive(self, timeout: float = STEP_TIMEOUT) -> pb.RunResponse:
         """The response to the oldest unanswered request, which may hold an error."""
-        with self._calling():
-            if self._call.cancelled():
-                return self._accept(None)
-            async with asyncio.timeout(timeout):
+        self._client._require_own_loop()
+        if self._call.cancelled():
+            return self._accept(None)
+        try:
+            with self._receiving.after(timeout):
                 return self._accept(await self._call.read())
+        except (grpc.RpcError, TimeoutError) as error:
+            raise translate(error, self._address) from None
 
     async def run(self, message: Message, timeout: float = STEP_TIMEOUT) -> pb.StepResult:
         """Sends one request and waits for it, raising if it failed as a whole."""
@@ -72,6 +80,8 @@ class AsyncStepStream(Ledger):
         return self._result(await self.receive(timeout))
 
     async def _close(self) -> None:
+        self._sending.close()
+        self._receiving.close()
         try:
             # A clean end tells us that the lease is free again.
             if not self.in_flight:
@@ -250,14 +260,17 @@ class AsyncClient:
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
+        self._require_own_loop()
+        with translated(self.address):
+            yield
+
+    def _require_own_loop(self) -> None:
         if _running_loop() is not self._loop:
             raise StepringError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "an AsyncClient works only on the event loop that made it; make one for each "
                 "loop, or use Client, which any thread may share",
             )
-        with translated(self.address):
-            yield
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:

@@ -67,7 +67,11 @@ def translated(address: str) -> Iterator[None]:
     """Turns gRPC's errors and timeouts into StepringErrors that name the daemon."""
     try:
         yield
-    except grpc.RpcError as error:
-        raise StepringError(error.code(), f"{address}: {explain(error)}") from None
-    except TimeoutError:
-        raise StepringError(grpc.StatusCode.DEADLINE_EXCEEDED, f"{address}: no answer") from None
+    except (grpc.RpcError, TimeoutError) as error:
+        raise translate(error, address) from None
+
+
+def translate(error: grpc.RpcError | TimeoutError, address: str) -> StepringError:
+    if isinstance(error, grpc.RpcError):
+        return StepringError(error.code(), f"{address}: {explain(error)}")
+    return StepringError(grpc.StatusCode.DEADLINE_EXCEEDED, f"{address}: no answer")

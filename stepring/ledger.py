@@ -15,6 +15,7 @@ RETRY_SECONDS = 0.05
 MAX_UNANSWERED = 256
 
 Message = pb.Open | pb.Step | pb.Cleanup | pb.Export
+_FIELDS = {pb.Open: "open", pb.Step: "step", pb.Cleanup: "cleanup", pb.Export: "export"}
 
 
 class Ledger:
@@ -30,8 +31,10 @@ class Ledger:
         return self._sent - self._received
 
     def _request(self, message: Message) -> pb.RunRequest:
-        request = pb.RunRequest(id=self._sent + 1, epoch=self.epoch)
-        getattr(request, message.DESCRIPTOR.name.lower()).CopyFrom(message)
+        request = pb.RunRequest()
+        request.id = self._sent + 1
+        request.epoch.CopyFrom(self.epoch)
+        getattr(request, _FIELDS[type(message)]).CopyFrom(message)
         if self.in_flight >= MAX_UNANSWERED:
             problem = f"{self.in_flight} requests are unanswered; receive some before sending more"
         elif (size := request.ByteSize()) > MAX_MESSAGE_BYTES:
