@@ -7,6 +7,12 @@ from stepring.v1.executor_pb2 import RankReport, RunRequest
 from stepring.v1.worker_pb2 import Call, Nothing, Round
 
 TIMEOUT = 5.0
+OTHER_CALLS = {
+    "fetch": "a KV pull",
+    "probe": "a health probe",
+    "change_loras": "a change of LoRA adapters",
+    "count_lora_users": "a count of a LoRA adapter's users",
+}
 
 
 async def diagnose(mesh: Mesh, error: CallError, call: Call, role: str) -> list[RankReport]:
@@ -14,7 +20,7 @@ async def diagnose(mesh: Mesh, error: CallError, call: Call, role: str) -> list[
         "a pass from the edge" if role == "cloud" else _describe(mesh, each)
         for each in call.run.requests
     )
-    due = due or ("a KV pull" if call.HasField("fetch") else "a health probe")
+    due = due or OTHER_CALLS.get(call.WhichOneof("body") or "", "a call")
     outcomes = await mesh.keeper.poll(Call(diagnose=Nothing()), TIMEOUT)
     reports = []
     for rank, outcome in sorted(outcomes.items()):
