@@ -30,6 +30,7 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     budget: Budget | None = None  # for thinking
     adapter: Adapter | None = None
+    block_set: set[int] = field(default_factory=set)  # `block_ids`, for the runner's checks
 
 
 @dataclass(slots=True)

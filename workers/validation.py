@@ -51,16 +51,24 @@ class Rules:
         self.check_limit("sequence_ids", rows, "max_step_sequences")
         self.check_limit("new_sequences", len(step.new_sequences), "max_step_sequences")
         self.check_limit("iterations", step.iterations, "max_iterations")
-        for field in ("token_counts", "new_block_counts"):
-            if (length := len(getattr(step, field))) not in (0, rows):
-                raise Refusal(field, f"has {length} entries for {rows} sequence_ids")
-        if (needed := sum(step.new_block_counts)) != len(step.new_block_ids):
+        block_counts = step.new_block_counts[:]
+        for field, counts in (
+            ("token_counts", step.token_counts),
+            ("new_block_counts", block_counts),
+        ):
+            if len(counts) not in (0, rows):
+                raise Refusal(field, f"has {len(counts)} entries for {rows} sequence_ids")
+        if (needed := sum(block_counts)) != len(step.new_block_ids):
             raise Refusal(
                 "new_block_ids",
                 f"has {len(step.new_block_ids)} entries, but new_block_counts add up to {needed}",
             )
         if step.dummy and rows:
             raise Refusal("dummy", f"a dummy step has no rows, but this one has {rows}")
+        if has_moves(step):
+            self._check_moves(step)
+
+    def _check_moves(self, step: pb.Step) -> None:
         _check_pairs("swap_out", step.swap_out, self._device_blocks, self._host_blocks)
         _check_pairs("swap_in", step.swap_in, self._host_blocks, self._device_blocks)
         _check_pairs("copy", step.copy, self._device_blocks, self._device_blocks)
@@ -115,6 +123,7 @@ class Rules:
             stop_ids=frozenset(sampling.stop_token_ids),
             budget=self._budget(new, prompt_length),
             adapter=self._find_adapter(new.adapter),
+            block_set=set(new.block_ids),
         )
 
     def check_row(self, sequence: Sequence, count: int, blocks: list[int], iterations: int) -> None:
@@ -125,7 +134,7 @@ class Rules:
             raise Refusal("token_counts", f"{count} is not from 1 to the {pending} left to compute")
         if blocks:
             _check_blocks("new_block_ids", blocks, self._device_blocks)
-            _check_distinct("new_block_ids", sequence.block_ids + blocks)
+            _check_distinct("new_block_ids", blocks, sequence.block_set)
         end = sequence.computed + count
         if count == pending and iterations > 1:
             # The last token of a sequence is sampled but never computed.
@@ -133,7 +142,8 @@ class Rules:
         self._check_covers(len(sequence.block_ids) + len(blocks), end)
         if self.leased:
             first, last = sequence.computed // self._block_size, (end - 1) // self._block_size
-            self._check_writable("block_ids", (sequence.block_ids + blocks)[first : last + 1])
+            table = sequence.block_ids[first : last + 1] + blocks
+            self._check_writable("block_ids", table[: last + 1 - first])
 
     def _check_writable(self, field: str, block_ids: Ids[int]) -> None:
         for block_id in block_ids:
@@ -185,6 +195,10 @@ class Rules:
         self._check_tokens("sampling.stop_token_ids", sampling.stop_token_ids)
 
 
+def has_moves(step: pb.Step) -> bool:
+    return step.HasField("swap_out") or step.HasField("swap_in") or step.HasField("copy")
+
+
 def _check_pairs(field: str, pairs: pb.BlockPairs, source_pool: int, target_pool: int) -> None:
     if len(pairs.sources) != len(pairs.targets):
         raise Refusal(field, f"has {len(pairs.sources)} sources and {len(pairs.targets)} targets")
@@ -199,9 +213,9 @@ def _check_blocks(field: str, block_ids: Ids[int], pool: int) -> None:
         raise Refusal(field, f"block {highest} is out of range: there are {pool}")
 
 
-def _check_distinct(field: str, block_ids: Ids[int]) -> None:
+def _check_distinct(field: str, block_ids: Ids[int], earlier: Collection[int] = ()) -> None:
     seen: set[int] = set()
     for block_id in block_ids:
-        if block_id in seen:
+        if block_id in seen or block_id in earlier:
             raise Refusal(field, f"block {block_id} appears twice")
         seen.add(block_id)

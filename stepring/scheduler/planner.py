@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import grpc
@@ -42,6 +42,27 @@ class Counters:
     recomputes: int = 0  # requests that lost their KV to a fault
 
 
+@dataclass(slots=True)
+class _Rows:
+    """A step's rows while it is planned, since a list takes an entry far sooner than a message."""
+
+    iterations: int = 1
+    ids: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # how far each will be computed
+    token_counts: list[int] = field(default_factory=list)
+    new_block_counts: list[int] = field(default_factory=list)
+    new_block_ids: list[int] = field(default_factory=list)
+
+    def write_to(self, step: pb.Step) -> None:
+        step.iterations = self.iterations
+        step.sequence_ids.extend(self.ids)
+        if sum(self.token_counts) > len(self.ids):
+            step.token_counts.extend(self.token_counts)
+        if self.new_block_ids:
+            step.new_block_counts.extend(self.new_block_counts)
+            step.new_block_ids.extend(self.new_block_ids)
+
+
 class Planner:
     def __init__(
         self,
@@ -68,8 +89,7 @@ class Planner:
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._gone: list[int] = []  # not yet cleaned up
-        # For each step in flight, its rows' request ids and how far each will be computed.
-        self._in_flight: deque[list[tuple[int, int]]] = deque()
+        self._in_flight: deque[_Rows] = deque()
         self.adopt(info)
 
     def __len__(self) -> int:
@@ -166,7 +186,7 @@ class Planner:
 
     def plan(self) -> list[Message]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""
-        step, rows = pb.Step(), list[tuple[int, int]]()
+        step, rows = pb.Step(), _Rows()
         if self._owes_dummy:
             # A step that succeeds tells the daemon that it is not in a crash loop.
             self._owes_dummy, step.dummy = False, True
@@ -176,20 +196,21 @@ class Planner:
             if self._in_flight:
                 return []
             self._requeue_running()
-        prefilling = any(each.planned < len(each.token_ids) - 1 for each in self._running.values())
         # Extra iterations would keep a prompt waiting.
-        step.iterations = 1 if prefilling or len(self) > len(self._running) else self._iterations
+        if self._iterations > 1 and not self._has_prompts():
+            rows.iterations = self._iterations
         for _ in range(self.batches):
             self._turn = (self._turn + 1) % self.batches
             self._fill(step, rows)
-            if rows or step.swap_out.sources:
+            if has_work := bool(rows.ids or step.swap_out.sources):
                 break
 
         messages: list[Message] = []
         if self._gone:
             messages.append(pb.Cleanup(sequence_ids=self._gone))
             self._gone = []
-        if rows or step.swap_out.sources:
+        if has_work:
+            rows.write_to(step)
             messages.append(step)
             self._in_flight.append(rows)
             self.counters.steps += 1
@@ -206,12 +227,14 @@ class Planner:
         for entry in result.logprobs:
             logprobs.setdefault(entry.sequence_id, []).append(entry)
 
-        sampled = iter(result.token_ids)
-        for (id_, end), count in zip(self._in_flight.popleft(), result.token_counts, strict=True):
-            tokens = list(itertools.islice(sampled, count))
+        rows, sampled, taken = self._in_flight.popleft(), result.token_ids[:], 0
+        for id_, end, count in zip(rows.ids, rows.ends, result.token_counts[:], strict=True):
+            tokens = sampled[taken : taken + count]
+            taken += count
             if request := self._running.get(id_):
                 request.token_ids += tokens
-                self._cache_blocks(request, computed=min(end, len(request.token_ids) - 1))
+                if end // self._block_size > request.cached_blocks:
+                    self._cache_blocks(request, computed=min(end, len(request.token_ids) - 1))
                 if request.strikes and (
                     len(request.token_ids) >= request.length_at_strike + TOKENS_TO_CLEAR
                 ):
@@ -261,7 +284,12 @@ class Planner:
         requests.sort(key=lambda request: (request.id not in self._suspects, request.id))
         self._waiting = OrderedDict((request.id, request) for request in requests)
 
-    def _fill(self, step: pb.Step, rows: list[tuple[int, int]]) -> None:
+    def _has_prompts(self) -> bool:
+        return len(self) > len(self._running) or any(
+            each.planned < len(each.token_ids) - 1 for each in self._running.values()
+        )
+
+    def _fill(self, step: pb.Step, rows: _Rows) -> None:
         """With the requests of the batch whose turn it is, and its share of those that wait."""
         batch = [each for each in self._running.values() if each.batch == self._turn]
         budget, crowded = self._max_tokens, False
@@ -276,25 +304,26 @@ class Planner:
                 break
             budget -= self._add_row(step, rows, admitted, budget)
 
-    def _add_row(
-        self, step: pb.Step, rows: list[tuple[int, int]], request: Request, budget: int
-    ) -> int:
+    def _add_row(self, step: pb.Step, rows: _Rows, request: Request, budget: int) -> int:
         """Returns how many tokens the row computes; 0 if there were no blocks for it."""
-        count = max(1, min(len(request.token_ids) - request.planned, budget))
-        end = min(request.planned + count + step.iterations - 1, request.max_length - 1)
-        needed = max(0, self._blocks_for(end) - len(request.blocks))
-        while needed > self.blocks.free:
-            # A victim's tokens must all be known before it can be added again.
-            if self._in_flight or self._preempt_youngest(step) is request:
-                return 0
-        new_blocks = self.blocks.take(needed)
-        request.blocks += new_blocks
+        pending = len(request.token_ids) - request.planned
+        count = min(pending, budget) if pending > 1 else 1
+        end = min(request.planned + count + rows.iterations - 1, request.max_length - 1)
+        needed = 0
+        if end > len(request.blocks) * self._block_size:
+            needed = self._blocks_for(end) - len(request.blocks)
+            while needed > self.blocks.free:
+                # A victim's tokens must all be known before it can be added again.
+                if self._in_flight or self._preempt_youngest(step) is request:
+                    return 0
+            new_blocks = self.blocks.take(needed)
+            request.blocks += new_blocks
+            rows.new_block_ids += new_blocks
         request.planned = end
-        step.sequence_ids.append(request.id)
-        step.token_counts.append(count)
-        step.new_block_counts.append(needed)
-        step.new_block_ids.extend(new_blocks)
-        rows.append((request.id, end))
+        rows.ids.append(request.id)
+        rows.ends.append(end)
+        rows.token_counts.append(count)
+        rows.new_block_counts.append(needed)
         return count
 
     def _admit(self, step: pb.Step) -> Request | None:
@@ -376,9 +405,9 @@ class Planner:
     def _cache_blocks(self, request: Request, computed: int) -> None:
         full_blocks = computed // self._block_size
         if self._prefix_caching and full_blocks > request.cached_blocks:
-            digests = request.digests_of(full_blocks, self._block_size)
+            request.extend_digests(full_blocks, self._block_size)
             for index in range(request.cached_blocks, full_blocks):
-                self.blocks.cache(request.blocks[index], digests[index])
+                self.blocks.cache(request.blocks[index], request.digests[index])
             request.cached_blocks = full_blocks
 
     def _blocks_for(self, tokens: int) -> int:

@@ -68,10 +68,13 @@ class Request:
         return None
 
     def digests_of(self, blocks: int, block_size: int) -> list[bytes]:
+        self.extend_digests(blocks, block_size)
+        return self.digests[:blocks]
+
+    def extend_digests(self, blocks: int, block_size: int) -> None:
         previous = self.digests[-1] if self.digests else self.adapter_digest.encode()
         rest = self.token_ids[len(self.digests) * block_size : blocks * block_size]
         self.digests += chain(previous, rest, block_size)
-        return self.digests[:blocks]
 
 
 def length_limit(prompt: Sequence[int], sampling: pb.Sampling, info: pb.Info) -> int:

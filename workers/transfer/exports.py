@@ -34,7 +34,10 @@ class Exports:
             self.leased.update(locks.block_ids)
         for handle in locks.unlock:
             if lease := self._leases.pop(handle, None):
-                self.leased -= Counter(lease.block_ids)
+                self.leased.subtract(lease.block_ids)
+                for block_id in lease.block_ids:
+                    if not self.leased[block_id]:
+                        del self.leased[block_id]
 
     def clear(self) -> None:
         self._leases.clear()
