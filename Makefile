@@ -9,12 +9,13 @@ BACKEND ?= $(if $(filter npu,$(DEVICE)),vllm,torch)
 FAULTS ?= 200
 SEED ?= 1
 export MODEL PROMPT
+NATIVE := $(foreach folder,shm workers/kernels,$(wildcard $(folder)/*.[ch] $(folder)/build.py))
 
 .PHONY: venv run test test-device test-install test-integration chaos lint proto
 
 venv: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(wildcard shm/*.[ch] shm/build.py)
+$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --constraint constraints.txt --editable '.[gateway]' --group dev

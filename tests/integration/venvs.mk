@@ -23,7 +23,7 @@ $(VLLM_VENV)/.vllm: $(VLLM_ENV)/requirements.txt | $(VLLM_VENV)/bin/uv
 	touch $@
 
 # With vLLM's pins as constraints, this fails if stepring would have to change one of them.
-$(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(wildcard shm/*.[ch] shm/build.py)
+$(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(NATIVE)
 	$(VLLM_INSTALL) --constraints $(VLLM_ENV)/requirements.txt \
 		--reinstall-package stepring --editable .
 	touch $@

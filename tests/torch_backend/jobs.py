@@ -13,6 +13,7 @@ from stepring.v1.worker_pb2 import Store
 from tests.torch_backend.driver import dense, generate, sequence
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
+from workers.backends.torch.batch import KernelBatch
 from workers.backends.torch.config import read_config
 from workers.backends.torch.experts import SparseMlp
 from workers.backends.torch.linear import Linear
@@ -135,6 +136,7 @@ def count_work(spec, placement, length):
     counts["budgeted"] = weight_bytes(config, weights, Shard.of(config, backend.groups))
     for kind in Attention, PoolAttention:
         count(kind, "mix", "keys", lambda _, self, queries, keys, *rest: keys.shape[2])
+    count(KernelBatch, "attend", "keys", lambda _, self, *rest: int(self.pages.positions.max()) + 1)
     count(Linear, "__call__", "projected", lambda result, *_: len(result))
     blocks = list(range(length // backend.kv.block_size + 1))
     generate(backend, [sequence(range(length), blocks)], 1)

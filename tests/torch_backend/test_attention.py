@@ -104,7 +104,8 @@ def test_pools_see_each_key_once_and_no_stale_slot(spans, window, pools, pairs):
 
 @pytest.mark.parametrize("chunk", [[], [(0, 200)]])
 def test_operations_do_not_grow_with_the_batch(tmp_path, chunk):
-    backend = start(tiny_checkpoint(tmp_path, "llama"), kv_blocks=1024)
+    eager = '{"enforce_eager": true}'  # or the smaller batch would count a graph's recording
+    backend = start(tiny_checkpoint(tmp_path, "llama"), kv_blocks=1024, backend_options=eager)
 
     class Counter(torch.overrides.TorchFunctionMode):
         calls = 0

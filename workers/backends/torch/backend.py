@@ -9,12 +9,13 @@ from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling
 from stepring.v1.worker_pb2 import Findings
-from workers import device, memory, sampling
+from workers import device, kernels, memory, sampling
 from workers.backends.base import Backend
 from workers.backends.torch.attention import Attention
-from workers.backends.torch.batch import Batch
+from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
+from workers.backends.torch.cpu_replay import KEPT_TOKENS, MOST_ROWS, CpuReplays
 from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.kv_cache import KvCache, KvShape
 from workers.backends.torch.lora import TorchSlots, choose_slots
@@ -34,12 +35,12 @@ class TorchBackend(Backend):
     can_rejoin = True
     lora: TorchSlots
     _cache: KvCache  # from `allocate` on
+    _cpu_replays: CpuReplays | None = None
 
     @classmethod
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
         choose_slots(spec)
-        # It has no graph mode to turn off, and configs written for vLLM often do.
         if json.loads(spec.backend_options or "{}").keys() - {"enforce_eager"}:
             problems.append(
                 f"the torch backend takes no options, and got {spec.backend_options}. "
@@ -75,6 +76,7 @@ class TorchBackend(Backend):
         shard = Shard.of(config, self.groups)
         self._attention = self._make_attention(config, shard, dtype)
         self._windows = set(config.windows)
+        self._has_kernels = kernels.serve(self._device, dtype)
         self._dispatcher = Dispatcher(self.groups, self._device)
 
         budget = self._budget(config, shard)
@@ -82,7 +84,8 @@ class TorchBackend(Backend):
         budget.check_swap(memory.available_host_bytes())
         size = weight_bytes(config, weights, shard, part)
         blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
-        print(f"loading {memory.format_bytes(size)} of {spec.dtype} weights", flush=True)
+        how = f" on {kernels.launch.isa} kernels" if self._has_kernels else ""
+        print(f"loading {memory.format_bytes(size)} of weights for {spec.dtype}{how}", flush=True)
         self._model = Model(config, weights, shard, self.groups, self._dispatcher, part)
         if len(part.layers) == config.num_hidden_layers and (unused := weights.unused):
             print(
@@ -119,7 +122,8 @@ class TorchBackend(Backend):
     def _budget(self, config: ModelConfig, shard: Shard) -> Budget:
         kv, tokens = self._attention.kv, self.spec.limits.max_step_tokens
         rows = min(self.spec.limits.max_step_sequences, tokens)
-        layers = activation_bytes(config, shard, self.groups, tokens)
+        recorded = min(KEPT_TOKENS, rows * rows) if self._has_kernels else 0
+        layers = activation_bytes(config, shard, self.groups, tokens + recorded)
         layers += self._attention.scratch_bytes(tokens, rows, self.spec.max_model_len)
         # Logits that come in shards are gathered, and then joined.
         logits = min(self.groups.dp.size, 3) * rows * config.vocab_size * kv.dtype.itemsize
@@ -132,8 +136,13 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def allocate(self, device_blocks: int) -> KvInfo:
         if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
+            self._cpu_replays = None
             vars(self).pop("_cache", None)  # there is no room for two
             self._cache = KvCache(self._attention.kv, device_blocks, self._device)
+            eager = json.loads(self.spec.backend_options or "{}").get("enforce_eager")
+            alone = self.groups.dp.size == 1 and not self.config.sparse_layers
+            if self._has_kernels and alone and not eager:
+                self._cpu_replays = CpuReplays(self._model, self._cache)
         if self.spec.dp > 1:
             self.agree(1)
         self.forward_dummy()
@@ -154,14 +163,18 @@ class TorchBackend(Backend):
     def forward(self, rows: list[Row]) -> Sampled:
         batch = self._make_batch(rows)
         self.lora.begin_pass(rows, batch.own)
-        hidden = self._model.embed(batch)
-        self._model.run_layers(hidden, batch, self._cache)
+        decodes = len(batch.token_ids) == len(rows) <= MOST_ROWS and not self.lora.in_pass
+        if self._cpu_replays and decodes and isinstance(batch, KernelBatch):
+            hidden = self._cpu_replays.run(batch)
+        else:
+            hidden = self._model.embed(batch)
+            self._model.run_layers(hidden, self._model.turns(batch), batch, self._cache)
         return self._conclude(rows, batch, hidden)
 
     def _make_batch(self, rows: list[Row]) -> Batch:
         if isinstance(self._attention, PoolAttention):
             return PooledBatch(rows, self._attention, self._windows)
-        return Batch(rows, self._attention, self._windows)
+        return (KernelBatch if self._has_kernels else Batch)(rows, self._attention, self._windows)
 
     def _conclude(self, rows: list[Row], batch: Batch, hidden: Tensor) -> Sampled:
         sequences = [row.sequence for row in rows if row.samples]

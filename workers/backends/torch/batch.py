@@ -1,8 +1,12 @@
 """Lays the rows of a forward pass end to end as tensors."""
 
-from torch import Tensor, tensor
+import numpy as np
+import torch
+from torch import Tensor
 
+from workers import kernels
 from workers.backends.torch.attention import Attention, Plan
+from workers.device import upload
 from workers.sequence import Row
 
 
@@ -23,11 +27,14 @@ class Batch:
             slots += [table[p // size] * per_block + p % size // pools for p in span]
             if row.samples:
                 sampling.append(len(token_ids) - 1)
-        packed = tensor(token_ids + positions + slots + sampling, device=attention.device)
+        packed = upload(token_ids + positions + slots + sampling, attention.device)
         self.token_ids, self.positions, self._slots, self._sampling = packed.split_with_sizes(
             [len(token_ids)] * 3 + [len(sampling)]
         )
         self._heads = attention.heads
+        self._plan(rows, attention, windows)
+
+    def _plan(self, rows: list[Row], attention: Attention, windows: set[int | None]) -> None:
         self._plans = {window: Plan(attention, rows, window) for window in windows}
 
     def own(self, by_token: Tensor) -> Tensor:
@@ -42,3 +49,38 @@ class Batch:
     def sampling_rows(self, hidden: Tensor) -> Tensor:
         """From the hidden states of this rank's own tokens to those of all that sample."""
         return hidden.index_select(0, self._sampling)
+
+
+class KernelBatch(Batch):
+    """The same pass on the cpu's kernels, which attend over the pages in place."""
+
+    def _plan(self, rows: list[Row], attention: Attention, windows: set[int | None]) -> None:
+        size, self._scale = attention.kv.block_size, attention.scale
+        needed = [(row.sequence.computed + row.count - 1) // size + 1 for row in rows]
+        tables = np.zeros((len(rows), max(needed)), np.int32)
+        each = max(1, kernels.TILE_QUERIES // attention.sharing)
+        tiles, offset = [], 0
+        for index, (row, blocks) in enumerate(zip(rows, needed, strict=True)):
+            tables[index, :blocks] = row.sequence.block_ids[:blocks]
+            end = offset + row.count
+            tiles += [(at, min(each, end - at), index) for at in range(offset, end, each)]
+            offset = end
+        device = attention.device
+        self.pages = kernels.Pages(
+            upload(tiles, device), self.positions, torch.from_numpy(tables), size
+        )
+
+    def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
+        kernels.store(cache, self._slots, qkv[:, self._heads :])
+        return kernels.attend(qkv[:, : self._heads], cache, self.pages, window, self._scale)
+
+    def make_room(self) -> None:
+        """So that `become` takes tables of twice the length."""
+        tables = self.pages.tables
+        self.pages = self.pages._replace(tables=tables.repeat(1, 2))
+
+    def become(self, other: "KernelBatch") -> None:
+        """Takes on another decode pass of as many rows, in the memory that a graph reads."""
+        self.positions.copy_(other.positions)
+        self._slots.copy_(other._slots)
+        self.pages.tables[:, : other.pages.tables.shape[1]] = other.pages.tables

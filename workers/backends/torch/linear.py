@@ -1,35 +1,56 @@
-"""Matrix products in the fastest form that plain torch has for the device, and their glue."""
+"""Matrix products and the operations between them: a cpu kernel, or else its twin in torch."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workers import kernels
+
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        # For a few rows, the cpu's usual product spends most of its time rearranging the weight.
-        # oneDNN can do that once, here.
-        self._packed = (
-            weight.is_cpu
-            and weight.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-            and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        )
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight) if self._packed else weight
-        self._bias = bias
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is the arithmetic's, if the weight is from `Weights.read_matrix`."""
+        self._product: Callable[[Tensor], Tensor]
+        if kernels.serve(weight.device, dtype or weight.dtype):
+            self._product = kernels.Matrix(weight, bias)
+        else:
+            self._product = partial(functional.linear, weight=weight, bias=bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if not self._packed:
-            return functional.linear(rows, self._weight, self._bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            rows, self._weight, self._bias, "none", [], ""
-        )
-        return product
+        return self._product(rows)
+
+
+def norm(rows: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    if kernels.take(rows):
+        return kernels.norm(rows, gain, epsilon)
+    return torch.rms_norm(rows, gain.shape, gain, epsilon)
+
+
+def norm_heads(heads: Tensor, gains: Tensor, epsilon: float) -> None:
+    """In place, on (tokens, heads, size), with a gain for each head."""
+    if kernels.take(heads):
+        kernels.norm(heads, gains, epsilon, out=heads)
+    else:
+        heads.copy_(torch.rms_norm(heads, gains.shape[1:], None, epsilon) * gains)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
+    if kernels.take(gate_up):
+        return kernels.swiglu(gate_up)
     gate, up = gate_up.chunk(2, dim=1)
     return functional.silu(gate).mul_(up)
+
+
+def add(total: Tensor, term: Tensor, factor: float) -> None:
+    if kernels.take(total):
+        kernels.add(total, term, factor)
+    else:
+        total.add_(term, alpha=factor)
 
 
 def padded(tensor: Tensor, length: int, dim: int = 0) -> Tensor:

@@ -12,9 +12,9 @@ from workers.backends.torch.config import ModelConfig
 from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.experts import SparseMlp
 from workers.backends.torch.kv_cache import KvCache
-from workers.backends.torch.linear import swiglu
+from workers.backends.torch.linear import add, norm, norm_heads, swiglu
 from workers.backends.torch.projections import Span, SplitInputs, SplitOutputs
-from workers.backends.torch.rope import Rope, rotate
+from workers.backends.torch.rope import Rope, Turns, rotate
 from workers.backends.torch.shard import Shard, scaled
 from workers.backends.torch.vocabulary import Vocabulary, matrix_count
 from workers.backends.torch.weights import Weights
@@ -36,7 +36,7 @@ class Norm:
         self._epsilon = config.rms_norm_eps
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return torch.rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        return norm(hidden, self._weight, self._epsilon)
 
 
 class SelfAttention:
@@ -59,17 +59,12 @@ class SelfAttention:
             self._qk_gain = torch.cat([query.expand(heads, size), key.expand(kv_heads, size)])
 
     def __call__(
-        self,
-        hidden: Tensor,
-        turns: tuple[Tensor, Tensor],
-        batch: Batch,
-        window: int | None,
-        cache: Tensor,
+        self, hidden: Tensor, turns: Turns, batch: Batch, window: int | None, cache: Tensor
     ) -> Tensor:
         qkv = self._qkv(hidden).view(hidden.shape[0], -1, self._size)
         qk = qkv[:, : self._rotated]
         if self._qk_gain is not None:
-            qk.copy_(torch.rms_norm(qk, (self._size,), None, self._epsilon) * self._qk_gain)
+            norm_heads(qk, self._qk_gain, self._epsilon)
         rotate(qk, turns)
         return self._out(batch.attend(qkv, window, cache))
 
@@ -137,14 +132,18 @@ class Model:
         hidden = batch.own(self._vocabulary.embed(batch.token_ids))
         return _times(hidden, self._config.embedding_multiplier)
 
-    def run_layers(self, hidden: Tensor, batch: Batch, kv: KvCache, run: slice = _ALL) -> None:
+    def turns(self, batch: Batch) -> Turns:
+        return self._rope.turns(batch.own(batch.positions), self._dtype)
+
+    def run_layers(
+        self, hidden: Tensor, turns: Turns, batch: Batch, kv: KvCache, run: slice = _ALL
+    ) -> None:
         """Updates `hidden` in place, and writes the batch's KV. `run` picks from those held."""
-        turns = self._rope.turns(batch.own(batch.positions), self._dtype)
         gain = self._config.residual_multiplier
         for layer, cache in zip(self._layers[run], kv.layers[run], strict=True):
             normed = layer.attention_norm(hidden)
-            hidden.add_(layer.attention(normed, turns, batch, layer.window, cache), alpha=gain)
-            hidden.add_(layer.mlp(layer.mlp_norm(hidden)), alpha=gain)
+            add(hidden, layer.attention(normed, turns, batch, layer.window, cache), gain)
+            add(hidden, layer.mlp(layer.mlp_norm(hidden)), gain)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
@@ -160,9 +159,11 @@ def weight_bytes(
     # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
     rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
     rows += (layers - sparse) * 3 * len(shard.mlp_width)
-    rows += sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
+    wide = sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
     # Each row may have an element of a bias.
-    return rows * (config.hidden_size + 1) * weights.dtype.itemsize
+    return (rows * weights.matrix_itemsize + wide * weights.dtype.itemsize) * (
+        config.hidden_size + 1
+    )
 
 
 def activation_bytes(config: ModelConfig, shard: Shard, groups: Groups, tokens: int) -> int:

@@ -1,5 +1,6 @@
 """The two halves of tensor parallelism: a product split by output feeds one split by input."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,15 +23,16 @@ class SplitOutputs(Linear):
     """One product for projections of the same input, with this rank's outputs side by side."""
 
     def __init__(self, weights: Weights, outputs: dict[str, Span], inputs: int, bias: bool) -> None:
-        def joined(kind: str, *tail: int) -> Tensor:
+        def joined(read: Callable[..., Tensor], kind: str, *tail: int) -> Tensor:
             return torch.cat(
                 [
-                    weights.read(f"{name}.{kind}", span.size, *tail, part=[span.own])
+                    read(f"{name}.{kind}", span.size, *tail, part=[span.own])
                     for name, span in outputs.items()
                 ]
             )
 
-        super().__init__(joined("weight", inputs), joined("bias") if bias else None)
+        matrix = joined(weights.read_matrix, "weight", inputs)
+        super().__init__(matrix, joined(weights.read, "bias") if bias else None, weights.dtype)
         self._lora = weights.lora
         self._columns: list[tuple[str, slice]] = []
         end = 0
@@ -50,8 +52,9 @@ class SplitInputs:
     ) -> None:
         part = [range(outputs), inputs.own]
         self._linear = Linear(
-            weights.read(f"{name}.weight", outputs, inputs.size, part=part),
+            weights.read_matrix(f"{name}.weight", outputs, inputs.size, part=part),
             weights.read(f"{name}.bias", outputs) if bias and group.index == 0 else None,
+            weights.dtype,
         )
         self._group = group
         self._lora, self._columns = weights.lora, [(name, slice(None))]

@@ -7,6 +7,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
+from workers import kernels
+
+Turns = tuple[Tensor, Tensor]
+
 
 class RopeConfig(BaseModel):
     """config.json's rope_parameters.
@@ -56,18 +60,21 @@ class Rope:
         signs = torch.tensor([-1.0, 1.0]).repeat_interleave(head_size // 2)
         self._signed_magnitude = (signs * magnitude).to(device)
 
-    def turns(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def turns(self, positions: Tensor, dtype: torch.dtype) -> Turns:
         """What `rotate` needs for these positions, in every layer."""
         angles = positions.float()[:, None, None] * self._frequencies
         cos, sin = angles.cos() * self._magnitude, angles.sin() * self._signed_magnitude
         return cos.to(dtype), sin.to(dtype)
 
 
-def rotate(heads: Tensor, turns: tuple[Tensor, Tensor]) -> None:
+def rotate(heads: Tensor, turns: Turns) -> None:
     """In place, on (tokens, heads, head size). Element i pairs with element i + head size / 2."""
     cos, sin = turns
-    partners = heads.roll(heads.shape[-1] // 2, dims=-1)
-    heads.mul_(cos).addcmul_(partners, sin)
+    if kernels.take(heads):
+        kernels.rotate(heads, cos, sin)
+    else:
+        partners = heads.roll(heads.shape[-1] // 2, dims=-1)
+        heads.mul_(cos).addcmul_(partners, sin)
 
 
 def _scaled(config: RopeConfig, head_size: int) -> tuple[Tensor, float]:

@@ -90,7 +90,8 @@ class SplitBackend(TorchBackend):
     def _run(self, stage: Stage, hidden: Tensor, batch: Batch) -> Tensor:
         first = self.spec.split.first_layers
         runs = {Stage.FRONT: slice(first), Stage.BACK: slice(first, None)}
-        self._model.run_layers(hidden, batch, self._cache, runs.get(stage, slice(None)))
+        turns = self._model.turns(batch)
+        self._model.run_layers(hidden, turns, batch, self._cache, runs.get(stage, slice(None)))
         return hidden
 
     def _packed(self, own: Tensor, batch: Batch) -> bytes:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from workers import kernels
 from workers.backends.torch.config import ModelConfig
 from workers.backends.torch.linear import Linear, padded
 from workers.backends.torch.shard import split
@@ -18,9 +19,9 @@ class Vocabulary:
         self._widths = [len(part) for part in split(range(config.vocab_size), group.size)]
         shape = config.vocab_size, config.hidden_size
         embedding, head = _names(config, weights)
-        matrix = weights.read(head, *shape, part=[own])
-        self._head = Linear(matrix)
-        if matrix_count(config, weights) == 2:
+        matrix = weights.read_matrix(head, *shape, part=[own])
+        self._head = Linear(matrix, dtype=weights.dtype)
+        if embedding != head:
             del matrix
             matrix = weights.read(embedding, *shape, part=[own], widen=False)
         self._embedding = matrix
@@ -42,9 +43,9 @@ class Vocabulary:
 
 
 def matrix_count(config: ModelConfig, weights: Weights) -> int:
-    """Tied matrices are one, except on the cpu, where the head may be repacked."""
+    """Tied matrices are one, except that the cpu's kernels repack the head."""
     embedding, head = _names(config, weights)
-    return 1 if embedding == head and weights.device.type != "cpu" else 2
+    return 1 if embedding == head and not kernels.serve(weights.device, weights.dtype) else 2
 
 
 def _names(config: ModelConfig, weights: Weights) -> tuple[str, str]:

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from workers import kernels
 from workers.backends.torch.config import read_json
 from workers.backends.torch.lora import TorchSlots
 from workers.errors import ConfigError
@@ -51,6 +52,14 @@ class Weights:
         names = (name for name in self._tensors if not name.endswith("rotary_emb.inv_freq"))
         return sorted(name for name in names if _of_any_expert(name) not in self._used)
 
+    @property
+    def matrix_itemsize(self) -> int:
+        """The most that `read_matrix` gives."""
+        tensors = (stored for _, stored in self._tensors.values())
+        types = {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
+        narrow = kernels.serve(self.device, self.dtype) and types in ({"BF16"}, {"F16"})
+        return 2 if narrow else self.dtype.itemsize
+
     def first_of(self, names: Sequence[str]) -> str:
         """The name under which this checkpoint has a tensor."""
         for name in names:
@@ -60,6 +69,10 @@ class Weights:
             f"the tensor {' or '.join(names)} is in no weight file of {self._model_dir}. "
             "Check that config.json belongs to these weights, or download the model again"
         )
+
+    def read_matrix(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
+        """For a Linear. The cpu's kernels widen it as they go, and so read half the memory."""
+        return self.read(name, *shape, part=part, widen=not kernels.serve(self.device, self.dtype))
 
     def read(
         self, name: str, *shape: int, part: Sequence[range] = (), widen: bool = True

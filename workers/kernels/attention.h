@@ -1,0 +1,199 @@
+/* Attention over the pages where they lie. Keys come in chunks, and the softmax is kept up to date
+ * as they do, so no memory grows with the context. No slot is read that no query sees. */
+
+enum { CHUNK = 32, WIDE = 2 * LANES, AT_ONCE = 4 };
+
+/* One KV head of one sequence. */
+struct pages {
+    const float *head;
+    const int32_t *table;
+    int64_t block_size, slot_size;
+    int64_t to_value; /* from a key */
+};
+
+INLINE void find_keys(const struct pages *pages, int64_t first, int count, const float **keys) {
+    int64_t block = first / pages->block_size, offset = first % pages->block_size;
+    for (int i = 0; i < count; i++) {
+        keys[i] = pages->head + (pages->table[block] * pages->block_size + offset) * pages->slot_size;
+        if (++offset == pages->block_size) block++, offset = 0;
+    }
+}
+
+INLINE int64_t first_seen(const struct attend *op, int64_t position) {
+    return op->window && position >= op->window ? position + 1 - op->window : 0;
+}
+
+INLINE void prefetch(const float *from, int64_t size) {
+    for (int64_t i = 0; i < size; i += LINE_BYTES / sizeof(float)) __builtin_prefetch(from + i);
+}
+
+/* out = out * kept + the values by their weights, for `vectors` of a head's elements from `at`. */
+INLINE void mix_values(float *out, float kept, const float **keys, const float *weights, int count,
+                       int64_t at, int vectors, int64_t left) {
+    vec sums[AT_ONCE];
+    UNROLLED for (int v = 0; v < vectors; v++) sums[v] = load_some(out + v * LANES, left) * kept;
+    for (int key = 0; key < count; key++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            vec value = load_some(keys[key] + at + v * LANES, left);
+            sums[v] = mul_add(splat(weights[key]), value, sums[v]);
+        }
+    UNROLLED for (int v = 0; v < vectors; v++) save_some(out + v * LANES, sums[v], left);
+}
+
+/* Decode: one token's `sharing` heads, with a head's elements along the lanes. */
+INLINE void attend_one(const struct attend *op, const struct pages *pages, int64_t position,
+                       const float *queries, float *outs, int64_t sharing, int64_t size) {
+    float best[sharing], total[sharing];
+    for (int64_t head = 0; head < sharing; head++) best[head] = -INFINITY, total[head] = 0;
+    memset(outs, 0, sharing * size * sizeof(float));
+
+    for (int64_t first = first_seen(op, position); first <= position; first += CHUNK) {
+        int known = least(2 * CHUNK, position + 1 - first), count = least(CHUNK, known);
+        const float *keys[2 * CHUNK];
+        find_keys(pages, first, known, keys);
+        for (int64_t head = 0; head < sharing; head++) {
+            float weights[CHUNK], top = best[head], *out = outs + head * size;
+            for (int key = 0; key < count; key++) {
+                if (head == 0) prefetch(keys[key] + pages->to_value, size);
+                if (head == sharing / 2 && key + CHUNK < known) prefetch(keys[key + CHUNK], size);
+                weights[key] = dot(queries + head * size, keys[key], size) * op->scale;
+                top = weights[key] > top ? weights[key] : top;
+            }
+            for (int key = count; key < CHUNK; key++) weights[key] = -INFINITY;
+            vec sum = splat(0);
+            for (int key = 0; key < CHUNK; key += LANES) {
+                save(weights + key, exponential(load(weights + key) - top));
+                sum += load(weights + key);
+            }
+            float kept = exponential(splat(best[head] - top))[0];
+            best[head] = top, total[head] = total[head] * kept + lane_sum(sum);
+
+            int64_t i = 0, to_value = pages->to_value;
+            for (; i + AT_ONCE * LANES <= size; i += AT_ONCE * LANES)
+                mix_values(out + i, kept, keys, weights, count, to_value + i, AT_ONCE, LANES);
+            for (; i < size; i += LANES)
+                mix_values(out + i, kept, keys, weights, count, to_value + i, 1, size - i);
+        }
+    }
+    for (int64_t head = 0; head < sharing; head++)
+        for (int64_t i = head * size, left = size; left > 0; i += LANES, left -= LANES)
+            save_some(outs + i, load_some(outs + i, left) / total[head], left);
+}
+
+/* Up to WIDE queries, one in each lane. A key's or a value's elements are then spread over the
+ * lanes straight from the page, and nothing is summed across lanes. */
+struct lanes {
+    vec first[2], last[2]; /* the keys that each sees, counted from the first that any does */
+    vec best[2], total[2];
+    vec (*queries)[2], (*outs)[2]; /* by element */
+};
+
+INLINE void score_keys(const struct lanes *lanes, const float **keys, int64_t first, int64_t size,
+                       vec scores[][2]) {
+    vec sums[AT_ONCE][2];
+    UNROLLED for (int key = 0; key < AT_ONCE; key++) sums[key][0] = sums[key][1] = splat(0);
+    for (int64_t i = 0; i < size; i++)
+        UNROLLED for (int key = 0; key < AT_ONCE; key++)
+            UNROLLED for (int h = 0; h < 2; h++)
+                sums[key][h] = mul_add(splat(keys[key][i]), lanes->queries[i][h], sums[key][h]);
+    UNROLLED for (int key = 0; key < AT_ONCE; key++)
+        UNROLLED for (int h = 0; h < 2; h++) {
+            vec number = splat(first + key);
+            bits seen = (bits)(number >= lanes->first[h]) & (bits)(number <= lanes->last[h]);
+            scores[key][h] = where(seen, sums[key][h], splat(-INFINITY));
+        }
+}
+
+INLINE void mix_elements(vec outs[][2], const vec kept[2], const float **keys, vec weights[][2],
+                         int count, int64_t at, int elements) {
+    vec sums[AT_ONCE][2];
+    UNROLLED for (int i = 0; i < elements; i++)
+        UNROLLED for (int h = 0; h < 2; h++) sums[i][h] = outs[i][h] * kept[h];
+    for (int key = 0; key < count; key++)
+        UNROLLED for (int i = 0; i < elements; i++)
+            UNROLLED for (int h = 0; h < 2; h++)
+                sums[i][h] = mul_add(splat(keys[key][at + i]), weights[key][h], sums[i][h]);
+    UNROLLED for (int i = 0; i < elements; i++)
+        UNROLLED for (int h = 0; h < 2; h++) outs[i][h] = sums[i][h];
+}
+
+INLINE void attend_chunk(struct lanes *lanes, const float **keys, int64_t first, int count,
+                         int64_t size, int64_t to_value) {
+    vec weights[CHUNK][2], kept[2];
+    for (int key = count; key % AT_ONCE; key++) keys[key] = keys[0];
+    for (int key = 0; key < count; key += AT_ONCE)
+        score_keys(lanes, keys + key, first + key, size, weights + key);
+    for (int h = 0; h < 2; h++) {
+        vec top = lanes->best[h], sum = splat(0);
+        for (int key = 0; key < count; key++) top = larger(top, weights[key][h]);
+        for (int key = 0; key < count; key++)
+            sum += weights[key][h] = exponential(weights[key][h] - top);
+        kept[h] = exponential(lanes->best[h] - top);
+        lanes->best[h] = top, lanes->total[h] = mul_add(lanes->total[h], kept[h], sum);
+    }
+    int64_t i = 0;
+    for (; i + AT_ONCE <= size; i += AT_ONCE)
+        mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, AT_ONCE);
+    for (; i < size; i++) mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, 1);
+}
+
+/* Prefill: `count` of a tile's queries from `from` on, numbered by token and then by head. */
+static TARGET void attend_many(const struct attend *op, const struct pages *pages, int64_t position,
+                               const float *queries, float *outs, int64_t from, int count) {
+    int64_t size = op->size, sharing = op->heads / op->kv_heads;
+    int64_t start = first_seen(op, position + from / sharing);
+    int64_t end = position + (from + count - 1) / sharing + 1;
+    vec by_element[2][size][2];
+    struct lanes lanes = {.queries = by_element[0], .outs = by_element[1]};
+    memset(by_element, 0, sizeof by_element);
+    /* Finite, since a query may see no key of the first chunk. */
+    lanes.best[0] = lanes.best[1] = splat(-3e38f);
+    for (int lane = 0; lane < count; lane++) {
+        int64_t token = (from + lane) / sharing, head = (from + lane) % sharing;
+        const float *query = queries + token * op->query_stride + head * size;
+        int h = lane / LANES, at = lane % LANES;
+        lanes.first[h][at] = first_seen(op, position + token) - start;
+        lanes.last[h][at] = position + token - start;
+        for (int64_t i = 0; i < size; i++) ((float *)lanes.queries[i])[lane] = query[i] * op->scale;
+    }
+    for (int64_t first = start; first < end; first += CHUNK) {
+        const float *keys[CHUNK];
+        int found = least(CHUNK, end - first);
+        find_keys(pages, first, found, keys);
+        attend_chunk(&lanes, keys, first - start, found, size, pages->to_value);
+    }
+    for (int lane = 0; lane < count; lane++) {
+        int64_t token = (from + lane) / sharing, head = (from + lane) % sharing;
+        float *out = outs + (token * op->heads + head) * size;
+        float factor = 1 / lanes.total[lane / LANES][lane % LANES];
+        for (int64_t i = 0; i < size; i++) out[i] = ((float *)lanes.outs[i])[lane] * factor;
+    }
+}
+
+static TARGET void attend(const struct attend *op, int64_t tiles) {
+    int64_t size = op->size, sharing = op->heads / op->kv_heads;
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < tiles * op->kv_heads; task++) {
+        struct tile tile = op->tiles[task / op->kv_heads];
+        int64_t kv_head = task % op->kv_heads, position = op->positions[tile.first_token];
+        struct pages pages = {
+            .head = op->cache + kv_head * size,
+            .table = op->tables + tile.table * op->table_stride,
+            .block_size = op->block_size,
+            .slot_size = 2 * op->kv_heads * size,
+            .to_value = op->kv_heads * size,
+        };
+        const float *queries =
+            op->queries + tile.first_token * op->query_stride + kv_head * sharing * size;
+        float *outs = op->out + (tile.first_token * op->heads + kv_head * sharing) * size;
+        if (tile.tokens > 1)
+            for (int64_t from = 0, all = tile.tokens * sharing; from < all; from += WIDE)
+                attend_many(op, &pages, position, queries, outs, from, least(WIDE, all - from));
+        else if (size == 64) /* the usual sizes get loops of their own, unrolled */
+            attend_one(op, &pages, position, queries, outs, sharing, 64);
+        else if (size == 128)
+            attend_one(op, &pages, position, queries, outs, sharing, 128);
+        else
+            attend_one(op, &pages, position, queries, outs, sharing, size);
+    }
+}
