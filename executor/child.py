@@ -4,13 +4,12 @@ import asyncio
 import ctypes
 import os
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
+from executor.launch import Launched
 from executor.logs import log
 from executor.output import LineSplitter, Output
 
@@ -19,7 +18,6 @@ TERMINATE_GRACE = 3.0
 KILL_GRACE = 10.0
 # A grandchild can hold a dead child's pipes open.
 LAST_WORDS_TIMEOUT = 0.03
-NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 class Child:
@@ -88,43 +86,29 @@ def inherit_orphans() -> None:
 async def run_child(
     start: Callable[[int, int], Awaitable[int]], output: Output
 ) -> AsyncIterator[Child]:
-    """`start` takes a stdout and a stderr, and gives a pid. On leaving: terminate, kill, reap."""
-    loop = asyncio.get_running_loop()
+    """`start` takes a stdout and a stderr, and gives a pid."""
     with ExitStack() as stack:
-        pipes = {name: os.pipe() for name in ("stdout", "stderr")}
-        readers = {name: stack.enter_context(os.fdopen(pipes[name][0], "rb", 0)) for name in pipes}
+        pipes = os.pipe(), os.pipe()
+        stdout, stderr = (stack.enter_context(os.fdopen(reader, "rb", 0)) for reader, _ in pipes)
         try:
-            child = Child(await start(pipes["stdout"][1], pipes["stderr"][1]), output)
+            pid = await start(*(writer for _, writer in pipes))
         finally:
-            for _, writer in pipes.values():
+            for _, writer in pipes:
                 os.close(writer)
+        async with adopt(Launched(pid, stdout, stderr), output) as child:
+            yield child
+
+
+@asynccontextmanager
+async def adopt(process: Launched, output: Output) -> AsyncIterator[Child]:
+    """On leaving: terminate, kill, reap."""
+    loop, child = asyncio.get_running_loop(), Child(process.pid, output)
+    with process.stdout, process.stderr:
         threading.Thread(target=child._reap, args=(loop,), daemon=True).start()
         try:
-            for name, reader in readers.items():
+            for name, reader in ("stdout", process.stdout), ("stderr", process.stderr):
                 splitter = partial(LineSplitter, name, output)
                 child._pipes.append(await loop.connect_read_pipe(splitter, reader))
             yield child
         finally:
             await child._stop()
-
-
-def run_module(
-    module: str, arguments: Sequence[str], output: Output, pass_fds: Sequence[int] = ()
-) -> AbstractAsyncContextManager[Child]:
-    async def start(stdout: int, stderr: int) -> int:
-        environ = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
-        # Popen uses vfork and execs at once, while uvloop's subprocesses would fork a live gRPC.
-        process = subprocess.Popen(  # noqa: ASYNC220
-            # -P keeps a folder of the user's that is named like one of our packages off the path.
-            [sys.executable, "-P", "-m", module, *arguments],
-            env=environ | {"PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=pass_fds,
-            start_new_session=True,
-        )
-        process.returncode = 0  # so that Popen leaves the reaping to Child
-        return process.pid
-
-    return run_child(start, output)

@@ -1,14 +1,14 @@
 """The daemon's end of the fork server, from which every worker starts without importing."""
 
 import asyncio
-import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from executor.child import KILL_GRACE, Child, inherit_orphans, run_module
+from executor.child import KILL_GRACE, Child, adopt, inherit_orphans
 from executor.errors import Fault
+from executor.launch import launch_fork_server
 from executor.logs import log
 from executor.output import Output
 from executor.tasks import Spawn, background_tasks
@@ -55,14 +55,10 @@ class ForkServer:
 
     async def _start(self) -> None:
         await self._process.aclose()
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        process, self._socket = launch_fork_server()
         self._process.enter_context(self._socket).setblocking(False)
         output = Output(lambda stream, line: log.info(line, process="fork server", stream=stream))
-        with theirs:
-            arguments = [str(os.getpid()), str(theirs.fileno())]
-            self._child = await self._process.enter_async_context(
-                run_module("workers.forkserver", arguments, output, [theirs.fileno()])
-            )
+        self._child = await self._process.enter_async_context(adopt(process, output))
 
     async def _preload(self, spec: Spec) -> None:
         try:

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from executor.child import run_module
+from executor.child import adopt
 from executor.errors import ConfigError, Fault
+from executor.launch import launch
 from executor.output import Output
 
 CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
@@ -22,7 +23,7 @@ async def fetch(
     output = Output(
         lambda stream, line: answers.append(line) if stream == "stdout" else progress(line)
     )
-    async with run_module("executor.download", [model, *patterns], output) as child:
+    async with adopt(launch("executor.download", [model, *patterns]), output) as child:
         try:
             ending = await asyncio.wait_for(child.ended(), timeout)
         except TimeoutError:

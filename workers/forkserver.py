@@ -144,7 +144,10 @@ def _renumber(fds: list[int], numbers: list[int]) -> None:
 
 def main(parent_pid: str, socket_fd: str) -> None:
     prepare(int(parent_pid))
+    gc.disable()  # importing torch makes little garbage, and would scan its heap many times
     importlib.import_module("workers.serve")
+    gc.freeze()
+    gc.enable()
     Orders(socket.socket(fileno=int(socket_fd))).serve()
 
 
