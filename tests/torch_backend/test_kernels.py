@@ -39,7 +39,7 @@ def using(isa, threads=1):
 
 
 def compare(isa, compute, **tolerances):
-    with using(isa):
+    with using(isa, threads=3):
         ours = compute()
     with using(None):
         torch.testing.assert_close(ours, compute(), equal_nan=True, **tolerances)
@@ -164,7 +164,7 @@ def test_replayed_decode_is_eager_decode_as_rows_leave_and_tables_grow(isa, tmp_
         eager = compute('{"enforce_eager": true}')
     assert not replay.called
     spy = {"autospec": True, "side_effect": kernels.Graph.replay}
-    with using(isa), mock.patch.object(kernels.Graph, "replay", **spy) as replay:
+    with using(isa, threads=3), mock.patch.object(kernels.Graph, "replay", **spy) as replay:
         assert torch.equal(compute(), eager)
     assert replay.call_count == 20  # the warm-up, and every pass but the prefill
     compare(isa, compute, atol=1e-3, rtol=0)

@@ -1,20 +1,22 @@
 /* Attention over the pages where they lie. Keys come in chunks, and the softmax is kept up to date
  * as they do, so no memory grows with the context. No slot is read that no query sees. */
 
-enum { CHUNK = 32, WIDE = 2 * LANES, AT_ONCE = 4 };
+enum { CHUNK = 16, WIDE = 2 * LANES, AT_ONCE = 4 };
 
-/* One KV head of one sequence. */
+/* Some consecutive KV heads of one sequence. */
 struct pages {
     const float *head;
     const int32_t *table;
     int64_t block_size, slot_size;
+    int64_t run;      /* the elements of their keys in one slot */
     int64_t to_value; /* from a key */
 };
 
 INLINE void find_keys(const struct pages *pages, int64_t first, int count, const float **keys) {
     int64_t block = first / pages->block_size, offset = first % pages->block_size;
     for (int i = 0; i < count; i++) {
-        keys[i] = pages->head + (pages->table[block] * pages->block_size + offset) * pages->slot_size;
+        int64_t slot = pages->table[block] * pages->block_size + offset;
+        keys[i] = pages->head + slot * pages->slot_size;
         if (++offset == pages->block_size) block++, offset = 0;
     }
 }
@@ -23,8 +25,11 @@ INLINE int64_t first_seen(const struct attend *op, int64_t position) {
     return op->window && position >= op->window ? position + 1 - op->window : 0;
 }
 
-INLINE void prefetch(const float *from, int64_t size) {
-    for (int64_t i = 0; i < size; i += LINE_BYTES / sizeof(float)) __builtin_prefetch(from + i);
+/* Into the second-level cache, which lets more requests be under way than the first does. */
+INLINE void prefetch(const struct pages *pages, const float *key) {
+    for (int half = 0; half < 2; half++, key += pages->to_value)
+        for (int64_t i = 0; i < pages->run; i += LINE_BYTES / sizeof(float))
+            __builtin_prefetch(key + i, 0, 2);
 }
 
 /* out = out * kept + the values by their weights, for `vectors` of a head's elements from `at`. */
@@ -40,23 +45,27 @@ INLINE void mix_values(float *out, float kept, const float **keys, const float *
     UNROLLED for (int v = 0; v < vectors; v++) save_some(out + v * LANES, sums[v], left);
 }
 
-/* Decode: one token's `sharing` heads, with a head's elements along the lanes. */
+/* Decode: `heads` of one token, with a head's elements along the lanes. */
 INLINE void attend_one(const struct attend *op, const struct pages *pages, int64_t position,
-                       const float *queries, float *outs, int64_t sharing, int64_t size) {
-    float best[sharing], total[sharing];
-    for (int64_t head = 0; head < sharing; head++) best[head] = -INFINITY, total[head] = 0;
-    memset(outs, 0, sharing * size * sizeof(float));
+                       const float *queries, float *outs, int64_t heads, int64_t size) {
+    float best[heads], total[heads];
+    for (int64_t head = 0; head < heads; head++) best[head] = -INFINITY, total[head] = 0;
+    memset(outs, 0, heads * size * sizeof(float));
 
-    for (int64_t first = first_seen(op, position); first <= position; first += CHUNK) {
+    int64_t start = first_seen(op, position);
+    for (int64_t first = start; first <= position; first += CHUNK) {
         int known = least(2 * CHUNK, position + 1 - first), count = least(CHUNK, known);
         const float *keys[2 * CHUNK];
         find_keys(pages, first, known, keys);
-        for (int64_t head = 0; head < sharing; head++) {
+        for (int key = 0; first == start && key < count; key++) prefetch(pages, keys[key]);
+        /* The next chunk is asked for in memory's order, evenly while this one is worked on. */
+        int coming = CHUNK, pause = 0;
+        for (int64_t head = 0; head < heads; head++) {
+            int64_t at = head / (op->heads / op->kv_heads) * size;
             float weights[CHUNK], top = best[head], *out = outs + head * size;
             for (int key = 0; key < count; key++) {
-                if (head == 0) prefetch(keys[key] + pages->to_value, size);
-                if (head == sharing / 2 && key + CHUNK < known) prefetch(keys[key + CHUNK], size);
-                weights[key] = dot(queries + head * size, keys[key], size) * op->scale;
+                if (!pause-- && coming < known) prefetch(pages, keys[coming++]), pause = heads - 1;
+                weights[key] = dot(queries + head * size, keys[key] + at, size) * op->scale;
                 top = weights[key] > top ? weights[key] : top;
             }
             for (int key = count; key < CHUNK; key++) weights[key] = -INFINITY;
@@ -68,14 +77,14 @@ INLINE void attend_one(const struct attend *op, const struct pages *pages, int64
             float kept = exponential(splat(best[head] - top))[0];
             best[head] = top, total[head] = total[head] * kept + lane_sum(sum);
 
-            int64_t i = 0, to_value = pages->to_value;
+            int64_t i = 0, value = at + pages->to_value;
             for (; i + AT_ONCE * LANES <= size; i += AT_ONCE * LANES)
-                mix_values(out + i, kept, keys, weights, count, to_value + i, AT_ONCE, LANES);
+                mix_values(out + i, kept, keys, weights, count, value + i, AT_ONCE, LANES);
             for (; i < size; i += LANES)
-                mix_values(out + i, kept, keys, weights, count, to_value + i, 1, size - i);
+                mix_values(out + i, kept, keys, weights, count, value + i, 1, size - i);
         }
     }
-    for (int64_t head = 0; head < sharing; head++)
+    for (int64_t head = 0; head < heads; head++)
         for (int64_t i = head * size, left = size; left > 0; i += LANES, left -= LANES)
             save_some(outs + i, load_some(outs + i, left) / total[head], left);
 }
@@ -134,7 +143,8 @@ INLINE void attend_chunk(struct lanes *lanes, const float **keys, int64_t first,
     int64_t i = 0;
     for (; i + AT_ONCE <= size; i += AT_ONCE)
         mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, AT_ONCE);
-    for (; i < size; i++) mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, 1);
+    for (; i < size; i++)
+        mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, 1);
 }
 
 /* Prefill: `count` of a tile's queries from `from` on, numbered by token and then by head. */
@@ -170,30 +180,35 @@ static TARGET void attend_many(const struct attend *op, const struct pages *page
     }
 }
 
-static TARGET void attend(const struct attend *op, int64_t tiles) {
-    int64_t size = op->size, sharing = op->heads / op->kv_heads;
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < tiles * op->kv_heads; task++) {
-        struct tile tile = op->tiles[task / op->kv_heads];
-        int64_t kv_head = task % op->kv_heads, position = op->positions[tile.first_token];
-        struct pages pages = {
-            .head = op->cache + kv_head * size,
-            .table = op->tables + tile.table * op->table_stride,
-            .block_size = op->block_size,
-            .slot_size = 2 * op->kv_heads * size,
-            .to_value = op->kv_heads * size,
-        };
-        const float *queries =
-            op->queries + tile.first_token * op->query_stride + kv_head * sharing * size;
-        float *outs = op->out + (tile.first_token * op->heads + kv_head * sharing) * size;
-        if (tile.tokens > 1)
+INLINE void attend_tile(const struct attend *op, struct tile tile, int64_t kv_head, int64_t count) {
+    int64_t size = op->size, sharing = op->heads / op->kv_heads, head = kv_head * sharing;
+    int64_t position = op->positions[tile.first_token];
+    const float *queries = op->queries + tile.first_token * op->query_stride + head * size;
+    float *outs = op->out + (tile.first_token * op->heads + head) * size;
+    struct pages pages = {
+        .head = op->cache + kv_head * size,
+        .table = op->tables + tile.table * op->table_stride,
+        .block_size = op->block_size,
+        .slot_size = 2 * op->kv_heads * size,
+        .run = count * size,
+        .to_value = op->kv_heads * size,
+    };
+    if (tile.tokens > 1) {
+        for (; count--; pages.head += size, queries += sharing * size, outs += sharing * size)
             for (int64_t from = 0, all = tile.tokens * sharing; from < all; from += WIDE)
                 attend_many(op, &pages, position, queries, outs, from, least(WIDE, all - from));
-        else if (size == 64) /* the usual sizes get loops of their own, unrolled */
-            attend_one(op, &pages, position, queries, outs, sharing, 64);
-        else if (size == 128)
-            attend_one(op, &pages, position, queries, outs, sharing, 128);
-        else
-            attend_one(op, &pages, position, queries, outs, sharing, size);
+    } else if (size == 64) { /* the usual sizes get loops of their own, unrolled */
+        attend_one(op, &pages, position, queries, outs, count * sharing, 64);
+    } else if (size == 128) {
+        attend_one(op, &pages, position, queries, outs, count * sharing, 128);
+    } else {
+        attend_one(op, &pages, position, queries, outs, count * sharing, size);
     }
+}
+
+static TARGET void attend(const struct attend *op, int64_t tiles, struct member *self) {
+    /* Whole slots stream best from memory, so heads are parted only to keep the threads busy. */
+    int64_t parts = tiles < 2 * self->threads ? op->kv_heads : 1;
+    FOR_OWN(task, self, tiles * parts)
+        attend_tile(op, op->tiles[task / parts], task % parts, op->kv_heads / parts);
 }

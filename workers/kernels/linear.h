@@ -61,11 +61,9 @@ INLINE void linear_rows(const struct linear *op, int64_t row, int64_t end, int64
         if (end - row == rows) linear_tile(op, row, rows, panel, stored);
 }
 
-static TARGET void linear(const struct linear *op, int64_t rows) {
+static TARGET void linear(const struct linear *op, int64_t rows, struct member *self) {
     int64_t panels = pieces(op->outputs, PANEL), tasks = panels * pieces(rows, BLOCK_ROWS);
-    /* Long runs of panels for the prefetcher, and short ones at the end for a delayed thread. */
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < tasks; task++) {
+    FOR_OWN(task, self, tasks) {
         int64_t panel = task % panels, row = task / panels * BLOCK_ROWS;
         int64_t end = least(row + BLOCK_ROWS, rows);
         if (op->stored == STORED_BFLOAT16)

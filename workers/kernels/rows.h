@@ -34,7 +34,8 @@ INLINE void rotate(const struct rotate *op, int64_t row) {
     int64_t half = op->size / 2;
     for (int64_t index = 0; index < op->count; index++) {
         float *head = op->heads + row * op->stride + index * op->size;
-        for (int64_t i = 0, j = half, left = half; left > 0; i += LANES, j += LANES, left -= LANES) {
+        for (int64_t i = 0; i < half; i += LANES) {
+            int64_t j = half + i, left = half - i;
             vec a = load_some(head + i, left), b = load_some(head + j, left);
             vec turned_a = mul_add(b, load_some(sin + i, left), a * load_some(cos + i, left));
             vec turned_b = mul_add(a, load_some(sin + j, left), b * load_some(cos + j, left));

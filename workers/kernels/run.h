@@ -5,15 +5,14 @@
 #include "linear.h"
 #include "rows.h"
 
-/* Every thread calls it, and it returns when all have done their share. */
-TARGET void RUN(const struct op *op) {
+/* Every thread calls it, and it returns when the op is done. */
+TARGET void RUN(const struct op *op, struct member *self) {
     if (op->kind == OP_LINEAR) {
-        linear(&op->linear, op->rows);
+        linear(&op->linear, op->rows, self);
     } else if (op->kind == OP_ATTEND) {
-        attend(&op->attend, op->rows);
+        attend(&op->attend, op->rows, self);
     } else {
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < op->rows; row++) {
+        FOR_OWN(row, self, op->rows) {
             if (op->kind == OP_NORM) norm(&op->norm, row);
             if (op->kind == OP_SWIGLU) swiglu(&op->swiglu, row);
             if (op->kind == OP_ADD) add(&op->add, row);

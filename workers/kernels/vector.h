@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "team.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
