@@ -1,7 +1,7 @@
 """Types of the extension that cffi builds from ring.h."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol, TypeVar, overload, type_check_only
+from typing import Literal, Protocol, SupportsInt, TypeVar, overload, type_check_only
 
 _T = TypeVar("_T")
 
@@ -33,6 +33,7 @@ class _FFI:
     @overload
     def new(self, ctype: Literal["struct ring_end *"]) -> CEnd: ...
     def gc(self, pointer: _T, destructor: Callable[[_T], None]) -> _T: ...
+    def cast(self, ctype: Literal["uintptr_t"], pointer: object) -> SupportsInt: ...
     def string(self, chars: Chars) -> bytes: ...
     def unpack(self, chars: Chars, size: int) -> bytes: ...
 

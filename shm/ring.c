@@ -213,8 +213,8 @@ void ring_close_end(struct ring *ring, const struct ring_end *end) {
 }
 
 void ring_free_end(struct ring_end *end) {
-    free(end->message);
-    end->message = NULL;
+    free(end->buffer);
+    end->buffer = NULL;
     end->allocated = 0;
 }
 
@@ -361,17 +361,21 @@ int ring_send(struct ring *ring, struct ring_end *end, const char *message, uint
     return end_of_lap(end);
 }
 
-static bool start_message(struct ring_end *end, uint32_t total) {
-    if (total >= end->allocated) {
-        char *larger = malloc(total + 1); /* never malloc(0), which may give null */
-        if (!larger) return false;
-        free(end->message);
-        end->message = larger;
-        end->allocated = total + 1;
+static char *own_buffer(struct ring_end *end, uint32_t size) {
+    if (size >= end->allocated) {
+        ring_free_end(end);
+        end->buffer = malloc(size + 1); /* never malloc(0), which may give null */
+        if (end->buffer) end->allocated = size + 1;
     }
-    end->total = total;
+    return end->buffer;
+}
+
+static bool start_message(struct ring_end *end, uint32_t total) {
+    bool borrows = end->lend && total > MAX_RECORD;
+    end->message = borrows ? end->lend(end->lender, total) : own_buffer(end, total);
+    end->total = end->message ? total : 0;
     end->done = 0;
-    return true;
+    return end->message;
 }
 
 int ring_recv(struct ring *ring, struct ring_end *end, double timeout, bool resume) {

@@ -44,6 +44,9 @@ struct ring_end {
     uint32_t slot;
     bool blocking; /* sleep on the futex, instead of returning RING_ARMED */
     double spin;   /* seconds to spin before sleeping */
+    /* If set, gives the memory that a long message is received into, or null if there is none. */
+    char *(*lend)(void *lender, uint32_t size);
+    void *lender;
 
     bool idle;       /* the last sleep outlasted a spin, so the next wait has none */
     double deadline; /* of the operation under way, in seconds of CLOCK_MONOTONIC */
@@ -51,7 +54,8 @@ struct ring_end {
     uint64_t limit;  /* the cursor may advance to here without a look at the peers */
     uint32_t total;  /* size of the message being received */
     uint32_t done;   /* bytes of the current message that have been moved */
-    char *message;
+    char *message;   /* the buffer, or memory that was lent */
+    char *buffer;
     uint32_t allocated;
     uint32_t peer; /* the slot and process behind RING_PEER_CLOSED or RING_PEER_DIED */
     int peer_pid;

@@ -176,3 +176,26 @@ def test_an_end_moves_to_another_loop(make_ring):
         return await asyncio.wait_for(receiving, 10)
 
     assert uvloop.run(exchange()) == asyncio.run(exchange()) == b"hello"
+
+
+@on_uvloop
+async def test_a_callback_gets_every_whole_message_and_then_the_writers_end(make_ring):
+    ring, taken, long = make_ring(), [], os.urandom(100_000)
+    writer = AsyncWriter(ring)
+    passing = await suspended(AsyncReader(ring).pass_to(taken.append))
+    assert writer.send_now(b"short")
+    assert not writer.send_now(long)
+    await writer.send(long, 60)
+    writer.close()
+    with pytest.raises(PeerGone):
+        await passing
+    assert taken == [b"short", long]
+
+
+@on_uvloop
+async def test_a_callbacks_error_reaches_its_task(make_ring):
+    ring = make_ring()
+    passing = await suspended(AsyncReader(ring).pass_to(int))
+    Writer(ring).send(b"no number", 0)
+    with pytest.raises(ValueError, match="no number"):
+        await passing

@@ -31,9 +31,10 @@ def test_the_largest_message_passes_and_a_larger_one_is_refused(make_ring, pool)
     assert reader.recv(0) == b"small"
 
 
-def test_a_receive_that_times_out_mid_message_resumes(make_ring, pool):
+@pytest.mark.parametrize("size", [5000, 50_000])
+def test_a_receive_that_times_out_mid_message_resumes(make_ring, pool, size):
     ring = make_ring(256, readers=2)
-    message = os.urandom(5000)
+    message = os.urandom(size)
     writer, impatient, late = Writer(ring), Reader(ring, 0), Reader(ring, 1)
     pool.submit(writer.send, message, 10)
     layout.wait_until_asleep(ring, layout.WRITER)
@@ -41,6 +42,18 @@ def test_a_receive_that_times_out_mid_message_resumes(make_ring, pool):
         impatient.recv(0.01)
     other = pool.submit(late.recv, 10)
     assert impatient.recv(10) == other.result() == message
+
+
+@pytest.mark.parametrize("size", [5, 20_000])
+def test_a_long_message_that_was_given_up_leaves_no_trace_in_the_next(make_ring, size):
+    ring = make_ring(1 << 15)
+    writer, reader, message = Writer(ring), Reader(ring), os.urandom(size)
+    with pytest.raises(TimeoutError):
+        writer.send(bytes(100_000), 0)
+    with pytest.raises(TimeoutError):
+        reader.recv(0)
+    writer.send(message, 0)
+    assert reader.recv(0) == message
 
 
 def test_an_idle_reader_sleeps_until_its_deadline(make_ring):
