@@ -20,6 +20,8 @@ from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
 # Enough to fill any batch, without holding a whole large file's requests in the scheduler.
 MAX_AT_ONCE = 2048
 LINK_TIMEOUT = 30
+# Too short for a reader to notice, and it spares a CPU backend most of the cost of a step.
+STREAM_INTERVAL = 0.05
 
 
 @dataclass
@@ -75,7 +77,12 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
     async def schedule(client: AsyncClient) -> Scheduler:
         name = f"stepring generate (pid {os.getpid()})"
         return await stack.enter_async_context(
-            Scheduler(client, name=name, reconnect_timeout=flags.reconnect_timeout)
+            Scheduler(
+                client,
+                name=name,
+                stream_interval=STREAM_INTERVAL,
+                reconnect_timeout=flags.reconnect_timeout,
+            )
         )
 
     async with AsyncExitStack() as stack, background_tasks() as spawn:

@@ -70,6 +70,7 @@ class Planner:
         *,
         max_step_tokens: int | None = None,
         iterations: int = 1,
+        stream_interval: float = 0,
         prefix_caching: bool = True,
         max_strikes: int = 4,
         ids: Iterator[int] | None = None,
@@ -80,6 +81,7 @@ class Planner:
         self.steps_answered = 0
         self._wanted_tokens = max_step_tokens
         self._wanted_iterations = iterations
+        self._stream_interval = stream_interval
         self._prefix_caching = prefix_caching
         self._max_strikes = max_strikes
         self._suspects: set[int] = set()
@@ -116,7 +118,7 @@ class Planner:
         )
         self.batches = limits.overlapping_steps or 1
         self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
-        self._iterations = min(self._wanted_iterations, limits.max_iterations)
+        self._choose_iterations()
         self._admit_below = math.inf
         self.lose_kv()
         for request in list(self._waiting.values()):
@@ -219,6 +221,8 @@ class Planner:
     def apply(self, result: pb.StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         self.steps_answered += 1
+        if self._stream_interval:
+            self._choose_iterations(result)
         for error in result.refused:
             if request := self._running.get(error.sequence_id):
                 self._fail(request, StepringError.from_proto(error))
@@ -283,6 +287,13 @@ class Planner:
             self._retire(request)
         requests.sort(key=lambda request: (request.id not in self._suspects, request.id))
         self._waiting = OrderedDict((request.id, request) for request in requests)
+
+    def _choose_iterations(self, last: pb.StepResult | None = None) -> None:
+        """As many as fit in the stream interval, if they are as quick as the last step's."""
+        wanted: float = self._wanted_iterations
+        if last and last.run_ns and (passes := max(last.token_counts, default=0)):
+            wanted = max(wanted, self._stream_interval * passes / (last.run_ns / 1e9))
+        self._iterations = int(min(wanted, self.info.limits.max_iterations))
 
     def _has_prompts(self) -> bool:
         return len(self) > len(self._running) or any(

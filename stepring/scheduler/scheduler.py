@@ -28,7 +28,8 @@ class Scheduler:
 
     `dp_groups` are the groups to use; by default all. Each keeps `depth` steps in flight, of up to
     `max_step_tokens` (by default the daemon's limit). While no prompt is waiting, a step decodes
-    `iterations` tokens. More than `max_requests` at once are refused.
+    `iterations` tokens, or as many more as fit in `stream_interval` seconds. More than
+    `max_requests` at once are refused.
 
     After a fault, or a restart of the daemon, requests are recomputed and go on with the same
     tokens. They fail when the daemon has been out of reach for `reconnect_timeout` seconds, or not
@@ -48,6 +49,7 @@ class Scheduler:
         depth: int = 2,
         max_step_tokens: int | None = None,
         iterations: int = 1,
+        stream_interval: float = 0,
         prefix_caching: bool = True,
         max_requests: int = 4096,
         step_timeout: float = STEP_TIMEOUT,
@@ -69,6 +71,7 @@ class Scheduler:
             HandoverPlanner,
             max_step_tokens=max_step_tokens,
             iterations=iterations,
+            stream_interval=stream_interval,
             prefix_caching=prefix_caching,
             max_strikes=max_strikes,
             ids=itertools.count(1),

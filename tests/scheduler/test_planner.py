@@ -207,3 +207,20 @@ def test_a_restarted_daemon_with_less_room_or_another_model_is_noticed():
     other.model.name = "another"
     with pytest.raises(StepringError, match="now serves another"):
         planner.adopt(other)
+
+
+def test_decode_steps_fill_the_stream_interval_unless_a_prompt_waits():
+    planner = Planner(make_info(32), stream_interval=0.035)
+    runner = make_runner(make_info(32))
+
+    def iterations_at(seconds_a_pass):
+        step = planner.plan()[-1]
+        result = runner.run(pb.RunRequest(step=step)).result
+        result.run_ns = int(seconds_a_pass * step.iterations * 1e9)
+        planner.apply(result)
+        return step.iterations
+
+    planner.add([1, 2], pb.Sampling(max_tokens=40), lambda _: None)
+    assert [iterations_at(each) for each in (0.01, 0.01, 0.1, 0.01)] == [1, 3, 3, 1]
+    planner.add([3, 4], pb.Sampling(max_tokens=40), lambda _: None)
+    assert [iterations_at(0.01) for _ in range(2)] == [1, 3]
