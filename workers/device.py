@@ -164,12 +164,13 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._module, self._is_npu = torch.get_device_module(device.type), device.type == "npu"
-        self._pool = self._module.graph_pool_handle()
+        self._pool = None
         self._captured: dict[int, tuple[Any, torch.Tensor]] = {}
 
     def capture(self, key: int, compute: Callable[[], torch.Tensor]) -> None:
         """`compute` must have run before, since libraries set themselves up on first use."""
         module = self._module
+        self._pool = self._pool or module.graph_pool_handle()
         graph = module.NPUGraph() if self._is_npu else module.CUDAGraph()
         capturing = graphs.capturing if self._is_npu else module.graph
         # A capture that fails leaves its own stream current. Other threads may use the device.

@@ -21,4 +21,6 @@ test-ascend: venv venv-ascend
 	$(ASCEND_PYTEST) tests/integration/ascend
 	HOME=$(abspath $(ASCEND_VENV))/home PYTHONPATH=$(abspath tests/integration/ascend/double) \
 		$(ASCEND_PYTEST) tests/conformance --backend vllm --device npu -k llama
+	HOME=$(abspath $(ASCEND_VENV))/home PYTHONPATH=$(abspath tests/integration/ascend/double) \
+		$(ASCEND_PYTEST) tests/conformance --backend torch --device npu -k 'llama or shrinking'
 	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_install_beside_vllm.py

@@ -11,6 +11,7 @@ import torch
 
 from stepring.v1.worker_pb2 import Store
 from tests.torch_backend.driver import dense, generate, sequence
+from tests.torch_backend.gpu import doubled_gpu
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch
@@ -103,6 +104,24 @@ def serve(spec, placement, lengths=(1, 2, 7, 33, 70), chunk=30):
         for s in (*sequences, hit)
     ]
     return outputs, backend.idle()
+
+
+def serve_on_gpus(spec, placement):
+    """Twice on doubled GPUs, with the replays and waits. The second time, rank 1 cannot capture."""
+    spec.device, spec.dtype, spec.kv_blocks = "cuda", "float16", 16
+    spec.limits.max_step_sequences = 4
+    with doubled_gpu() as gpu:
+        backend, results = Started(spec, placement), []
+        for _ in range(2):
+            gpu.events.clear()
+            sequences = [sequence(range(id, 3 * id + 2), [id], id) for id in range(3)]
+            generate(backend, sequences, 4)
+            counts = gpu.events.count("replay"), gpu.events.count("wait")
+            results.append(([s.token_ids for s in sequences], counts))
+            if placement.rank == 1:
+                torch.cuda.graph.side_effect = RuntimeError("CUDA error: out of streams")
+            backend.allocate(16)
+    return results
 
 
 def serve_with_a_rank_astray(spec, placement):

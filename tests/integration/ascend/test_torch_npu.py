@@ -13,6 +13,7 @@ from torch import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepring.v1.worker_pb2 import Failure
+from tests.checkpoints import tiny_checkpoint
 from tests.integration.ascend.emulated import DOUBLE, checked, generate, sequence, start
 from workers import ascend, device
 from workers.ascend import devices
@@ -117,6 +118,15 @@ def test_attention_takes_only_half_precision():
     assert re.findall(r"b?float\d+", query) == ["float16", "bfloat16"]
 
 
+def test_a_graph_can_update_the_lengths_of_the_attention_that_decode_calls():
+    handler = module(REAL / "npu/_npugraph_handlers/ifa_handler.py")["_IFAv1DefaultHandler"]
+    updates = ast.literal_eval(definitions(handler.body)["UPDATE_SPECS"].value)
+    keys = [key for *_, key in updates["npu_fused_infer_attention_score.default"]]
+    assert "actual_seq_lengths_kv" in keys
+    graph = module(REAL / "npu/graphs.py")["NPUGraph"]
+    assert "self.graph_dispatch_mode = " in ast.unparse(graph)
+
+
 def test_recovery_calls_the_real_functions_as_they_are_declared():
     npu, distributed = (module(REAL / name / "__init__.py") for name in ("npu", "distributed"))
     assert parameters(npu["stop_device"]) == ["device_id"]
@@ -203,9 +213,12 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.usefixtures("double")
-def test_the_npu_has_every_operator_of_the_torch_backend_the_sampler_and_the_blocks(tiny_llama):
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_npu_has_every_operator_of_the_torch_backend_the_sampler_and_the_blocks(
+    tmp_path, family
+):
     """torch_npu would run a missing one on the host, with a copy each way."""
-    spec = checked(tiny_llama, backend="torch", backend_options="").spec
+    spec = checked(tiny_checkpoint(tmp_path, family), backend="torch", backend_options="").spec
     backend, _ = start(spec, Placement(0, 1, 0, 1, 0))
     options = {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logprobs": 2}
     sequences = [sequence(1, range(20), [0, 1], repetition_penalty=2, **options)]

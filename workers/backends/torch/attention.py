@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.torch.kv_cache import KvShape
+from workers.backends.torch.kv_cache import KvShape, fetch
+from workers.device import upload
 from workers.sequence import Row
 
 _TILE_QUERIES = 256  # a long chunk's early tiles skip the keys that only its later ones see
@@ -82,7 +83,7 @@ class Plan:
         # One group without padded queries, as in most decodes, is the batch as it lies.
         in_place = len(grouped) == 1 and len({tile.queries for tile in grouped[0]}) == 1
         self._groups = [_Group(attention, tiles, window, in_place) for tiles in grouped]
-        self._order = None if in_place else _output_order(grouped).to(attention.device)
+        self._order = None if in_place else upload(_output_order(grouped), attention.device)
         # Groups share these buffers. Small outputs allocated between large fetches fragment
         # glibc's heap, until a pass holds as much memory as all of its fetches together.
         kv = attention.kv
@@ -150,7 +151,7 @@ def group_tiles(tiles: list[Tile], bounds: Bounds) -> list[list[Tile]]:
     return [sorted(group, key=lambda tile: tile.offset) for group in groups]
 
 
-def _output_order(groups: list[list[Tile]]) -> Tensor:
+def _output_order(groups: list[list[Tile]]) -> np.ndarray:
     """Where each of the batch's tokens lies among the groups' padded outputs."""
     order = np.empty(sum(tile.queries for tiles in groups for tile in tiles), np.int64)
     start = 0
@@ -159,7 +160,7 @@ def _output_order(groups: list[list[Tile]]) -> Tensor:
         for tile in tiles:
             order[tile.offset : tile.offset + tile.queries] = range(start, start + tile.queries)
             start += padded
-    return torch.from_numpy(order)
+    return order
 
 
 class _Group:
@@ -187,15 +188,14 @@ class _Group:
         offset, queries, position, first_key = np.array([tile[:4] for tile in tiles]).T[:, :, None]
         steps = np.minimum(np.arange(self._queries), queries - 1)
         skipped = first_key // size * size
-        self._tables = torch.from_numpy(tables).to(device)
-        self._first_keys = torch.from_numpy(first_key - skipped).to(device)
+        self._tables = upload(tables, device)
+        self._first_keys = upload(first_key - skipped, device)
         # For each query: the last key that it sees, and the last that its window has left behind.
-        self._seen = torch.from_numpy(last_key(position + steps, kv) - skipped).to(device)
+        self._seen = upload(last_key(position + steps, kv) - skipped, device)
         self._passed = None
         if window:
-            passed = last_key(position + steps - window, kv) - skipped
-            self._passed = torch.from_numpy(passed).to(device)
-        self._tokens = None if in_place else torch.from_numpy(offset + steps).flatten().to(device)
+            self._passed = upload(last_key(position + steps - window, kv) - skipped, device)
+        self._tokens = None if in_place else upload((offset + steps).ravel(), device)
 
     def keep_lookup(self) -> None:
         self._kept = self._lookup()
@@ -219,8 +219,8 @@ class _Group:
         slots, mask = self._kept or self._lookup()
         if self._tokens is not None:
             queries = queries.index_select(0, self._tokens)
-        fetched = torch.index_select(cache, 0, slots, out=scratch[: self.slot_count])
-        keys, values = fetched.view(tiles, self._keys, -1, size).transpose(1, 2).chunk(2, dim=1)
+        fetched = fetch(cache, slots, scratch[: self.slot_count])
+        keys, values = (each.view(tiles, self._keys, -1, size).transpose(1, 2) for each in fetched)
         # Heads that share a KV head pass as further queries of it, so that KV is read once.
         queries = queries.view(tiles, self._queries, -1, size).transpose(1, 2)
         queries = queries.reshape(tiles, kv_heads, -1, size)

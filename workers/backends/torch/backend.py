@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,16 +12,19 @@ from stepring.v1.executor_pb2 import KvInfo, Sampling
 from stepring.v1.worker_pb2 import Findings
 from workers import device, kernels, memory, sampling
 from workers.backends.base import Backend
+from workers.backends.torch import experts, trials
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
-from workers.backends.torch.cpu_replay import KEPT_TOKENS, MOST_ROWS, CpuReplays
+from workers.backends.torch.cpu_replay import KEPT_TOKENS, CpuReplays
 from workers.backends.torch.dispatch import Dispatcher
 from workers.backends.torch.kv_cache import KvCache, KvShape
 from workers.backends.torch.lora import TorchSlots, choose_slots
 from workers.backends.torch.model import Model, Part, activation_bytes, weight_bytes
+from workers.backends.torch.paged import PagedBatch, PagedKernel, kernel_for
 from workers.backends.torch.pools import PoolAttention, PooledBatch
+from workers.backends.torch.replay import GRAPH_BYTES, Replays, graph_sizes
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
 from workers.errors import ConfigError
@@ -35,7 +39,8 @@ class TorchBackend(Backend):
     can_rejoin = True
     lora: TorchSlots
     _cache: KvCache  # from `allocate` on
-    _cpu_replays: CpuReplays | None = None
+    _paged: PagedKernel | None = None
+    _replays: CpuReplays | Replays | None = None
 
     @classmethod
     def check(cls, findings: Findings) -> None:
@@ -102,7 +107,12 @@ class TorchBackend(Backend):
 
     def _make_attention(self, config: ModelConfig, shard: Shard, dtype: torch.dtype) -> Attention:
         pools, scale = self.groups.pools.size, config.attention_scale
-        block_size = math.ceil((self.spec.block_size or _DEFAULT_BLOCK_SIZE) / pools) * pools
+        paged = kernel_for(self.spec)
+        # The sides of a layerwise pair need one block size, and may have different devices.
+        usual = (
+            paged.block_size if paged and not self.spec.HasField("split") else _DEFAULT_BLOCK_SIZE
+        )
+        block_size = math.ceil((self.spec.block_size or usual) / pools) * pools
         heads, kv_heads = map(len, shard.heads)
         kv = KvShape(
             len(self._part.layers),
@@ -111,6 +121,7 @@ class TorchBackend(Backend):
             config.head_size,
             dtype,
             first_kv_head=shard.heads.kv.start,
+            apart=bool(paged and paged.keeps_apart),
         )
         if pools == 1:
             return Attention(heads, kv, self._device, scale)
@@ -129,30 +140,73 @@ class TorchBackend(Backend):
         logits = min(self.groups.dp.size, 3) * rows * config.vocab_size * kv.dtype.itemsize
         # A sum, because an allocator may keep what the layers have freed.
         step = layers + logits + sampling.scratch_bytes(rows, config.vocab_size)
+        if self.spec.device != "cpu":
+            step += experts.joined_bytes(config, shard)
+        if sizes := self._graph_sizes():  # their pool, which no other pass can use
+            step += activation_bytes(config, shard, self.groups, sum(sizes))
+            step += experts.joined_bytes(config, shard) + len(sizes) * GRAPH_BYTES
         free, total = device.memory_info(self._device)
         workers = self.placement.local_world_size
         return Budget(self.spec, free, total, workers, step, kv.block_bytes, kv.pools)
 
+    def _may_replay(self) -> bool:
+        """Not if the shapes depend on other DP groups, or a pass is cut into stages."""
+        eager = json.loads(self.spec.backend_options or "{}").get("enforce_eager")
+        return not (eager or self.spec.dp > 1 or self.spec.HasField("split"))
+
+    def _graph_sizes(self) -> list[int]:
+        if not (kernel_for(self.spec) and self._may_replay()):
+            return []
+        rows = min(self.spec.limits.max_step_sequences, self.spec.limits.max_step_tokens)
+        return graph_sizes(min(rows, experts.FEW_TOKENS) if self.config.sparse_layers else rows)
+
     @torch.inference_mode()
     def allocate(self, device_blocks: int) -> KvInfo:
+        self._drop_replays()
         if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
-            self._cpu_replays = None
             vars(self).pop("_cache", None)  # there is no room for two
             self._cache = KvCache(self._attention.kv, device_blocks, self._device)
-            eager = json.loads(self.spec.backend_options or "{}").get("enforce_eager")
-            alone = self.groups.dp.size == 1 and not self.config.sparse_layers
-            if self._has_kernels and alone and not eager:
-                self._cpu_replays = CpuReplays(self._model, self._cache)
+        alone = self.groups.dp.size == 1 and not self.config.sparse_layers
+        if self._has_kernels and alone and self._may_replay():
+            self._replays = CpuReplays(self._model, self._cache, self._attention)
+        elif paged := kernel_for(self.spec):
+            print(self._try_fast_decode(paged(self._attention)), flush=True)
         if self.spec.dp > 1:
             self.agree(1)
         self.forward_dummy()
         return self._attention.kv.info(device_blocks)
 
+    def _try_fast_decode(self, paged: PagedKernel) -> str:
+        """Keeps what gives the right results on every rank's device. Returns a line for the log."""
+        self._paged, self.lora.in_pass, longest = None, [], self.spec.max_model_len
+        fails = partial(trials.everywhere, self.groups.mesh, self._device)
+        has_window = any(window and window < longest for window in self._windows)
+        replays = Replays(self._model, self._cache, paged, self._graph_sizes(), longest)
+        check = partial(trials.check_kernel, paged, has_window)
+        if failure := fails(check) or fails(partial(replays.rehearse, self.config.vocab_size)):
+            return f"warning: decode runs without {paged.name} and graphs: {failure}"
+        self._paged = paged
+        if not replays.batches:
+            return f"decode uses {paged.name}, and no graphs"
+        self._replays = replays
+        if failure := fails(replays.capture) or fails(replays.compare):
+            self._drop_replays()
+            return f"warning: decode uses {paged.name}, but no graphs: {failure}"
+        return f"decode uses {paged.name}, and graphs up to {max(replays.batches)} rows"
+
+    def _drop_replays(self) -> None:
+        """Graphs hold the addresses of the cache and of the collectives."""
+        replays, self._replays = self._replays, None
+        if replays:
+            replays.close()
+
     def leave(self) -> None:
+        self._drop_replays()
         self.groups.close()
 
     @torch.inference_mode()
     def rejoin(self) -> None:
+        self._drop_replays()
         self.groups.connect(self.spec.rendezvous, self._device)
 
     @torch.inference_mode()
@@ -161,17 +215,18 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def forward(self, rows: list[Row]) -> Sampled:
+        if self._replays and _decodes(rows) and not any(row.sequence.adapter for row in rows):
+            self.lora.in_pass = []
+            if (hidden := self._replays.run(rows)) is not None:
+                return self._sample(self._model.logits(hidden), [row.sequence for row in rows])
         batch = self._make_batch(rows)
         self.lora.begin_pass(rows, batch.own)
-        decodes = len(batch.token_ids) == len(rows) <= MOST_ROWS and not self.lora.in_pass
-        if self._cpu_replays and decodes and isinstance(batch, KernelBatch):
-            hidden = self._cpu_replays.run(batch)
-        else:
-            hidden = self._model.embed(batch)
-            self._model.run_layers(hidden, self._model.turns(batch), batch, self._cache)
-        return self._conclude(rows, batch, hidden)
+        return self._conclude(rows, batch, self._model.run(batch, self._cache))
 
     def _make_batch(self, rows: list[Row]) -> Batch:
+        spare = self._cache.spare_block
+        if self._paged and _decodes(rows) and self._paged.takes(rows, len(rows), spare):
+            return PagedBatch.of(rows, self._paged, spare)
         if isinstance(self._attention, PoolAttention):
             return PooledBatch(rows, self._attention, self._windows)
         return (KernelBatch if self._has_kernels else Batch)(rows, self._attention, self._windows)
@@ -185,12 +240,10 @@ class TorchBackend(Backend):
     def _sample(self, logits: Tensor, sequences: list[Sequence]) -> Sampled:
         """One rank decides for its DP group, since another's hardware may round differently."""
         group = self.groups.dp
-        decides = group.index == 0
-        sampled = sampling.sample(logits, sequences) if decides else Sampled([0] * len(sequences))
-        if group.size > 1:
-            token_ids = torch.tensor(sampled.token_ids, device=self._device)
-            sampled.token_ids = group.broadcast(token_ids).tolist()
-        return sampled
+        if group.index == 0:
+            return sampling.sample(logits, sequences, share=group.broadcast)
+        token_ids = torch.empty(len(sequences), dtype=torch.int64, device=self._device)
+        return Sampled(group.broadcast(token_ids).tolist())
 
     def forward_dummy(self) -> None:
         self.forward(self._dummy_rows())
@@ -216,3 +269,7 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def write_blocks(self, block_ids: list[int], data: Tensor) -> None:
         self._cache.write(block_ids, data)
+
+
+def _decodes(rows: list[Row]) -> bool:
+    return all(row.sequence.computed + 1 == len(row.sequence.token_ids) for row in rows)

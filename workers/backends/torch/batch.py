@@ -6,6 +6,7 @@ from torch import Tensor
 
 from workers import kernels
 from workers.backends.torch.attention import Attention, Plan
+from workers.backends.torch.kv_cache import store
 from workers.device import upload
 from workers.sequence import Row
 
@@ -43,7 +44,7 @@ class Batch:
 
     def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
         """Stores the keys and values. From (own tokens, heads, size) to (own tokens, width)."""
-        cache.index_copy_(0, self._slots, qkv[:, self._heads :])
+        store(cache, self._slots, qkv[:, self._heads :])
         return self._plans[window].attend(qkv[:, : self._heads], cache)
 
     def sampling_rows(self, hidden: Tensor) -> Tensor:

@@ -7,9 +7,11 @@ Python between its kernels.
 from torch import Tensor
 
 from workers import kernels
+from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
+from workers.sequence import Row
 
 MOST_ROWS = 32  # beyond it, Python's share is small
 KEPT_TOKENS = MOST_ROWS * (MOST_ROWS + 1) // 2  # of all graphs together
@@ -18,23 +20,28 @@ KEPT_TOKENS = MOST_ROWS * (MOST_ROWS + 1) // 2  # of all graphs together
 class CpuReplays:
     """For a model whose layers call kernels alone: no collective, expert or adapter."""
 
-    def __init__(self, model: Model, cache: KvCache) -> None:
-        self._model, self._cache = model, cache
+    def __init__(self, model: Model, cache: KvCache, attention: Attention) -> None:
+        self._model, self._cache, self._attention = model, cache, attention
         self._by_rows: dict[int, _Recorded] = {}
 
-    def run(self, batch: KernelBatch) -> Tensor:
-        """The last layer's hidden states, which are good until the next call."""
-        rows, blocks = batch.pages.tables.shape
-        recorded = self._by_rows.get(rows)
+    def run(self, rows: list[Row]) -> Tensor | None:
+        """The last layer's hidden states, good until the next call. None for too many rows."""
+        if len(rows) > MOST_ROWS:
+            return None
+        batch = KernelBatch(rows, self._attention, set())
+        recorded, blocks = self._by_rows.get(len(rows)), batch.pages.tables.shape[1]
         if recorded and blocks <= recorded.batch.pages.tables.shape[1]:
             recorded.batch.become(batch)
             recorded.hidden.copy_(self._model.embed(batch))
             for kept, new in zip(recorded.turns, self._model.turns(batch), strict=True):
                 kept.copy_(new)
         else:
-            recorded = self._by_rows[rows] = _Recorded(self._model, batch, self._cache)
+            recorded = self._by_rows[len(rows)] = _Recorded(self._model, batch, self._cache)
         recorded.graph.replay()
         return recorded.hidden
+
+    def close(self) -> None:
+        self._by_rows.clear()
 
 
 class _Recorded:

@@ -1,6 +1,7 @@
 """The sparse MLP of GraniteMoe, Mixtral and Qwen3-MoE, with this rank's shards of its experts."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,12 +28,13 @@ class SparseMlp:
         self, config: ModelConfig, weights: Weights, shard: Shard, layer: str, via: Dispatcher
     ) -> None:
         stored = _Stored(config, weights, layer)
-        self._router = Linear(stored.router())
+        linear = partial(Linear, dtype=weights.dtype)
+        self._router = linear(stored.router())
         experts = (stored.expert(index, shard.expert_width) for index in shard.experts)
         self._joined = (
             None if weights.device.type == "cpu" else _Joined(experts, len(shard.experts))
         )
-        self._experts = [tuple(map(Linear, expert)) for expert in self._joined or experts]
+        self._experts = [tuple(map(linear, expert)) for expert in self._joined or experts]
         self._own, self._via = shard.experts, via
         self._chosen, self._normalize = config.num_experts_per_tok, config.norm_topk_prob
 
@@ -105,7 +107,7 @@ class _Stored:
 
     def router(self) -> Tensor:
         name = self._weights.first_of(self._names(*_ROUTERS))
-        return self._weights.read(name, self._count, self._hidden)
+        return self._weights.read_matrix(name, self._count, self._hidden)
 
     def expert(self, index: int, own: range) -> tuple[Tensor, Tensor]:
         """The `own` part of its width: the gate and up matrices as one, and the down matrix."""
@@ -116,18 +118,20 @@ class _Stored:
             down = weights.first_of(self._names(*_STACKED_DOWN))
             one, up_rows = range(index, index + 1), range(width + own.start, width + own.stop)
             halves = [
-                weights.read(gate_up, count, 2 * width, hidden, part=[one, rows])[0]
+                weights.read_matrix(gate_up, count, 2 * width, hidden, part=[one, rows])[0]
                 for rows in (own, up_rows)
             ]
             part = [one, range(hidden), own]
-            return torch.cat(halves), weights.read(down, count, hidden, width, part=part)[0]
+            return torch.cat(halves), weights.read_matrix(down, count, hidden, width, part=part)[0]
 
         gate, up, down = (
             weights.first_of(self._names(*(f"experts.{index}.{each}.weight" for each in names)))
             for names in (_GATE, _UP, _DOWN)
         )
-        halves = [weights.read(name, width, hidden, part=[own]) for name in (gate, up)]
-        return torch.cat(halves), weights.read(down, hidden, width, part=[range(hidden), own])
+        halves = [weights.read_matrix(name, width, hidden, part=[own]) for name in (gate, up)]
+        return torch.cat(halves), weights.read_matrix(
+            down, hidden, width, part=[range(hidden), own]
+        )
 
     def _names(self, *endings: str) -> list[str]:
         return [f"{self._layer}.{block}.{ending}" for block in _BLOCKS for ending in endings]

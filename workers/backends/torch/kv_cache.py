@@ -1,12 +1,13 @@
 """The paged KV cache. In every layer, block b has a run of slots for the tokens of this pool."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
-from workers.device import buffer
+from workers.device import buffer, upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class KvShape:
     pools: int = 1
     pool: int = 0
     first_kv_head: int = 0
+    apart: bool = False  # a layer has all its keys, and then all its values
 
     @property
     def slots(self) -> int:
@@ -57,20 +59,52 @@ class KvCache:
         self.spare_block = device_blocks  # for dummy batches; no scheduler knows of it
         size = (shape.layers, device_blocks + 1, shape.slots * 2 * shape.kv_heads)
         slots = buffer(device, (*size, shape.head_size), shape.dtype)
-        self._rows = slots.flatten(2).flatten(0, 1)  # one for each block of each layer
-        self._layer_starts = torch.arange(shape.layers, device=device) * (device_blocks + 1)
+        self._shape, self._device = shape, device
+        planes = shape.layers * (2 if shape.apart else 1)
+        self._rows = slots.view(planes * (device_blocks + 1), -1)  # one for each block of a plane
+        self._plane_starts = torch.arange(planes, device=device) * (device_blocks + 1)
         # Each is (slots, key heads then value heads, head size). With a token's keys and values
         # side by side, one operation stores both and one fetches both.
-        self.layers = slots.view(shape.layers, -1, 2 * shape.kv_heads, shape.head_size).unbind()
+        # Kept apart, it is (keys then values, slots, heads, head size).
+        layer = (2, -1, shape.kv_heads) if shape.apart else (-1, 2 * shape.kv_heads)
+        self.layers = slots.view(shape.layers, *layer, shape.head_size).unbind()
 
     def read(self, block_ids: list[int]) -> Tensor:
         rows = self._rows.index_select(0, self._index(block_ids))
-        return rows.view(len(block_ids), len(self.layers) * rows.shape[1]).view(torch.uint8)
+        if self._shape.apart:  # blocks travel in one layout, whatever the device
+            rows = self._swap_axes(rows, 2, self._shape.slots)
+        return rows.view(torch.uint8).view(len(block_ids), self._shape.block_bytes)
 
     def write(self, block_ids: list[int], data: Tensor) -> None:
-        rows = data.to(self._rows.device).view(self._rows.dtype).view(-1, self._rows.shape[1])
-        self._rows.index_copy_(0, self._index(block_ids), rows)
+        rows = data.to(self._device).view(self._rows.dtype)
+        if self._shape.apart:
+            rows = self._swap_axes(rows, self._shape.slots, 2)
+        self._rows.index_copy_(0, self._index(block_ids), rows.view(-1, self._rows.shape[1]))
+
+    def clear_spare(self) -> None:
+        for start in range(self.spare_block, len(self._rows), self.spare_block + 1):
+            self._rows[start].zero_()
+
+    def _swap_axes(self, rows: Tensor, outer: int, inner: int) -> Tensor:
+        width = self._shape.kv_heads * self._shape.head_size
+        return rows.view(-1, outer, inner, width).transpose(1, 2).contiguous()
 
     def _index(self, block_ids: list[int]) -> Tensor:
-        blocks = torch.tensor(block_ids, dtype=torch.int64, device=self._rows.device)
-        return (blocks[:, None] + self._layer_starts).flatten()
+        return (upload(block_ids, self._device)[:, None] + self._plane_starts).flatten()
+
+
+def store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
+    """Puts (tokens, key heads then value heads, size) in one of `KvCache.layers`."""
+    if cache.dim() == 3:
+        cache.index_copy_(0, slots, kv)
+    else:
+        for plane, half in zip(cache, kv.chunk(2, dim=1), strict=True):
+            plane.index_copy_(0, slots, half)
+
+
+def fetch(cache: Tensor, slots: Tensor, scratch: Tensor) -> Sequence[Tensor]:
+    """The keys and the values, each (slots, heads, size), in the memory of `scratch`."""
+    if cache.dim() == 3:
+        return torch.index_select(cache, 0, slots, out=scratch).chunk(2, dim=1)
+    halves = zip(cache, scratch.view(2, len(slots), *cache.shape[2:]), strict=True)
+    return [torch.index_select(plane, 0, slots, out=half) for plane, half in halves]

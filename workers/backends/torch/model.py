@@ -145,6 +145,12 @@ class Model:
             add(hidden, layer.attention(normed, turns, batch, layer.window, cache), gain)
             add(hidden, layer.mlp(layer.mlp_norm(hidden)), gain)
 
+    def run(self, batch: Batch, kv: KvCache) -> Tensor:
+        """From the tokens to the last layer's hidden states."""
+        hidden = self.embed(batch)
+        self.run_layers(hidden, self.turns(batch), batch, kv)
+        return hidden
+
     def logits(self, hidden: Tensor) -> Tensor:
         return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
 
@@ -159,11 +165,9 @@ def weight_bytes(
     # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
     rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
     rows += (layers - sparse) * 3 * len(shard.mlp_width)
-    wide = sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
+    rows += sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
     # Each row may have an element of a bias.
-    return (rows * weights.matrix_itemsize + wide * weights.dtype.itemsize) * (
-        config.hidden_size + 1
-    )
+    return rows * (config.hidden_size + 1) * weights.matrix_itemsize
 
 
 def activation_bytes(config: ModelConfig, shard: Shard, groups: Groups, tokens: int) -> int:

@@ -11,6 +11,7 @@ from workers.backends.torch.backend import DTYPES, TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.model import Part
+from workers.device import staged, upload
 from workers.sequence import Row, Sampled
 
 
@@ -72,7 +73,7 @@ class SplitBackend(TorchBackend):
     @torch.inference_mode()
     def latest(self, stage: int) -> int:
         """Of the stages that the mesh's ranks name."""
-        return int(self.groups.mesh.gather(torch.tensor([stage], device=self._device)).max())
+        return int(self.groups.mesh.gather(upload([stage], self._device)).max())
 
     def forward_dummy(self) -> None:
         """Through this side's layers alone."""
@@ -102,7 +103,7 @@ class SplitBackend(TorchBackend):
     def _unpacked(self, data: bytes, batch: Batch) -> Tensor:
         flat = torch.frombuffer(bytearray(data), dtype=DTYPES[self.spec.dtype])
         hidden = flat.view(len(batch.token_ids), self.config.hidden_size)
-        return batch.own(hidden.to(self._device))
+        return batch.own(staged(hidden, self._device))
 
 
 def _token_bytes(config: ModelConfig, spec: Spec) -> int:

@@ -7,7 +7,7 @@ defined raises, and test_torch_npu.py holds each public name to the real package
 import torch
 import torch.nn.functional as F
 
-from . import _C, _emulation, distributed, npu, profiler  # noqa: F401
+from . import _C, _attention, _emulation, distributed, npu, profiler  # noqa: F401
 
 _emulation.install(npu)
 
@@ -64,37 +64,37 @@ def npu_fused_infer_attention_score(
     key,
     value,
     *,
-    atten_mask,
-    actual_seq_lengths,
+    atten_mask=None,
+    actual_seq_lengths=None,
     actual_seq_lengths_kv,
     block_table,
     num_heads,
     scale,
     input_layout,
     num_key_value_heads,
-    sparse_mode,
+    sparse_mode=0,
     block_size,
 ):
-    assert (input_layout, sparse_mode, query.shape[1]) == ("TND", 3, num_heads)
     assert query.dtype in (torch.float16, torch.bfloat16)
-    output = torch.empty_like(query)
-    start = 0
-    for row, (end, length) in enumerate(
-        zip(actual_seq_lengths, actual_seq_lengths_kv, strict=True)
-    ):
-        if block_table is None:
-            keys, values = key[start:end], value[start:end]
-        else:
-            blocks = block_table[row, : -(-length // block_size)].long()
-            shape = (-1, num_key_value_heads, query.shape[2])
-            keys, values = (cache[blocks].view(shape)[:length] for cache in (key, value))
-        # Mode 3 is causal, with the last query aligned to the last key.
-        mask = torch.ones(end - start, len(keys), dtype=torch.bool).tril(len(keys) - end + start)
-        by_head = (tensor.transpose(0, 1) for tensor in (query[start:end], keys, values))
-        scores = F.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True)
-        output[start:end] = scores.transpose(0, 1)
-        start = end
-    return output, torch.empty(0)
+    shape, ends = query.shape, actual_seq_lengths
+    if input_layout == "BSH":
+        _attention.check_paged_decode(
+            query, key, value, block_table, block_size, actual_seq_lengths_kv
+        )
+        query, ends = query.view(len(query), num_heads, -1), list(range(1, len(query) + 1))
+    else:
+        assert (input_layout, sparse_mode, query.shape[1]) == ("TND", 3, num_heads)
+    output = _attention.attend(
+        query,
+        key,
+        value,
+        block_table,
+        ends,
+        num_key_value_heads,
+        scale,
+        actual_seq_lengths_kv=actual_seq_lengths_kv,
+    )
+    return output.view(shape), torch.empty(0)
 
 
 def npu_fusion_attention(query, key, value, head_num, input_layout):

@@ -6,8 +6,9 @@ import types as _types
 import torch as _torch
 
 from . import memory  # noqa: F401
+from .graphs import NPUGraph, graph, graph_pool_handle  # noqa: F401
 
-_TOTAL = 1 << 30
+_TOTAL = 8 << 30
 _current = 0
 _opened = False
 _stopped = False
@@ -132,10 +133,6 @@ def stream(stream):
     return _contextlib.nullcontext()
 
 
-# vllm-ascend names these in annotations. Graphs cannot be captured here.
+# vllm-ascend names it in annotations. Its own graphs cannot be captured here.
 class ExternalEvent:
-    pass
-
-
-class NPUGraph:
     pass
