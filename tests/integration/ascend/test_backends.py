@@ -96,7 +96,7 @@ def test_a_dummy_pass_changes_no_block_and_no_sequence(backend, reference):
 
 
 def test_options_reach_vllm_ascend(backend, tiny_llama):
-    """The double cannot capture a graph, so this stops at the config."""
+    """The double cannot capture vLLM's graphs, so this stops at the config."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm_ascend.ascend_config import AscendConfig
 

@@ -48,8 +48,8 @@ class TorchBackend(Backend):
         choose_slots(spec)
         if json.loads(spec.backend_options or "{}").keys() - {"enforce_eager"}:
             problems.append(
-                f"the torch backend takes no options, and got {spec.backend_options}. "
-                "Remove --backend-options"
+                f"the torch backend takes only enforce_eager, and got {spec.backend_options}. "
+                "Remove the rest from --backend-options"
             )
         try:
             config = read_config(Path(spec.model_dir))
