@@ -25,7 +25,8 @@ VLLM_SIZES = {"max_model_len": 256, "max_num_batched_tokens": 2048, "max_num_seq
 
 
 def against_vllm() -> Iterator[Figure]:
-    with vllm(enforce_eager=True) as engine:
+    """vLLM compiles the model, which beats its eager mode. Only its first start is slow for it."""
+    with vllm() as engine:
         yield from _race({"vLLM": engine}, {"vLLM": (3, 1.6)})
 
 
