@@ -7,10 +7,12 @@ and keep the tokens that it returns as the next step's input.
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.distributed import get_tp_group
 from vllm.v1.outputs import SamplerOutput
 
+from workers.device import upload
 from workers.sampling import sample
 from workers.sequence import Sampled, Sequence
 
@@ -26,7 +28,7 @@ class Sampler:
         batch = self._runner.input_batch
         places = [batch.req_id_to_index[str(sequence.id)] for sequence in self.sequences]
         if places != list(range(len(logits))):
-            logits = logits[torch.tensor(places, dtype=torch.int64, device=logits.device)]
+            logits = logits[upload(places, logits.device)]
         self.sampled = sample(logits, self.sequences)
         self._agree(logits.device)
 
@@ -34,12 +36,12 @@ class Sampler:
         tokens = [0] * batch.num_reqs
         for place, token in zip(places, self.sampled.token_ids, strict=True):
             tokens[place] = token
-        column = torch.tensor(tokens, dtype=torch.int32, device=logits.device)[:, None]
+        column = upload(tokens, logits.device, np.int32)[:, None]
         return SamplerOutput(sampled_token_ids=column, logprobs_tensors=None)
 
     def _agree(self, device: torch.device) -> None:
         """The ranks' logits are equal to the bit, but a draw involves sums that need not be."""
         group = get_tp_group()
         if group.world_size > 1 and any(s.sampling.temperature for s in self.sequences):
-            tokens = torch.tensor(self.sampled.token_ids, dtype=torch.int32, device=device)
+            tokens = upload(self.sampled.token_ids, device, np.int32)
             self.sampled.token_ids = group.broadcast(tokens).tolist()
