@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks import machine, report
-from benchmarks.catalog import BENCHMARKS, collect
+from benchmarks.catalog import BENCHMARKS, collect, unwind_on_sigterm
 from executor.cli.table import print_table
 
 
@@ -34,7 +33,7 @@ def main() -> int:
             parser.error("--rounds starts at 1")
         os.environ["BENCH_ROUNDS"] = str(flags.rounds)
 
-    _unwind_on_sigterm()
+    unwind_on_sigterm()
     results = {}
     try:
         for name in flags.names or BENCHMARKS:
@@ -57,15 +56,10 @@ def _draw_chart(folder: Path) -> bool:
     return not subprocess.run(command, cwd=machine.ROOT, timeout=300).returncode
 
 
-def _unwind_on_sigterm() -> None:
-    """As on Ctrl-C. A peer has a session of its own, and would otherwise be left running."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
 def _run(name: str) -> report.Result:
     """In a process of its own, so that neither its threads nor a crash reach the next one."""
     versions, started = machine.versions(), time.monotonic()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _unwind_on_sigterm) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), unwind_on_sigterm) as pool:
         try:
             figures, error = pool.submit(collect, BENCHMARKS[name]).result()
         except BrokenExecutor:

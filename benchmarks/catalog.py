@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+import signal
 import sys
 import traceback
 
@@ -28,6 +29,11 @@ BENCHMARKS = {
     "layerwise": "benchmarks.layerwise:figures",
     "soak": "benchmarks.overhead:soak",
 }
+
+
+def unwind_on_sigterm() -> None:
+    """As on Ctrl-C. A peer has a session of its own, and would otherwise be left running."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def collect(function: str) -> tuple[list[Figure], str | None]:
