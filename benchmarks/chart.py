@@ -66,7 +66,7 @@ def _bars(panel: Panel, results: dict[str, report.Result]) -> dict[str, list[flo
                 runs |= figure.runs
         for contender, values in runs.items():
             bars.setdefault(contender, []).extend(values)
-    return dict(sorted(bars.items(), key=lambda bar: bar[0] not in OURS))
+    return dict(sorted(bars.items(), key=lambda bar: bar[0] != "stepring"))
 
 
 def _draw(axes: Axes, panel: Panel, bars: dict[str, list[float]]) -> None:

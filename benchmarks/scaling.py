@@ -1,7 +1,7 @@
 """How the torch backend's time and memory grow at ten times the batch, and the context.
 
 SmolLM2 computes its prompts in one step and then decodes. Each growth has as its target that of the
-arithmetic: of the multiply-adds for time, and of the tokens held for memory, since KV and
+arithmetic: of the multiply-adds for time, and of the prompts' tokens for memory, since KV and
 activations take so much for each token.
 """
 
@@ -29,6 +29,9 @@ class Load(NamedTuple):
 
 
 LOADS = {"batch": (Load(2, 128), Load(20, 128)), "context": (Load(1, 256), Load(1, 2560))}
+# A small load partly fits into the heap's gaps, and a large one leaves more of them. With this,
+# glibc maps each tensor apart, so that resident memory is live memory. It is slower.
+NO_HEAP = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 UNITS = {"prefill time": "ms", "decode step time": "ms", "peak memory": "MiB"}
 
 
@@ -40,10 +43,16 @@ def figures() -> Iterator[Figure]:
         for name, unit in UNITS.items():
             growth = _needs(config, large)[name] / _needs(config, small)[name]
             over, under = (
-                (f"{load.batch} of {load.context:,}:", [each[load][name] for each in found])
-                for load in (large, small)
+                (_label(load), [each[load][name] for each in found]) for load in (large, small)
             )
             yield ratio(f"{name} at 10x the {axis}", over, under, unit, at_most=round(growth, 2))
+        live = _measure(folder, small, large, env=NO_HEAP)
+        over, under = ((_label(load), [live[load]["peak memory"]]) for load in (large, small))
+        yield ratio(f"peak memory at 10x the {axis}, with no heap for tensors", over, under, "MiB")
+
+
+def _label(load: Load) -> str:
+    return f"{load.batch} of {load.context:,}:"
 
 
 def multiply_adds(config: dict[str, Any], start: int, end: int) -> int:
@@ -61,16 +70,18 @@ def _needs(config: dict[str, Any], load: Load) -> dict[str, int]:
     return {
         "prefill time": load.batch * multiply_adds(config, 0, load.context),
         "decode step time": load.batch * multiply_adds(config, middle, middle + 1),
-        "peak memory": load.batch * (load.context + DECODE_STEPS),
+        "peak memory": load.batch * load.context,  # the peak is in the prompts' step
     }
 
 
-def _measure(folder: Path, *loads: Load) -> dict[Load, dict[str, float]]:
+def _measure(
+    folder: Path, *loads: Load, env: dict[str, str] | None = None
+) -> dict[Load, dict[str, float]]:
     """On a new worker, smallest first: a process keeps the memory that it has once touched.
 
     Memory counts from the loaded worker's, after a prompt of one token.
     """
-    with run_daemon(folder, **SETTINGS) as daemon:
+    with run_daemon(folder, env=env, **SETTINGS) as daemon:
         worker = Path(f"/proc/{daemon.worker_pids[0]}")
         _run(daemon, Load(1, 1))
         idle, found = _mib(worker, "VmRSS"), {}
