@@ -29,9 +29,6 @@ class Load(NamedTuple):
 
 
 LOADS = {"batch": (Load(2, 128), Load(20, 128)), "context": (Load(1, 256), Load(1, 2560))}
-# A small load partly fits into the heap's gaps, and a large one leaves more of them. With this,
-# glibc maps each tensor apart, so that resident memory is live memory. It is slower.
-NO_HEAP = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 UNITS = {"prefill time": "ms", "decode step time": "ms", "peak memory": "MiB"}
 
 
@@ -46,9 +43,6 @@ def figures() -> Iterator[Figure]:
                 (_label(load), [each[load][name] for each in found]) for load in (large, small)
             )
             yield ratio(f"{name} at 10x the {axis}", over, under, unit, at_most=round(growth, 2))
-        live = _measure(folder, small, large, env=NO_HEAP)
-        over, under = ((_label(load), [live[load]["peak memory"]]) for load in (large, small))
-        yield ratio(f"peak memory at 10x the {axis}, with no heap for tensors", over, under, "MiB")
 
 
 def _label(load: Load) -> str:
@@ -74,16 +68,14 @@ def _needs(config: dict[str, Any], load: Load) -> dict[str, int]:
     }
 
 
-def _measure(
-    folder: Path, *loads: Load, env: dict[str, str] | None = None
-) -> dict[Load, dict[str, float]]:
+def _measure(folder: Path, *loads: Load) -> dict[Load, dict[str, float]]:
     """On a new worker, smallest first: a process keeps the memory that it has once touched.
 
-    Memory counts from the loaded worker's, after a prompt of one token.
+    Memory counts from the loaded worker's, after a prompt of one token in blocks that no load uses.
     """
-    with run_daemon(folder, env=env, **SETTINGS) as daemon:
+    with run_daemon(folder, **SETTINGS) as daemon:
         worker = Path(f"/proc/{daemon.worker_pids[0]}")
-        _run(daemon, Load(1, 1))
+        _run(daemon, Load(1, 1), first_block=1000)
         idle, found = _mib(worker, "VmRSS"), {}
         for load in loads:
             (worker / "clear_refs").write_text("5")  # resets VmHWM
@@ -91,13 +83,13 @@ def _measure(
     return found
 
 
-def _run(daemon: Any, load: Load) -> dict[str, float]:
+def _run(daemon: Any, load: Load, first_block: int = 0) -> dict[str, float]:
     choose, blocks = random.Random(0), -(-(load.context + DECODE_STEPS) // BLOCK_SIZE)
     sequences = [
         pb.NewSequence(
             id=id_,
             token_ids=choose.choices(range(1000), k=load.context),
-            block_ids=range(id_ * blocks, (id_ + 1) * blocks),
+            block_ids=range(first_block + id_ * blocks, first_block + (id_ + 1) * blocks),
         )
         for id_ in range(load.batch)
     ]

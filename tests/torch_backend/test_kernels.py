@@ -19,6 +19,7 @@ from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.rope import rotate
 from workers.kernels import launch
+from workers.kernels.buffers import Pool
 
 ISAS = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"], None: []}[launch.isa]
 seeded = settings(derandomize=True, deadline=None, max_examples=30)
@@ -112,6 +113,8 @@ def test_swiglu_over_all_magnitudes(isa):
     st.sampled_from([1, 5, 16]),
 )
 @example([(99, 1), (60, 40)], 1, 1, 128, 16)
+@example([(99, 1)], None, 3, 64, 16)  # its keys are parted among the threads
+@example([(0, 1)], None, 3, 22, 5)  # and some get none
 def test_attention_stores_and_reads_only_its_own_slots(isa, spans, window, sharing, size, block):
     def compute():
         attention = on_cpu(2 * sharing, KvShape(1, block, 2, size, torch.float32))
@@ -127,6 +130,15 @@ def test_attention_stores_and_reads_only_its_own_slots(isa, spans, window, shari
         return batch.attend(qkv, window, cache), cache
 
     compare(isa, compute, atol=5e-5, rtol=1e-5)
+
+
+def test_a_pool_lends_memory_again_only_once_every_view_of_it_is_gone():
+    pool = Pool()
+    view = pool.lend(8).fill_(1)[2:]
+    other = pool.lend(8).fill_(2)
+    assert view.tolist() == [1] * 6
+    del view
+    assert (pool.lend(8)[0], other[0], len(pool.owned)) == (1, 2, 2)
 
 
 @on_each_isa
@@ -160,11 +172,10 @@ def test_replayed_decode_is_eager_decode_as_rows_leave_and_tables_grow(isa, tmp_
         found = [generate(backend, some, 5) for some in turns]
         return torch.cat([dense(entries) for each in found for entries in each.values()])
 
-    with using(isa), mock.patch.object(kernels.Graph, "replay", autospec=True) as replay:
-        eager = compute('{"enforce_eager": true}')
-    assert not replay.called
     spy = {"autospec": True, "side_effect": kernels.Graph.replay}
     with using(isa, threads=3), mock.patch.object(kernels.Graph, "replay", **spy) as replay:
+        eager = compute('{"enforce_eager": true}')
+        assert not replay.called
         assert torch.equal(compute(), eager)
     assert replay.call_count == 20  # the warm-up, and every pass but the prefill
     compare(isa, compute, atol=1e-3, rtol=0)

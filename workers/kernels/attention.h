@@ -3,13 +3,16 @@
 
 enum { CHUNK = 16, WIDE = 2 * LANES, AT_ONCE = 4 };
 
-/* Some consecutive KV heads of one sequence. */
+/* One sequence's keys, from one KV head on. */
 struct pages {
     const float *head;
     const int32_t *table;
     int64_t block_size, slot_size;
-    int64_t run;      /* the elements of their keys in one slot */
-    int64_t to_value; /* from a key */
+};
+
+/* Attention of all heads to some of the keys, not yet divided by `total`. */
+struct partial {
+    float *outs, *best, *total;
 };
 
 INLINE void find_keys(const struct pages *pages, int64_t first, int count, const float **keys) {
@@ -26,10 +29,14 @@ INLINE int64_t first_seen(const struct attend *op, int64_t position) {
 }
 
 /* Into the second-level cache, which lets more requests be under way than the first does. */
-INLINE void prefetch(const struct pages *pages, const float *key) {
-    for (int half = 0; half < 2; half++, key += pages->to_value)
-        for (int64_t i = 0; i < pages->run; i += LINE_BYTES / sizeof(float))
-            __builtin_prefetch(key + i, 0, 2);
+INLINE void prefetch(const struct pages *pages, const float *slot) {
+    for (int64_t i = 0; i < pages->slot_size; i += LINE_BYTES / sizeof(float))
+        __builtin_prefetch(slot + i, 0, 2);
+}
+
+INLINE struct partial partial_of(const struct attend *op, int64_t task) {
+    float *outs = op->partial + task * op->heads * (op->size + 2);
+    return (struct partial){outs, outs + op->heads * op->size, outs + op->heads * (op->size + 1)};
 }
 
 /* out = out * kept + the values by their weights, for `vectors` of a head's elements from `at`. */
@@ -45,16 +52,16 @@ INLINE void mix_values(float *out, float kept, const float **keys, const float *
     UNROLLED for (int v = 0; v < vectors; v++) save_some(out + v * LANES, sums[v], left);
 }
 
-/* Decode: `heads` of one token, with a head's elements along the lanes. */
-INLINE void attend_one(const struct attend *op, const struct pages *pages, int64_t position,
-                       const float *queries, float *outs, int64_t heads, int64_t size) {
-    float best[heads], total[heads];
+/* Decode: one token and the keys from `start` to `end`, with a head's elements along the lanes. */
+INLINE void attend_one(const struct attend *op, const struct pages *pages, const float *queries,
+                       int64_t start, int64_t end, struct partial into, int64_t size) {
+    int64_t heads = op->heads;
+    float *outs = into.outs, *best = into.best, *total = into.total;
     for (int64_t head = 0; head < heads; head++) best[head] = -INFINITY, total[head] = 0;
     memset(outs, 0, heads * size * sizeof(float));
 
-    int64_t start = first_seen(op, position);
-    for (int64_t first = start; first <= position; first += CHUNK) {
-        int known = least(2 * CHUNK, position + 1 - first), count = least(CHUNK, known);
+    for (int64_t first = start; first < end; first += CHUNK) {
+        int known = least(2 * CHUNK, end - first), count = least(CHUNK, known);
         const float *keys[2 * CHUNK];
         find_keys(pages, first, known, keys);
         for (int key = 0; first == start && key < count; key++) prefetch(pages, keys[key]);
@@ -77,16 +84,35 @@ INLINE void attend_one(const struct attend *op, const struct pages *pages, int64
             float kept = exponential(splat(best[head] - top))[0];
             best[head] = top, total[head] = total[head] * kept + lane_sum(sum);
 
-            int64_t i = 0, value = at + pages->to_value;
+            int64_t i = 0, value = at + pages->slot_size / 2;
             for (; i + AT_ONCE * LANES <= size; i += AT_ONCE * LANES)
                 mix_values(out + i, kept, keys, weights, count, value + i, AT_ONCE, LANES);
             for (; i < size; i += LANES)
                 mix_values(out + i, kept, keys, weights, count, value + i, 1, size - i);
         }
     }
-    for (int64_t head = 0; head < heads; head++)
-        for (int64_t i = head * size, left = size; left > 0; i += LANES, left -= LANES)
-            save_some(outs + i, load_some(outs + i, left) / total[head], left);
+}
+
+INLINE void merge_parts(const struct attend *op, int64_t first_task, float *outs) {
+    for (int64_t head = 0; head < op->heads; head++) {
+        float top = -INFINITY, total = 0, shares[op->parts];
+        for (int64_t part = 0; part < op->parts; part++) {
+            shares[part] = partial_of(op, first_task + part).best[head];
+            top = shares[part] > top ? shares[part] : top;
+        }
+        for (int64_t part = 0; part < op->parts; part++) {
+            shares[part] = exponential(splat(shares[part] - top))[0];
+            total += shares[part] * partial_of(op, first_task + part).total[head];
+        }
+        for (int64_t i = head * op->size, left = op->size; left > 0; i += LANES, left -= LANES) {
+            vec sum = splat(0);
+            for (int64_t part = 0; part < op->parts; part++) {
+                vec out = load_some(partial_of(op, first_task + part).outs + i, left);
+                sum = mul_add(splat(shares[part]), out, sum);
+            }
+            save_some(outs + i, sum / total, left);
+        }
+    }
 }
 
 /* Up to WIDE queries, one in each lane. A key's or a value's elements are then spread over the
@@ -170,7 +196,7 @@ static TARGET void attend_many(const struct attend *op, const struct pages *page
         const float *keys[CHUNK];
         int found = least(CHUNK, end - first);
         find_keys(pages, first, found, keys);
-        attend_chunk(&lanes, keys, first - start, found, size, pages->to_value);
+        attend_chunk(&lanes, keys, first - start, found, size, pages->slot_size / 2);
     }
     for (int lane = 0; lane < count; lane++) {
         int64_t token = (from + lane) / sharing, head = (from + lane) % sharing;
@@ -180,35 +206,42 @@ static TARGET void attend_many(const struct attend *op, const struct pages *page
     }
 }
 
-INLINE void attend_tile(const struct attend *op, struct tile tile, int64_t kv_head, int64_t count) {
-    int64_t size = op->size, sharing = op->heads / op->kv_heads, head = kv_head * sharing;
-    int64_t position = op->positions[tile.first_token];
-    const float *queries = op->queries + tile.first_token * op->query_stride + head * size;
-    float *outs = op->out + (tile.first_token * op->heads + head) * size;
-    struct pages pages = {
-        .head = op->cache + kv_head * size,
-        .table = op->tables + tile.table * op->table_stride,
-        .block_size = op->block_size,
-        .slot_size = 2 * op->kv_heads * size,
-        .run = count * size,
-        .to_value = op->kv_heads * size,
-    };
-    if (tile.tokens > 1) {
-        for (; count--; pages.head += size, queries += sharing * size, outs += sharing * size)
-            for (int64_t from = 0, all = tile.tokens * sharing; from < all; from += WIDE)
-                attend_many(op, &pages, position, queries, outs, from, least(WIDE, all - from));
-    } else if (size == 64) { /* the usual sizes get loops of their own, unrolled */
-        attend_one(op, &pages, position, queries, outs, count * sharing, 64);
-    } else if (size == 128) {
-        attend_one(op, &pages, position, queries, outs, count * sharing, 128);
-    } else {
-        attend_one(op, &pages, position, queries, outs, count * sharing, size);
+INLINE void attend_part(const struct attend *op, int64_t task) {
+    struct tile tile = op->tiles[task / op->parts];
+    int64_t part = task % op->parts, size = op->size, position = op->positions[tile.first_token];
+    const float *queries = op->queries + tile.first_token * op->query_stride;
+    const int32_t *table = op->tables + tile.table * op->table_stride;
+    struct pages pages = {op->cache, table, op->block_size, 2 * op->kv_heads * size};
+
+    if (tile.tokens == 1) {
+        int64_t first = first_seen(op, position), keys = position + 1 - first;
+        int64_t start = first + keys * part / op->parts;
+        int64_t end = first + keys * (part + 1) / op->parts;
+        if (size == 64) /* the usual sizes get loops of their own, unrolled */
+            attend_one(op, &pages, queries, start, end, partial_of(op, task), 64);
+        else if (size == 128)
+            attend_one(op, &pages, queries, start, end, partial_of(op, task), 128);
+        else
+            attend_one(op, &pages, queries, start, end, partial_of(op, task), size);
+        return;
+    }
+    int64_t sharing = op->heads / op->kv_heads, all = tile.tokens * sharing;
+    float *outs = op->out + tile.first_token * op->heads * size;
+    for (int64_t kv_head = part; kv_head < op->kv_heads; kv_head += op->parts) {
+        int64_t at = kv_head * sharing * size;
+        pages.head = op->cache + kv_head * size;
+        for (int64_t from = 0; from < all; from += WIDE) {
+            int count = least(WIDE, all - from);
+            attend_many(op, &pages, position, queries + at, outs + at, from, count);
+        }
     }
 }
 
 static TARGET void attend(const struct attend *op, int64_t tiles, struct member *self) {
-    /* Whole slots stream best from memory, so heads are parted only to keep the threads busy. */
-    int64_t parts = tiles < 2 * self->threads ? op->kv_heads : 1;
-    FOR_OWN(task, self, tiles * parts)
-        attend_tile(op, op->tiles[task / parts], task % parts, op->kv_heads / parts);
+    FOR_OWN(task, self, tiles * op->parts) attend_part(op, task);
+    FOR_OWN(index, self, tiles) {
+        struct tile tile = op->tiles[index];
+        if (tile.tokens == 1)
+            merge_parts(op, index * op->parts, op->out + tile.first_token * op->heads * op->size);
+    }
 }

@@ -70,6 +70,9 @@ struct attend {
     const int32_t *tables;
     int64_t heads, kv_heads, size, query_stride, table_stride, block_size;
     int64_t window; /* 0 for none */
+    /* Each tile is so many tasks: a single token's keys are parted, and other tiles' heads. */
+    int64_t parts;
+    float *partial; /* room for (tiles, parts, heads, size + 2) */
     float scale;
 };
 

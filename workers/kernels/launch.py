@@ -1,14 +1,14 @@
 """Which instruction set there is, and how ops reach it: one at a time, or as a recorded graph."""
 
 import math
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from workers.kernels.buffers import Pool
 
 try:
     from workers.kernels._native import ffi, lib
@@ -18,6 +18,8 @@ except ImportError:
 # torch asks the processor, and lets ATEN_CPU_CAPABILITY choose less.
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 isa = _CAPABILITY if lib and _CAPABILITY in ("AVX2", "AVX512") else None
+
+_POOLED_ELEMENTS = 1 << 16
 
 _recording: "Graph | None" = None
 
@@ -31,9 +33,8 @@ class Graph:
     def __init__(self, work: Callable[[], object]) -> None:
         global _recording
         self._ops: list[dict[str, Any]] = []
-        self._held: list[object] = []  # all that the ops point to
-        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        self._own: set[int] = set()
+        self.pool = Pool()
+        self._held: list[Tensor] = []  # all else that the ops point to
         _recording = self
         try:
             work()
@@ -47,25 +48,23 @@ class Graph:
 
     def add(self, op: dict[str, Any], tensors: list[Tensor]) -> None:
         self._ops.append(op)
-        self._held += (t for t in tensors if t.untyped_storage().data_ptr() not in self._own)
-
-    def empty(self, size: int) -> Tensor:
-        """Memory that `work` has let go of is used again, so all layers share a few buffers."""
-        free = self._free[size]
-        if not free:
-            free.append(torch.empty(size, dtype=torch.float32).numpy())
-            self._held.append(free[0])
-            self._own.add(free[0].ctypes.data)
-        memory = free.pop()
-        loan = memory[:]
-        weakref.finalize(loan, free.append, memory)
-        return torch.from_numpy(loan)
+        self._held += (t for t in tensors if t.untyped_storage().data_ptr() not in self.pool.owned)
 
 
 def empty(*shape: int) -> Tensor:
+    """The first axis is a pass's tokens, or what else stays the same through its layers."""
+    count = math.prod(shape)
     if _recording:
-        return _recording.empty(math.prod(shape)).view(shape)
-    return torch.empty(shape, dtype=torch.float32)
+        return _recording.pool.lend(count).view(shape)
+    if count < _POOLED_ELEMENTS:
+        return torch.empty(shape, dtype=torch.float32)
+    return _pool_for(shape[0]).lend(count).view(shape)
+
+
+@lru_cache(maxsize=2)
+def _pool_for(rows: int) -> Pool:
+    """A pass has buffers for its tokens, and for its tiles or logits. Older ones are let go."""
+    return Pool()
 
 
 def launch(name: str, rows: int, tensors: dict[str, Tensor], **numbers: float) -> None:

@@ -1,14 +1,13 @@
 """A weight matrix laid out for linear.h, in the checkpoint's own width."""
 
 import math
-import mmap
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from workers.kernels import launch
+from workers.kernels.buffers import huge_pages
 
 _ARENA_BYTES = 256 << 20
 _LINE_BYTES = 64
@@ -25,10 +24,7 @@ class _Arena:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._free):
-            pages = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):  # a kernel may be built without them
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(pages, dtype=torch.uint8)
+            self._free = torch.from_numpy(huge_pages(max(size, _ARENA_BYTES)))
         taken = self._free[:size]
         self._free = self._free[math.ceil(size / _LINE_BYTES) * _LINE_BYTES :]
         return taken

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from workers.kernels.launch import empty, launch
@@ -64,11 +65,13 @@ def attend(
 ) -> Tensor:
     tokens, heads, size = queries.shape
     out = empty(tokens, _row_size(queries))
+    parts = -(-torch.get_num_threads() // len(pages.tiles))  # so that no thread is left idle
+    partial = empty(len(pages.tiles), parts, heads, size + 2)
     tensors = {"tiles": pages.tiles, "positions": pages.positions, "tables": pages.tables}
     launch(
         "attend",
         len(pages.tiles),
-        tensors | {"queries": queries, "cache": cache, "out": out},
+        tensors | {"queries": queries, "cache": cache, "out": out, "partial": partial},
         heads=heads,
         kv_heads=cache.shape[1] // 2,
         size=size,
@@ -76,6 +79,7 @@ def attend(
         table_stride=pages.tables.stride(0),
         block_size=pages.block_size,
         window=window or 0,
+        parts=parts,
         scale=scale,
     )
     return out
