@@ -61,7 +61,7 @@ def test_the_kernels_were_built():
 @on_each_isa
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
 @seeded
-@given(st.integers(1, 140), st.integers(1, 100), st.integers(1, 100), st.booleans())
+@given(st.integers(1, 140), st.integers(1, 100), st.integers(1, 200), st.booleans())
 def test_linear(isa, stored, rows, inputs, outputs, has_bias):
     def compute():
         weight = torch.randn(outputs, inputs).to(stored)

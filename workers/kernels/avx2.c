@@ -6,8 +6,8 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define RUN run_avx2
 
-/* A product's tile keeps 2 * TILE_ROWS sums in registers. */
-enum { LANES = 8, TILE_ROWS = 6 };
+/* A product's tile keeps TILE_ROWS * TILE_VECTORS sums in registers. */
+enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
 typedef __m256 vec;
 
 INLINE __m256i first(int n) {

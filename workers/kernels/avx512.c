@@ -6,8 +6,8 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define RUN run_avx512
 
-/* A product's tile keeps 2 * TILE_ROWS sums in registers. */
-enum { LANES = 16, TILE_ROWS = 8 };
+/* A product's tile keeps TILE_ROWS * TILE_VECTORS sums in registers. */
+enum { LANES = 16, TILE_ROWS = 6, TILE_VECTORS = 4 };
 typedef __m512 vec;
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }

@@ -24,4 +24,4 @@ void kernels_run(enum isa isa, const struct op *ops, int count, int threads) { a
 
 #endif
 
-int kernels_panel_width(enum isa isa) { return isa == ISA_AVX512 ? 32 : 16; }
+int kernels_panel_width(enum isa isa) { return isa == ISA_AVX512 ? 64 : 16; }

@@ -4,27 +4,26 @@
  * on any number of threads. */
 
 enum {
-    PANEL = 2 * LANES,
+    PANEL = TILE_VECTORS * LANES,
     BLOCK_ROWS = 8 * TILE_ROWS, /* stay in the cache while the panels pass */
     AHEAD_BYTES = 2048,         /* decode waits for memory unless it asks this early */
 };
 
 /* Of two consecutive inputs, for one vector of a panel's outputs. */
-INLINE vec weights_of(const char *pair, enum stored stored, int input, int half) {
-    if (stored == STORED_FLOAT32) return load((const float *)pair + input * PANEL + half * LANES);
-    if (stored == STORED_FLOAT16) return load_half(pair + 2 * (input * PANEL + half * LANES));
-    bits both = (bits)load((const float *)pair + half * LANES);
+INLINE vec weights_of(const char *pair, enum stored stored, int input, int v) {
+    if (stored == STORED_FLOAT32) return load((const float *)pair + input * PANEL + v * LANES);
+    if (stored == STORED_FLOAT16) return load_half(pair + 2 * (input * PANEL + v * LANES));
+    bits both = (bits)load((const float *)pair + v * LANES);
     return (vec)(input ? both & 0xffff0000u : both << 16);
 }
 
-INLINE void accumulate(vec sums[][2], const float *in, int64_t stride, int rows, const char *pair,
-                       enum stored stored, int input) {
-    vec low = weights_of(pair, stored, input, 0), high = weights_of(pair, stored, input, 1);
-    UNROLLED for (int row = 0; row < rows; row++) {
-        vec x = splat(in[row * stride + input]);
-        sums[row][0] = mul_add(x, low, sums[row][0]);
-        sums[row][1] = mul_add(x, high, sums[row][1]);
-    }
+INLINE void accumulate(vec sums[][TILE_VECTORS], const float *in, int64_t stride, int rows,
+                       const char *pair, enum stored stored, int input) {
+    vec weights[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = weights_of(pair, stored, input, v);
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            sums[row][v] = mul_add(splat(in[row * stride + input]), weights[v], sums[row][v]);
 }
 
 /* `rows` and `stored` are constants wherever this is inlined. */
@@ -33,10 +32,11 @@ INLINE void linear_tile(const struct linear *op, int64_t first_row, int rows, in
     const int64_t pair_bytes = 2 * PANEL * (stored == STORED_FLOAT32 ? 4 : 2);
     const char *pair = (const char *)op->weights + panel * pieces(op->inputs, 2) * pair_bytes;
     const float *in = op->in + first_row * op->in_stride;
-    vec sums[TILE_ROWS][2];
-    UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[row][v] = splat(0);
 
-    for (int64_t left = op->inputs / 2; left; left--, in += 2, pair += pair_bytes) {
+    for (const float *end = in + (op->inputs & ~1); in < end; in += 2, pair += pair_bytes) {
         UNROLLED for (int line = 0; line < pair_bytes; line += LINE_BYTES)
             __builtin_prefetch(pair + AHEAD_BYTES + line);
         accumulate(sums, in, op->in_stride, rows, pair, stored, 0);
@@ -44,13 +44,13 @@ INLINE void linear_tile(const struct linear *op, int64_t first_row, int rows, in
     }
     if (op->inputs % 2) accumulate(sums, in, op->in_stride, rows, pair, stored, 0);
 
-    UNROLLED for (int half = 0; half < 2; half++) {
-        int64_t column = panel * PANEL + half * LANES, left = op->outputs - column;
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        int64_t column = panel * PANEL + v * LANES, left = op->outputs - column;
         if (left <= 0) return;
         vec bias = op->bias ? load_some(op->bias + column, left) : splat(0);
         float *out = op->out + first_row * op->outputs + column;
         UNROLLED for (int row = 0; row < rows; row++)
-            save_some(out + row * op->outputs, sums[row][half] + bias, left);
+            save_some(out + row * op->outputs, sums[row][v] + bias, left);
     }
 }
 
