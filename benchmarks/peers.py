@@ -13,6 +13,7 @@ from benchmarks.figures import Figure, amount, rounds
 from benchmarks.held import Engine, held
 from benchmarks.machine import CORES, ROOT, TOOLS_PYTHON, VLLM_ENVIRONMENT, VLLM_PYTHON
 from benchmarks.race import BATCHES, TOKENS_OUT, compare, race, through_daemon
+from executor.cli.generate import STREAM_INTERVAL
 from tests.checkpoints import smollm2
 from tests.daemon import run_daemon
 
@@ -60,7 +61,8 @@ def _race(peers: dict[str, Engine], targets: dict[str, tuple[float, float]]) -> 
     folder = smollm2()
     prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     with run_daemon(folder, device="cpu", dtype="float32") as daemon:
-        ours = through_daemon(daemon.address)
+        # As in `stepring generate`. The peers run in process, and do not stream at all.
+        ours = through_daemon(daemon.address, STREAM_INTERVAL)
         _, [expected] = ours([prompt], TOKENS_OUT)
         for name, engine in peers.items():
             _, [tokens] = engine([prompt], TOKENS_OUT)

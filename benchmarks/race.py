@@ -50,11 +50,11 @@ def compare(rates: Rates, ours: str, theirs: str, *targets: float | None) -> Ite
         yield ratio(f"{ours} / {theirs}, batch {batch}", over, under, "tokens/s", at_least=least)
 
 
-def through_daemon(address: str) -> Engine:
+def through_daemon(address: str, stream_interval: float = 0) -> Engine:
     async def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         async with (
             AsyncClient(address) as client,
-            Scheduler(client, prefix_caching=False) as scheduler,
+            Scheduler(client, prefix_caching=False, stream_interval=stream_interval) as scheduler,
         ):
             started = time.perf_counter()
             jobs = (complete(scheduler, prompt, max_tokens=count) for prompt in prompts)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from benchmarks.figures import Figure, amount, rounds
 from benchmarks.held import Engine, Prompts
 from benchmarks.race import compare, race, through_daemon
+from executor.cli.generate import STREAM_INTERVAL
 from executor.model import read_model
 from executor.plan import Plan, make_info, make_spec
 from executor.settings import Settings
@@ -32,8 +33,13 @@ SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 25
 def figures() -> Iterator[Figure]:
     folder = smollm2()
     with run_daemon(folder, **SETTINGS) as daemon:
-        engines = {"gRPC": through_daemon(daemon.address), "in process": _in_process(folder)}
-        yield from compare(race(engines, rounds(ROUNDS)), "gRPC", "in process", 0.97, 0.97)
+        ours = {
+            "gRPC": through_daemon(daemon.address),
+            "gRPC with a stream interval": through_daemon(daemon.address, STREAM_INTERVAL),
+        }
+        rates = race(ours | {"in process": _in_process(folder)}, rounds(ROUNDS))
+    for name in ours:
+        yield from compare(rates, name, "in process", 0.97, 0.97)
 
 
 def against_transformers() -> Iterator[Figure]:
