@@ -28,17 +28,13 @@ VLLM_SIZES = {"max_model_len": 256, "max_num_batched_tokens": 2048, "max_num_seq
 def against_vllm() -> Iterator[Figure]:
     """vLLM compiles the model, which beats its eager mode. Only its first start is slow for it."""
     with vllm() as engine:
-        yield from _race({"vLLM": engine}, {"vLLM": (3, 1.6)})
+        yield from _race({"vLLM": engine}, 3, 1.6)
 
 
 def against_llama_cpp() -> Iterator[Figure]:
-    """F16 has the target, as the nearer to float32: llama.cpp widens it to multiply.
-
-    With either type it first rounds the activations to that type, and BF16 goes through the CPU's
-    bfloat16 dot product where there is one.
-    """
+    """Neither is float32 arithmetic throughout: it rounds the activations to the weights' type."""
     with _llama_cpp("F16") as f16, _llama_cpp("BF16") as bf16:
-        yield from _race({"llama.cpp F16": f16, "llama.cpp BF16": bf16}, {"llama.cpp F16": (1, 1)})
+        yield from _race({"llama.cpp F16": f16, "llama.cpp BF16": bf16}, 1, 1)
 
 
 def vllm(**options: object) -> AbstractContextManager[Engine]:
@@ -57,7 +53,7 @@ def _llama_cpp(weights: str) -> Iterator[Engine]:
             yield engine
 
 
-def _race(peers: dict[str, Engine], targets: dict[str, tuple[float, float]]) -> Iterator[Figure]:
+def _race(peers: dict[str, Engine], *targets: float) -> Iterator[Figure]:
     folder = smollm2()
     prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     with run_daemon(folder, device="cpu", dtype="float32") as daemon:
@@ -70,8 +66,8 @@ def _race(peers: dict[str, Engine], targets: dict[str, tuple[float, float]]) -> 
                 (at for at, token in enumerate(tokens) if token != expected[at]), len(tokens)
             )
             yield amount(f"greedy tokens of {TOKENS_OUT} until {name} differs", [same], "")
-            if name in targets and same < MIN_AGREEMENT:
+            if same < MIN_AGREEMENT:
                 raise RuntimeError(f"{name} does not seem to run the same model")
         rates = race({OURS: ours} | peers, rounds(ROUNDS))
     for name in peers:
-        yield from compare(rates, OURS, name, *targets.get(name, (None, None)))
+        yield from compare(rates, OURS, name, *targets)

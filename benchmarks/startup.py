@@ -1,6 +1,7 @@
 """From the start of a server's process to the first token of a prompt of 128, on SmolLM2.
 
-The model is already on disk, both compute in float32, and both are asked every 50 ms.
+`stepring serve` and its gateway start together, against `vllm serve`. The model is already on disk,
+both compute in float32, and both get the same HTTP request every 50 ms.
 """
 
 import contextlib
@@ -13,12 +14,12 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks.figures import Figure, ratio, rounds
 from benchmarks.machine import VLLM_ENVIRONMENT, VLLM_PYTHON
-from benchmarks.race import through_daemon
 from tests.checkpoints import smollm2
-from tests.daemon import START_TIMEOUT, free_address, run_daemon, wait_for
+from tests.daemon import COMMAND, START_TIMEOUT, environment, free_address, run_daemon, wait_for
 
 STARTS = 3
 PROMPT = list(range(1000, 1128))
@@ -34,22 +35,25 @@ def figures() -> Iterator[Figure]:
 
 
 def _start_stepring(folder: Path) -> float:
-    started = time.perf_counter()
+    started, address = time.perf_counter(), free_address()
     with run_daemon(folder, wait=False, device="cpu", dtype="float32") as daemon:
-        # After a failed connection gRPC would hold the next one back for up to half a second.
-        socket_file = Path(daemon.address.removeprefix("unix:"))
-        wait_for(lambda: socket_file.exists() or daemon.process.poll() is not None)
-        daemon.client.wait_healthy(120)
-        through_daemon(daemon.address)([PROMPT], 1)
-        return time.perf_counter() - started
+        command = [*COMMAND, "gateway", "--target", daemon.address, "--listen", address]
+        return _first_token(command, environment(), address, folder) - started
 
 
 def start_vllm(folder: Path) -> float:
     """In eager mode, which is its quickest to start."""
-    address = free_address()
+    started, address = time.perf_counter(), free_address()
     host, _, port = address.partition(":")
     flags = ["--host", host, "--port", port, "--dtype", "float32", "--enforce-eager"]
-    body = json.dumps({"prompt": PROMPT, "max_tokens": 1}).encode()
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
+    quiet = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    return _first_token(command, os.environ | VLLM_ENVIRONMENT | quiet, address, folder) - started
+
+
+def _first_token(command: list[Any], env: dict[str, str], address: str, folder: Path) -> float:
+    """The time at which the command's server had answered."""
+    body = json.dumps({"model": str(folder), "prompt": PROMPT, "max_tokens": 1}).encode()
     request = urllib.request.Request(
         f"http://{address}/v1/completions", body, {"Content-Type": "application/json"}
     )
@@ -57,27 +61,19 @@ def start_vllm(folder: Path) -> float:
 
     def answers() -> bool:
         if server.poll() is not None:
-            raise RuntimeError("vllm serve failed; its error is above")
+            raise RuntimeError(f"{command} failed; its error is above")
         time.sleep(0.05)
         with contextlib.suppress(OSError), direct.open(request, timeout=START_TIMEOUT):
             return True
         return False
 
-    started = time.perf_counter()
-    server = subprocess.Popen(
-        [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags],
-        env=os.environ
-        | VLLM_ENVIRONMENT
-        | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_LOGGING_LEVEL": "ERROR"},
-        stdout=sys.stderr,
-        start_new_session=True,
-    )
+    server = subprocess.Popen(command, env=env, stdout=sys.stderr, start_new_session=True)
     try:
         wait_for(answers, START_TIMEOUT)
-        seconds = time.perf_counter() - started
+        answered = time.perf_counter()
         server.terminate()
         server.wait(60)
-        return seconds
+        return answered
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Tokens/s on SmolLM2: through the daemon, the same backend in process, and transformers."""
 
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,37 +10,29 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.figures import Figure, amount, rounds
-from benchmarks.held import Engine, Prompts
+from benchmarks.held import Engine, Prompts, held
+from benchmarks.in_process import SETTINGS
 from benchmarks.race import compare, race, through_daemon
 from executor.cli.generate import STREAM_INTERVAL
-from executor.model import read_model
-from executor.plan import Plan, make_info, make_spec
-from executor.settings import Settings
-from executor.topology import make_topology
-from stepring import Output
-from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smollm2
 from tests.daemon import prefill, run_daemon
-from workers.backends.base import Placement
-from workers.backends.torch import TorchBackend
-from workers.runner import Runner
-from workers.swap import BlockMover
+from workers.process import SHORT_SPIN
 
 ROUNDS = 5
-SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 256}
 
 
 def figures() -> Iterator[Figure]:
+    """With a token a step, and then with both sides filling the interval of `stepring generate`."""
     folder = smollm2()
-    with run_daemon(folder, **SETTINGS) as daemon:
-        ours = {
-            "gRPC": through_daemon(daemon.address),
-            "gRPC with a stream interval": through_daemon(daemon.address, STREAM_INTERVAL),
-        }
-        rates = race(ours | {"in process": _in_process(folder)}, rounds(ROUNDS))
-    for name in ours:
-        yield from compare(rates, name, "in process", 0.97, 0.97)
+    for how, interval in ("", 0), (" with a stream interval", STREAM_INTERVAL):
+        direct = held(
+            Path(sys.executable), "benchmarks.in_process", folder, interval, environment=SHORT_SPIN
+        )
+        with run_daemon(folder, **SETTINGS) as daemon, direct as in_process:
+            engines = {f"gRPC{how}": through_daemon(daemon.address, interval)}
+            rates = race(engines | {"in process": in_process}, rounds(ROUNDS))
+        yield from compare(rates, f"gRPC{how}", "in process", 0.97, 0.97)
 
 
 def against_transformers() -> Iterator[Figure]:
@@ -48,37 +41,6 @@ def against_transformers() -> Iterator[Figure]:
         engines = {"gRPC": through_daemon(daemon.address), "transformers": _transformers(folder)}
         yield from compare(race(engines, rounds(ROUNDS)), "gRPC", "transformers", 1, 1)
         yield from _health(daemon)
-
-
-def _in_process(folder: Path) -> Engine:
-    """The same planner and runner, with a function call where gRPC and the ring would be."""
-    settings = Settings(model=str(folder), **SETTINGS)
-    model = read_model(folder, None)
-    topology = make_topology(settings.layout, model.shape)
-    backend = TorchBackend(make_spec(settings, model, topology), Placement(0, 1, 0, 1, 0))
-    kv = backend.allocate(backend.load().device_blocks)
-    info = make_info(Plan(settings, model, topology, backend.spec), kv)
-
-    def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
-        planner = Planner(info, prefix_caching=False)
-        runner = Runner(backend, BlockMover(backend, kv), kv)
-        outputs: list[list[Any]] = [[] for _ in prompts]
-        started = time.perf_counter()
-        for prompt, own in zip(prompts, outputs, strict=True):
-            planner.add(prompt, pb.Sampling(max_tokens=count), own.append)
-        while len(planner):
-            for message in planner.plan():
-                if isinstance(message, pb.Step):
-                    planner.apply(runner.run(pb.RunRequest(step=message)).result)
-                else:
-                    runner.run(pb.RunRequest(cleanup=message))
-        seconds = time.perf_counter() - started
-        return seconds, [
-            [token for each in own if isinstance(each, Output) for token in each.token_ids]
-            for own in outputs
-        ]
-
-    return run
 
 
 def _transformers(folder: Path) -> Engine:

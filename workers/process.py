@@ -7,6 +7,9 @@ import signal
 import sys
 
 PR_SET_PDEATHSIG = 1
+# About 0.2 ms. With OpenMP's own 6 ms, two threads that come to share a core spin out each other's
+# turns, and a pass takes ten times as long. The daemon also needs a core between steps.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
 
 
 def die_with(parent_pid: int) -> None:
@@ -26,7 +29,5 @@ def prepare(parent_pid: int) -> None:
     faulthandler.enable()
     # Otherwise a torch_npu that cannot load would break `import torch` for every device.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    # About 0.2 ms. With OpenMP's own 6 ms, two threads that come to share a core spin out each
-    # other's turns, and a pass takes ten times as long. The daemon also needs a core between steps.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if not os.environ.keys() & {"OMP_WAIT_POLICY", *SHORT_SPIN}:
+        os.environ.update(SHORT_SPIN)
