@@ -218,3 +218,9 @@ def test_too_little_memory_is_found_before_loading(
     monkeypatch.setattr(Weights, "read", lambda *_, **__: pytest.fail("a tensor was read"))
     with pytest.raises(OutOfMemoryError, match=named):
         unloaded(folder, **settings).load()
+
+
+@pytest.mark.parametrize("value", ['"false"', "0", "null"])
+def test_enforce_eager_is_true_or_false(tiny_llama, value):
+    [problem] = check(tiny_llama, backend_options=f'{{"enforce_eager": {value}}}').problems
+    assert f"must be true or false, not {value}" in problem

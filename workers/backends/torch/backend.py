@@ -46,7 +46,12 @@ class TorchBackend(Backend):
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
         choose_slots(spec)
-        if json.loads(spec.backend_options or "{}").keys() - {"enforce_eager"}:
+        options = json.loads(spec.backend_options or "{}")
+        if not isinstance(eager := options.pop("enforce_eager", False), bool):
+            problems.append(
+                f"enforce_eager in --backend-options must be true or false, not {json.dumps(eager)}"
+            )
+        if options:
             problems.append(
                 f"the torch backend takes only enforce_eager, and got {spec.backend_options}. "
                 "Remove the rest from --backend-options"
