@@ -141,8 +141,8 @@ def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(
 
     options = {"step_seconds": 0.02}
     with run_nodes(tiny_llama, backend=NULL, backend_options=options, tp=2) as (master, slave):
-        outputs = generate(master, [[1]], 150, meanwhile=stop_everything, reconnect_timeout=1)
-        assert outputs == [list(range(2, 152))]
+        outputs = generate(master, [[1]], 300, meanwhile=stop_everything, reconnect_timeout=1)
+        assert outputs == [list(range(2, 302))]
         assert (master.exit_code(), slave.exit_code()) == (0, 0)
 
 
