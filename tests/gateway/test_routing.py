@@ -81,13 +81,13 @@ def test_without_prefill(api, model, daemons):
 def test_a_stream_moves_off_a_dead_instance(api, daemons):
     _, first, second = daemons
     options = {"temperature": 1, "seed": 5, "frequency_penalty": 1}
-    expected = api.complete("go", 600, **options).choices[0].text
+    expected = api.complete("go", 1500, **options).choices[0].text
     before = steps(second)
-    stream = api.complete("go", 600, stream=True, **options)
+    stream = api.complete("go", 1500, stream=True, **options)
     start = [next(stream) for _ in range(20)]
     first.kill()
     assert "".join(chunk.choices[0].text for chunk in [*start, *stream]) == expected
-    assert 0 < steps(second) - before < 590
+    assert 0 < steps(second) - before < 1490
 
 
 def test_with_none_up_and_then_one_back(api, model, daemons):
