@@ -149,7 +149,8 @@ class Lane:
         if isinstance(outcome, CallError) and not pending.hears_all:
             self._end(pending, outcome)
             return
-        pending.outcomes[rank] = outcome
+        # A rank that was given up on may be alive, and answer still.
+        pending.outcomes.setdefault(rank, outcome)
         if len(pending.outcomes) == len(self._ranks):
             self._end(pending, pending.outcomes)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
@@ -151,6 +152,8 @@ class Pool:
             else:
                 why = f"rank {rank} reported an error: {reply.failure.message}"
                 self._listener.on_loss(rank, why)
+                # A rebuild under way, or a master that never hears of it, would keep it as sound.
+                worker.process.signal(signal.SIGKILL)
 
         # A writer that has gone is reported by `_keep`, which knows the signal.
         with suppress(PeerGone):

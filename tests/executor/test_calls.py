@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from itertools import permutations
 
 import pytest
 
@@ -46,6 +47,21 @@ def test_a_poll_hears_every_rank_whatever_becomes_of_the_others():
         2: "rank 2 did not answer in 0.05 s",
         3: "dead",
     }
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_a_reply_from_a_rank_that_was_given_up_on_does_not_undo_its_loss(order):
+    lost = CallError(pb.CODE_UNAVAILABLE, "lost")
+
+    async def run():
+        lane, sent = make_lane(3, absent={2: lost})
+        polling = asyncio.create_task(lane.poll(Call(), 60))
+        await asyncio.sleep(0)
+        for rank in order:
+            lane.deliver(rank, Reply(id=sent[0].id))
+        return await polling
+
+    assert asyncio.run(run())[2] is lost
 
 
 async def simulate(work, numbers):

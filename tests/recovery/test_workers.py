@@ -95,6 +95,21 @@ def test_an_error_that_comes_unasked(trio):
     assert replaced(pids, trio) == [2]
 
 
+def test_a_worker_that_reports_an_error_unasked_is_ended_whatever_the_master_does(tiny_llama):
+    with run_daemon(tiny_llama, backend=FAULTY, on_fault="pause") as daemon:
+        [pid] = daemon.worker_pids
+        with daemon.client.open() as stream:
+            stream.send(step_of(Fault.THREAD_CRASH))
+            daemon.wait_state(pb.STATE_PAUSED)
+        wait_for(lambda: is_gone(pid))
+        wait_for(lambda: daemon.logged("ZeroDivisionError: division by zero"))
+        assert daemon.cli("recover", "resume").returncode == 0
+        [incident] = daemon.client.status().incidents
+        assert incident.cause.startswith("rank 0 reported an error: ZeroDivisionError")
+        with daemon.client.open() as stream:
+            assert_serves(stream)
+
+
 @pytest.mark.parametrize(("fault", "word"), [(Fault.SLEEP, "stuck"), (Fault.SPIN, "slow")])
 def test_a_missed_deadline_is_diagnosed_and_the_pass_aborted(trio, fault, word):
     pids, mended = trio.worker_pids, next_incident(trio)
