@@ -79,6 +79,7 @@ class Routes:
         self._max_requests = max_requests
         self._requests = 0
         self._running: set[asyncio.Timeout] = set()
+        self._deadline: float | None = None
         self._codecs: dict[str, TextCodec] = {}
         self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._started = int(time.time())
@@ -123,13 +124,14 @@ class Routes:
             self._requests -= count - held
 
     def give_up(self) -> None:
+        self._deadline = 0
         for running in self._running:
-            running.reschedule(0)
+            running.reschedule(self._deadline)
 
     @asynccontextmanager
     async def until_given_up(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(None) as running:
+            async with asyncio.timeout_at(self._deadline) as running:
                 self._running.add(running)
                 yield
         except TimeoutError:
@@ -169,7 +171,8 @@ class Endpoint:
         request = Request(scope, receive)
         self.routes.authorize(request)
         with suppress(ClientDisconnect), self.routes.admitted(1):
-            body = await read_body(request, self.routes.max_body_bytes)
+            async with self.routes.until_given_up():
+                body = await read_body(request, self.routes.max_body_bytes)
             asked = self.shape.parse(body)
             with self.routes.admitted(asked.choices, held=1):
                 await while_connected(request, self._answer(asked, request, send))
@@ -178,7 +181,7 @@ class Endpoint:
         async with self.routes.until_given_up():
             card = await self.routes.router.find(asked.model)
             codec = await self.routes.codec(card)
-        prompts = await asyncio.to_thread(asked.encode, codec)
+            prompts = await asyncio.to_thread(asked.encode, codec)
         reply = self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None)
         run = partial(self._run, asked.jobs(card, prompts), codec, asked.stop)
         if asked.stream:

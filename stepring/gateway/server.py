@@ -20,6 +20,8 @@ class Server(uvicorn.Server):
     def __init__(self, app: Any, give_up: Callable[[], None], **options: Any) -> None:
         """`give_up` fails the open requests, which uvicorn itself would only cancel."""
         options |= {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
+        # The default of 5 s is also how long clients reuse a connection, so the two would race.
+        options["timeout_keep_alive"] = CLIENT_TIMEOUT
         timeout = DRAIN_SECONDS + LAST_WORDS_SECONDS
         super().__init__(
             uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=timeout, **options)

@@ -1,12 +1,15 @@
 """The deadlines around uvicorn, shortened, and routing between daemons of unequal size."""
 
 import asyncio
+import json
 import socket
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import openai
 import psutil
@@ -108,3 +111,25 @@ def test_requests_that_outlast_the_drain_get_openais_errors(daemons, monkeypatch
             assert whole.exception().status_code == 503
         finally:
             worker.resume()
+
+
+def test_a_request_that_is_still_being_read_when_the_drain_ends_gets_503(daemons, monkeypatch):
+    monkeypatch.setattr(server, "DRAIN_SECONDS", 0)
+    body = json.dumps({"model": NAME, "prompt": "a", "max_tokens": 2}).encode()
+    with in_this_process(daemons[1]) as api, closing(HTTPConnection(*api.place, 30)) as slow:
+        wait_for(api.is_healthy)
+        slow.request("POST", "/v1/completions", headers={"Content-Length": str(len(body))})
+        wait_for(lambda: api.requests == 1)
+        api.server.should_exit = True
+        answer = slow.getresponse()
+        assert (answer.status, b"the gateway is stopping" in answer.read()) == (503, True)
+
+
+def test_an_idle_connection_outlives_the_five_seconds_that_clients_reuse_it_for(daemons):
+    with in_this_process(daemons[1]) as api, closing(HTTPConnection(*api.place, 30)) as kept:
+        wait_for(api.is_healthy)
+        kept.request("GET", "/v1/models")
+        first = kept.getresponse().read()
+        time.sleep(5.5)
+        kept.request("GET", "/v1/models")
+        assert kept.getresponse().read() == first
