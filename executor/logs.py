@@ -1,5 +1,6 @@
 """The daemon's log: JSON for a service, readable on a terminal, and never in a step's way."""
 
+import logging
 import queue
 import sys
 import threading
@@ -51,6 +52,14 @@ class Sink:
                 print(line, file=stderr, flush=True)
 
 
+class _LibraryRecords(logging.Handler):
+    """What asyncio and gRPC log, which would otherwise go straight to stderr as plain text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        write = log.error if record.levelno >= logging.ERROR else log.warning
+        write(self.format(record), library=record.name)
+
+
 def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     """Keeps what workers and schedulers say from steering the terminal."""
     return {
@@ -75,7 +84,9 @@ def logging_to_stderr(log_format: str | None) -> Iterator[None]:
         processors=[structlog.processors.add_log_level, sink.note_loss, *processors],
         logger_factory=lambda *_: sink,
     )
+    logging.root.addHandler(records := _LibraryRecords())
     try:
         yield
     finally:
+        logging.root.removeHandler(records)
         sink.close()

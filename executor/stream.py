@@ -69,6 +69,7 @@ class Stream:
                 except CallError as refusal:
                     answer = asyncio.Future()
                     answer.set_exception(refusal)
+                    answer.exception()  # the scheduler may go before its turn comes
                 self._answers.put_nowait((request.id, answer))
         except StreamEnd as end:
             self._answers.put_nowait(end)
@@ -93,6 +94,8 @@ class Stream:
 
     async def _end_with_the_daemon(self, group: Group) -> None:
         await self._lifecycle.stopping()
+        # A scheduler that waits for a recovery is silent, and learns of the drain only now.
+        self._answered_at = time.monotonic()
         over = self._lifecycle.over
         while not over.is_set() and (
             group.is_busy or time.monotonic() < self._answered_at + DRAINED_AFTER_IDLE

@@ -122,6 +122,7 @@ class _Tenancy:
 
     async def _end_with_the_daemon(self) -> None:
         await self._lifecycle.stopping()
+        self._answered_at = time.monotonic()
         while not self._lifecycle.over.is_set() and (  # noqa: ASYNC110
             self._group.in_flight or time.monotonic() < self._answered_at + DRAINED_AFTER_IDLE
         ):

@@ -64,6 +64,19 @@ def test_waiting_for_its_turn_does_not_count_against_a_step(null):
         assert [stream.receive().result.token_ids[0] for _ in range(12)] == list(range(1, 13))
 
 
+def test_a_refusal_that_its_scheduler_never_reads_leaves_no_error_in_the_log(faulty, release):
+    with faulty() as daemon:
+        with daemon.client.open() as stream:
+            stream.send(step_of(Fault.SLEEP))
+            stream.epoch.number += 1
+            stream.send(step_of(1, 2))
+            wait_for(lambda: daemon.logged("blocked in a kernel"))
+        wait_for(lambda: daemon.logged("the lease ended"))
+        release.touch()
+        daemon.process.terminate()
+        assert (daemon.exit_code(), daemon.errors) == (0, [])
+
+
 def test_a_departed_schedulers_queued_steps_are_skipped_by_all_ranks_alike(faulty, release):
     with faulty({"collective": True}, tp=2) as daemon:
         with daemon.client.open() as stream:

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 
+from executor.stream import DRAINED_AFTER_IDLE
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
@@ -144,6 +146,25 @@ def test_requests_finish_in_a_drain_of_all_nodes_that_meets_a_fault(
         outputs = generate(master, [[1]], 300, meanwhile=stop_everything, reconnect_timeout=1)
         assert outputs == [list(range(2, 302))]
         assert (master.exit_code(), slave.exit_code()) == (0, 0)
+
+
+def test_requests_finish_in_a_drain_that_begins_late_in_a_recovery(tiny_llama):
+    def stop_in_a_long_recovery():
+        [pid] = daemon.worker_pids
+        [forks] = (c for c in psutil.Process(daemon.process.pid).children() if c.pid != pid)
+        forks.suspend()
+        try:
+            os.kill(pid, signal.SIGKILL)
+            daemon.wait_state(pb.STATE_RECOVERING)
+            time.sleep(1.5 * DRAINED_AFTER_IDLE)
+            daemon.process.terminate()
+            daemon.wait_state(pb.STATE_DRAINING)
+        finally:
+            forks.resume()
+
+    with run_daemon(tiny_llama, backend=NULL, backend_options={"step_seconds": 0.02}) as daemon:
+        outputs = generate(daemon, [[1]], 150, stop_in_a_long_recovery, reconnect_timeout=1)
+        assert (outputs, daemon.exit_code()) == ([list(range(2, 152))], 0)
 
 
 def test_time_spent_frozen_is_not_held_against_the_daemon(tiny_llama):
