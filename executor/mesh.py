@@ -14,7 +14,7 @@ from stepring.v1.worker_pb2 import Call, Failure, Reply
 
 BOOT_ID = secrets.randbits(64)
 # A rank sees a closed connection before its daemon sees the death that closed it.
-CAUSE_DELAY = 0.1
+CAUSE_DELAY = 0.5
 
 
 class Mesh:

@@ -8,7 +8,7 @@ from executor.lane import CallError, Outcomes
 from executor.logs import log
 from executor.mesh import Mesh
 from executor.settings import Settings
-from stepring.v1.executor_pb2 import KvInfo
+from stepring.v1.executor_pb2 import CODE_ABORTED, KvInfo
 from stepring.v1.worker_pb2 import Call, Halt, Nothing, Ranks, Reply, Store
 
 KILL_TIMEOUT = 30.0
@@ -20,6 +20,8 @@ async def clear(mesh: Mesh, grace: float, keep_intact: bool = True) -> bool:
 
     Returns whether the mesh can go on as it is, which needs `keep_intact` and every rank intact.
     """
+    # A rebuild that was cut off may have left a call, behind which no clock would run.
+    mesh.steps.fail_all(CallError(CODE_ABORTED, "the mesh is being rebuilt"))
     # Killing comes between the two: only a closed connection frees a peer from a collective.
     for lane, call in (
         (mesh.recovery, Call(halt=Halt(abort=True))),

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -14,8 +15,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Standing
 
 SAMPLE_SECONDS = 0.3
-STACK_SECONDS = 0.05
-STACK_TRIES = 20
+STACK_SECONDS = 1.0  # nothing marks a dump's end
 MAX_STACK_BYTES = 8192
 
 
@@ -54,13 +54,10 @@ class Worker:
 
     async def report(self) -> pb.RankReport:
         """Tells slow from stuck, and takes its threads' stacks."""
-        with suppress(psutil.NoSuchProcess), ExitStack() as stack:
+        with suppress(OSError), ExitStack() as stack:
             # Its own descriptor closes if it dies meanwhile.
             stack.callback(os.close, fd := os.dup(self.stack_fd))
-            process = psutil.Process(self.process.pid)
-            process.cpu_percent()
-            await asyncio.sleep(SAMPLE_SECONDS)
-            busy, frozen = process.cpu_percent(), self.is_frozen
+            busy, frozen = await self._cpu_percent(), self.is_frozen
             if frozen:
                 activity = "stuck: a signal has stopped it"
             elif busy < 5:
@@ -70,20 +67,23 @@ class Worker:
             return pb.RankReport(activity=activity, stack=await self._stack(fd, frozen))
         return pb.RankReport(activity="dead")
 
+    async def _cpu_percent(self) -> float:
+        """From its own clock: /proc counts in ticks, and two of those make a sleeper look busy."""
+        clock = ~self.process.pid << 3 | 2  # what clock_getcpuclockid(3) gives
+        used, started = time.clock_gettime(clock), time.monotonic()
+        await asyncio.sleep(SAMPLE_SECONDS)
+        return 100 * (time.clock_gettime(clock) - used) / (time.monotonic() - started)
+
     async def _stack(self, fd: int, frozen: bool) -> str:
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
         # It can write only while it runs.
         self.process.signal(signal.SIGUSR1, signal.SIGCONT)
-        size = 0
-        for _ in range(STACK_TRIES):
-            await asyncio.sleep(STACK_SECONDS)
-            if 0 < size == (size := os.fstat(fd).st_size):
-                break
+        await asyncio.sleep(STACK_SECONDS)
         if frozen:
             self.process.signal(signal.SIGSTOP)
         # The main thread comes last.
-        text = os.pread(fd, MAX_STACK_BYTES, max(0, size - MAX_STACK_BYTES))
+        text = os.pread(fd, MAX_STACK_BYTES, max(0, os.fstat(fd).st_size - MAX_STACK_BYTES))
         return text.decode(errors="replace")
 
 

@@ -86,7 +86,7 @@ class Fault(IntEnum):
 
 class FaultyBackend(NullBackend):
     """Options: `at_load` ("die", "hang" or "hang on rank 1"), `collective`,
-    `ignore_sigterm` and `release`.
+    `ignore_sigterm`, `idle_threads` and `release`.
 
     `at_load` may also be the path of a file, and then holds whatever that file says, if it exists.
     """
@@ -94,6 +94,8 @@ class FaultyBackend(NullBackend):
     def load(self):
         if self.options.get("ignore_sigterm"):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for _ in range(self.options.get("idle_threads", 0)):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
         self.groups = Groups(self.spec, self.placement)
         self.rejoin()
         fault = self.options.get("at_load", "")

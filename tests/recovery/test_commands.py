@@ -5,10 +5,12 @@ import os
 import signal
 
 import grpc
+import psutil
 import pytest
 
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
+from tests.chaos.mailbox import Mailbox
 from tests.daemon import generate, run_daemon, run_nodes, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import FAULTY, NULL, step_of
@@ -74,12 +76,28 @@ def test_a_pause_overtakes_a_stuck_step(trio, fault):
     with trio.client.open() as stream:
         stream.send(step_of(fault))
         wait_for(lambda: len(trio.logged("blocked in a kernel")) > blocked)
+        if fault == Fault.HANG:  # until then it is still in Python, and can be aborted
+            wait_for(psutil.Process(pids[2]).children)
         assert all(result.ok for result in trio.client.recover(pb.RECOVERY_COMMAND_PAUSE).results)
         stream.receive()
         assert recover(trio, "reinit") == (0, "paused", [True] * 3)
         assert recover(trio, "resume") == (0, "ready", [True] * 3)
         assert stream.run(step_of(1)).token_ids == [2]
     assert (trio.worker_pids == pids) == (fault == Fault.SPIN)
+
+
+def test_a_resume_does_not_wait_behind_the_hung_rebuild_that_a_pause_cut_off(tiny_llama, tmp_path):
+    mailbox, env = Mailbox(tmp_path), {"CHAOS_MAILBOX": str(tmp_path)}
+    settings = {"backend": "tests.chaos.backend:ChaosBackend", "kv_blocks": 8, "fault_grace": 2}
+    with run_daemon(tiny_llama, env=env, **settings) as daemon:
+        hang = mailbox.post("hang", "join")
+        mailbox.post("raise", "forward")
+        with pytest.raises(StepringError, match="a kernel went wrong"):
+            daemon.client.probe()
+        wait_for(lambda: not hang.is_symlink())
+        daemon.client.recover(pb.RECOVERY_COMMAND_PAUSE)
+        assert daemon.client.recover(pb.RECOVERY_COMMAND_RESUME, 60).state == pb.STATE_READY
+        daemon.client.probe()
 
 
 def test_nothing_is_mended_while_paused_and_each_device_has_its_own_result(tiny_llama, tmp_path):
@@ -102,7 +120,9 @@ def test_nothing_is_mended_while_paused_and_each_device_has_its_own_result(tiny_
 
 
 def test_a_missed_deadline_is_diagnosed_before_the_daemon_pauses(tiny_llama, tmp_path):
-    settings = {"backend_options": {"release": str(tmp_path / "never")}, "step_timeout": 0.5}
+    # More stacks than a report has room for, and the step's thread is the last in a dump.
+    options = {"release": str(tmp_path / "never"), "idle_threads": 60}
+    settings = {"backend_options": options, "step_timeout": 2}
     with (
         run_daemon(tiny_llama, backend=FAULTY, on_fault="pause", **settings) as daemon,
         daemon.client.open() as stream,
@@ -124,7 +144,7 @@ def test_deep_health_leaves_a_schedulers_blocks_alone(tiny_llama):
 
 
 def test_only_deep_health_finds_an_idle_worker_that_is_frozen(tiny_llama):
-    with run_daemon(tiny_llama, backend=NULL, step_timeout=0.5) as daemon:
+    with run_daemon(tiny_llama, backend=NULL, step_timeout=2) as daemon:
         mended = next_incident(daemon)
         os.kill(daemon.worker_pids[0], signal.SIGSTOP)
         assert daemon.cli("health").returncode == 0
