@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,6 +20,11 @@ def pytest_addoption(parser):
         choices=["float32", "float16", "bfloat16"],
         help="for tests/conformance: by default float32 on the cpu, and float16 elsewhere",
     )
+
+
+def pytest_collection_finish():
+    # A full collection over torch's objects stalls the schedulers in this process for up to 0.7 s.
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

@@ -21,6 +21,8 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "executor"]
 START_TIMEOUT = 600
 
+_reserved_ports = []
+
 
 def wait_for(condition, timeout=30):
     deadline = time.monotonic() + timeout
@@ -157,8 +159,11 @@ def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """It stays bound, so no other process draws it. A server with SO_REUSEADDR can still listen."""
+    _reserved_ports.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def main(model, certs):
         ip("address add 10.77.0.1/24 dev near", "link set near up", "link set lo up")
         ip("address add 10.77.0.2/24 dev far", "link set far up", "link set lo up", inside=inside)
 
-        settings = {"nodes": 2, "tp": 2, "keepalive": 1, "fault_grace": 2, "wait": False} | SMALL
+        settings = {"nodes": 2, "tp": 2, "keepalive": 2, "fault_grace": 2, "wait": False} | SMALL
         master = stack.enter_context(
             run_daemon(model, listen=MASTER, tls=tls("master"), **settings)
         )

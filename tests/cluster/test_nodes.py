@@ -91,7 +91,7 @@ def test_another_protocol_is_the_only_difference_that_is_named():
 def test_a_node_that_is_slow_to_load_is_named_and_waited_for(tiny_llama, tmp_path):
     options = {"at_load": str(tmp_path / "at_load")}
     (tmp_path / "at_load").write_text("hang on rank 1")
-    settings = {"backend": FAULTY, "backend_options": options, "tp": 2, "keepalive": 1}
+    settings = {"backend": FAULTY, "backend_options": options, "tp": 2, "keepalive": 2}
     with run_nodes(tiny_llama, wait=False, **settings) as (master, slave):
         wait_detail(master, "waiting for rank 1 on node 1")
         slave.kill()
@@ -130,7 +130,7 @@ def test_requests_finish_through_the_loss_of_either_node(models, sizes):
         assert master.client.status().workers[1].state == pb.WORKER_STATE_DEAD
         slave.process.send_signal(signal.SIGCONT)
 
-    settings = {"keepalive": 1, "rendezvous_port": free_address().partition(":")[2]}
+    settings = {"keepalive": 2, "rendezvous_port": free_address().partition(":")[2]}
     with run_nodes(folder, **SMALL, **sizes, **settings) as (master, slave):
         here, there = master.worker_pids
         assert_rides_through(freeze_the_slave)

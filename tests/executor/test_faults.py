@@ -56,7 +56,7 @@ def test_workers_die_with_a_killed_daemon_even_when_frozen(faulty):
 
 def test_waiting_for_its_turn_does_not_count_against_a_step(null):
     with (
-        null(step_timeout=1, backend_options={"step_seconds": 0.15}) as daemon,
+        null(step_timeout=3, backend_options={"step_seconds": 0.35}) as daemon,
         daemon.client.open() as stream,
     ):
         for id_ in range(12):

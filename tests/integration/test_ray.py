@@ -187,6 +187,7 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
     total, free = ray.cluster_resources(), ray.available_resources()
     assert [total[each] - free[each] for each in ("CPU", "memory")] == [1 + 2 + 0.25, 1000]
 
+    wait_for_a_transfer(api)
     adapter = make_adapter(model.reference, tmp_path / "tuned", **KINDS["wide"])
     for role in "decode", "prefill":
         with Client(address_of(daemons(role)[0])) as client:
@@ -198,9 +199,9 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
     for role in "decode", "prefill":
         (daemon,) = daemons(role)
         left = family(daemon)
-        stream = api.complete("upon", 500, stream=True, logprobs=0)
+        stream = api.complete("upon", 1500, stream=True, logprobs=0)
         daemon.parent().kill()
-        model.assert_whole("Once upon", list(stream), 500)
+        model.assert_whole("Once upon", list(stream), 1500)
         assert status(daemons("decode")[0]).groups[0].steps, "the stream did not have to move"
         wait_for(lambda left=left: all(map(is_gone, left)))
         wait_for_a_transfer(api)

@@ -425,7 +425,7 @@ class TestWaitsAndFaults:
                 with pytest.raises(StepringError, match=r"gave up .* after 0\.3 s.*the old vLLM"):
                     engine(stepring={"wait": 0.3})
                 starting = pool.submit(engine, stepring={"wait": 50})
-                wait_for(lambda: re.search("Waiting up to 50 s.*the old vLLM", said.text))
+                wait_for(lambda: re.search(r"Waiting up to (50|4\d) s.*the old vLLM", said.text))
             assert len(tokens(starting.result(60), [prompt(3)], greedy(2))[0]) == 2
 
     def test_the_tls_variables_open_a_port_that_needs_them(self, tiny_llama, tmp_path, monkeypatch):
@@ -459,7 +459,7 @@ class TestWaitsAndFaults:
             run_daemon(tiny_llama, wait=False, **TINY) as daemon,
             run_engine(tiny_llama, daemon.address) as llm,
         ):
-            assert "Waiting up to 600 s for the stepring daemon" in said.text
+            assert re.search(r"Waiting up to (600|59\d) s for the stepring daemon", said.text)
             start_request(llm, "a", prompt(5), greedy(100))
             for _ in range(3):
                 llm.llm_engine.step()

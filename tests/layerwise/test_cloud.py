@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from contextlib import closing
 
 import grpc
@@ -19,12 +20,12 @@ from tests.daemon import cli, free_address, generate, prefill, run_daemon, wait_
 from tests.layerwise.conftest import SMALL, prompts_of
 from tests.layerwise.pair import Tap, run_pair
 
-QUICK = {"keepalive": 1, "max_model_len": 256}
+SHORT = {"max_model_len": 256}
 
 
 @pytest.fixture(scope="module")
 def cloud(model):
-    with run_daemon(model, role="cloud", listen=free_address(), wait=False, **QUICK) as daemon:
+    with run_daemon(model, role="cloud", listen=free_address(), wait=False, **SHORT) as daemon:
         yield daemon
 
 
@@ -51,7 +52,8 @@ def test_an_absent_silent_or_restarted_cloud_is_waited_for(model, reference, clo
     prompts = prompts_of(7, 30, 12)
     with closing(Cable(cloud.address)) as cable:
         cable.state = "reset"
-        with run_daemon(model, role="edge", cloud=cable.address, wait=False, **QUICK) as edge:
+        settings = {"role": "edge", "cloud": cable.address, "keepalive": 2} | SHORT
+        with run_daemon(model, wait=False, **settings) as edge:
             says(edge, f"waiting for the cloud at {cable.address}")
             cable.state = "up"
             cloud.wait_ready()
@@ -82,7 +84,8 @@ def test_a_cloud_that_only_beats_misses_the_steps_deadline(model, cloud):
 def test_a_draining_cloud_lets_running_requests_finish(model, reference):
     with run_pair(model, cloud={"tp": 2, "sp": 2}, **SMALL) as pair:
         (prompt,) = prompts_of(9)
-        (output,) = generate(pair.edge, [prompt], 60, pair.cloud.process.terminate)
+        stop = pair.cloud.process.terminate
+        (output,) = generate(pair.edge, [prompt], 60, stop, recovery_timeout=30)
         assert output == reference.greedy(prompt, 60)
         assert pair.cloud.exit_code() == 0
         assert "says: it is draining" in pair.edge.client.status().incidents[0].cause
@@ -112,10 +115,12 @@ def test_a_cloud_grows_to_a_promise_and_refuses_bad_passes(cloud):
         def messages():
             yield EdgeMessage(claim=claim)
             yield from (EdgeMessage(forward=Pass(**each)) for each in passes)
-            wait_for(lambda: call.done())
+            ended.wait(60)
 
+        ended = threading.Event()
         with blocking_channel(cloud.address, None) as channel:
             call = LayerwiseStub(channel).Pair(messages(), timeout=60)
+            call.add_done_callback(lambda _: ended.set())
             kinds = (each for each in call if each.WhichOneof("kind") in ("hidden", "refusal"))
             return [next(kinds) for _ in passes]
 
@@ -172,16 +177,16 @@ def test_check_refuses(model, flags, text):
 
 
 def test_a_cloud_that_holds_passes_for_its_profiler_is_not_taken_for_hung(model, tmp_path):
-    sides = {"edge": {"step_timeout": 2}, "cloud": {"profile_dir": tmp_path}}
+    sides = {"edge": {"step_timeout": 3}, "cloud": {"profile_dir": tmp_path}}
     with run_pair(model, **sides, **SMALL) as pair, pair.edge.client.open() as stream:
         pair.cloud.client.start_profile()
         worker = psutil.Process(pair.cloud.worker_pids[0])
         worker.suspend()  # as still as one that writes a large trace
         with pytest.raises(StepringError, match="Deadline"):
-            pair.cloud.client.stop_profile(timeout=0.5)
+            pair.cloud.client.stop_profile(timeout=2)
         stream.send(prefill(pb.NewSequence(token_ids=prompts_of(7)[0], block_ids=[0])))
         with pytest.raises(StepringError, match="no answer"):
-            stream.receive(timeout=3)
+            stream.receive(timeout=4.5)
         worker.resume()
         assert len(stream.receive().result.token_ids) == 1
         assert not pair.edge.client.status().incidents

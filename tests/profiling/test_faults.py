@@ -87,14 +87,16 @@ def test_a_long_write_is_not_taken_for_a_hang(daemon, folder):
 
 
 def test_a_group_stops_by_itself_after_its_steps(daemon):
-    written = len(daemon.logged("wrote a trace"))
-    daemon.client.start_profile(max_steps=2)
+    def written():
+        return [each for each in daemon.logged("wrote a trace") if "/bounded_" in each["path"]]
+
+    daemon.client.start_profile("bounded", max_steps=2)
     run_two_steps(daemon, dp_group=1)
-    [record] = wait_for(lambda: daemon.logged("wrote a trace")[written:])
+    [record] = wait_for(written)
     response = daemon.client.stop_profile()
     assert response.reached_max_steps
     assert response.traces[1].path == record["path"]
-    assert Path(record["path"]).name.startswith("stage0_rank1_")
+    assert Path(record["path"]).name.startswith("bounded_rank1_")
 
 
 def test_a_replaced_worker_loses_only_its_own_trace(daemon):

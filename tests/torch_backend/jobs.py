@@ -228,8 +228,10 @@ def rebuild(spec, placement, rendezvous):
         groups.close()
         groups.close()
         del meeting
-        deadline = time.monotonic() + 10  # a joined thread lingers in /proc for a moment
-        while rounds and held() != rounds[0][-1] and time.monotonic() < deadline:
+        # A joined thread lingers in /proc for a moment.
+        settled, patience = (rounds[0][-1], 10) if rounds else (at_first, 1)
+        deadline = time.monotonic() + patience
+        while held() != settled and time.monotonic() < deadline:
             time.sleep(0.01)
         rounds.append((kept, total, addresses, held()))
     return at_first, rounds

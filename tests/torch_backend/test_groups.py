@@ -1,13 +1,13 @@
 """Process groups: their members, their collectives, and destroying and rebuilding them."""
 
 import socket
-from contextlib import ExitStack
 
 import pytest
 import torch
 
 from stepring.v1.worker_pb2 import Failure, Spec, Store
 from tests.checkpoints import tiny_checkpoint
+from tests.daemon import free_address
 from tests.torch_backend import jobs
 from tests.torch_backend.driver import start
 from tests.torch_backend.mesh import layout_spec, run_mesh
@@ -35,9 +35,7 @@ def test_collectives_reach_the_ranks_that_the_spec_names(mixtral):
 
 @pytest.mark.parametrize("scheme", ["file", "tcp"])
 def test_rebuilding_leaks_nothing_and_listens_only_on_loopback(mixtral, tmp_path, scheme):
-    with ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-        ports = [each.getsockname()[1] for each in free]
+    ports = [free_address().partition(":")[2] for _ in range(4)]
     prefix = {"file": f"file://{tmp_path}/", "tcp": "tcp://127.0.0.1:"}[scheme]
     spec = layout_spec(mixtral, tp=4, ep=2, etp=2)
     for at_first, rounds in run_mesh(jobs.rebuild, spec, [f"{prefix}{port}" for port in ports]):

@@ -298,6 +298,9 @@ def test_a_failed_pull_is_recomputed_counted_and_logged(pair, reference, caplog)
             await until(lambda: not blocks_in_use(bad, good, second))
             return outputs
 
+    # A first contact starts the peer's server, which is not to count against the pull's 3 s.
+    pair.decode.client.link(pair.other_prefill.address)
+    pair.decode.client.wait_linked(pair.other_prefill.address, 60)
     for prompt, output in zip((PROMPT, OTHER), asyncio.run(run()), strict=True):
         reference.assert_greedy(prompt, output)
     assert "recomputing a prompt on the decode side" in caplog.text
