@@ -51,8 +51,7 @@ class Address:
             if self.path:
                 _try_socket_file(self.path)
             else:
-                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-                socket.create_server((self.host, self.port), family=family).close()
+                self._bind().close()
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise Fault(
@@ -61,6 +60,17 @@ class Address:
             raise ConfigError(
                 f"cannot listen on {self}: {error.strerror}; choose another {flag}"
             ) from None
+
+    def listen(self, flag: str = "--listen") -> socket.socket:
+        self.ensure_free(flag)
+        return self._bind()
+
+    def _bind(self) -> socket.socket:
+        if self.path:
+            self.path.unlink(missing_ok=True)
+            return socket.create_server(os.fspath(self.path), family=socket.AF_UNIX)
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return socket.create_server((self.host, self.port), family=family)
 
 
 def _try_socket_file(path: Path) -> None:

@@ -91,7 +91,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     _check(flags)
     logging.basicConfig(format="stepring gateway: %(message)s")
     logging.getLogger("stepring").setLevel(logging.INFO)
-    with _listen(Address.parse(flags.listen)) as listener:
+    with Address.parse(flags.listen).listen() as listener:
         uvloop.run(_serve(flags, listener))
     return 0
 
@@ -117,15 +117,6 @@ def _check(flags: argparse.Namespace) -> None:
                 "--https-cert must be a PEM certificate, and --https-key its unencrypted PEM key: "
                 f"{error.strerror}"
             ) from None
-
-
-def _listen(where: Address) -> socket.socket:
-    where.ensure_free()
-    if where.path:
-        where.path.unlink(missing_ok=True)
-        return socket.create_server(os.fspath(where.path), family=socket.AF_UNIX)
-    family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
-    return socket.create_server((where.host, where.port), family=family)
 
 
 async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:

@@ -5,7 +5,6 @@ handshake where it accepts, so that one silent client would stop every scrape.
 """
 
 import asyncio
-import socket
 import ssl
 import traceback
 from collections.abc import AsyncIterator, Iterable
@@ -85,15 +84,13 @@ async def serving_metrics(node: Node) -> AsyncIterator[None]:
         yield
         return
     address = Address.parse(settings.metrics_listen)
-    address.ensure_free("--metrics-listen")
     tls = _context(settings.tls) if settings.tls and not address.is_local else None
+    bound = address.listen("--metrics-listen")
     async with background_tasks() as spawn:
         accept = _Clients(node, spawn).accept
         if address.path:
-            server = await asyncio.start_unix_server(accept, address.path, limit=MAX_HEAD_BYTES)
+            server = await asyncio.start_unix_server(accept, sock=bound, limit=MAX_HEAD_BYTES)
         else:
-            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-            bound = socket.create_server((address.host, address.port), family=family)
             address = replace(address, port=bound.getsockname()[1])
             server = await asyncio.start_server(
                 accept,
