@@ -32,7 +32,8 @@ class Replica:
         self._tasks: list[asyncio.Task[None]] = []
         self._daemon: subprocess.Popen[bytes] | None = None
         tls = Tls.from_paths(*(_setting(settings, f"tls_{key}") for key in ("cert", "key", "ca")))
-        address = _choose_address(settings["role"], bool(tls or settings.get("insecure")))
+        host = _choose_host(settings["role"], bool(tls or settings.get("insecure")))
+        self._reservation, address = _reserve_port(host)
         self._daemon = daemon = _start_daemon(settings | {"listen": address})
         self._client = AsyncClient(address, tls)
         name = f"Ray Serve replica {serve.get_replica_context().replica_tag}"
@@ -83,17 +84,22 @@ def _setting(settings: Options, key: str) -> str | None:
     return settings.get(key) or os.environ.get(f"STEPRING_{key.upper()}")
 
 
-def _choose_address(role: str, may_open: bool) -> str:
+def _choose_host(role: str, may_open: bool) -> str:
     if role == "prefill" and not may_open and sum(node["Alive"] for node in ray.nodes()) > 1:
         raise RuntimeError(
             "decode replicas on other nodes must reach this daemon; in experimental_configs."
             "stepring set tls_cert, tls_key and tls_ca, or `insecure: true` on a trusted network"
         )
-    host = ray.util.get_node_ip_address() if may_open else "127.0.0.1"
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as probe:
-        port = probe.getsockname()[1]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return str(ray.util.get_node_ip_address()) if may_open else "127.0.0.1"
+
+
+def _reserve_port(host: str) -> tuple[socket.socket, str]:
+    """While the socket is open no other process draws the port, yet the daemon can listen on it."""
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    return holder, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _start_daemon(settings: Options) -> subprocess.Popen[bytes]:
