@@ -224,6 +224,7 @@ def test_a_load_has_a_deadline(model, made, switches):
             result = loading.result()
         assert result.outcome == lora.LORA_OUTCOME_FAILED
         assert "did not answer in 2 s" in result.message
+        assert result.message.endswith("raise --lora-timeout")
         assert "not loaded" in refusal(daemon, "a")
 
 
