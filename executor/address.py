@@ -4,6 +4,8 @@ import errno
 import ipaddress
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -61,9 +63,15 @@ class Address:
                 f"cannot listen on {self}: {error.strerror}; choose another {flag}"
             ) from None
 
-    def listen(self, flag: str = "--listen") -> socket.socket:
+    @contextmanager
+    def listening(self, flag: str = "--listen") -> Iterator[socket.socket]:
         self.ensure_free(flag)
-        return self._bind()
+        with self._bind() as listener:
+            try:
+                yield listener
+            finally:
+                if self.path:
+                    self.path.unlink(missing_ok=True)
 
     def _bind(self) -> socket.socket:
         if self.path:

@@ -74,8 +74,9 @@ class Daemon:
         self._command, self._env, self._stderr = command, env, stderr
         self.start()
 
-    def start(self):
+    def start(self, **changes):
         """Also after it has ended, as systemd would."""
+        self._command = [*self._command, *as_flags(changes)]
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(
                 self._command, env=self._env, stderr=self._stderr or log

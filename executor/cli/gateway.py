@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 import uvloop
 
 from executor.address import Address
-from executor.cli.target import add_tls, address, ranged, tls_of
+from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
 from executor.errors import ConfigError
 from executor.tasks import background_tasks
 from stepring import AsyncClient
@@ -31,17 +31,13 @@ DEFAULT_LISTEN = "127.0.0.1:8000"
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument
-    for flag, what in (
-        ("--target", f"a daemon that generates (default STEPRING_TARGET, or {DEFAULT_ADDRESS})"),
-        ("--prefill", "a daemon that computes prompts for the targets"),
+    default = f"default STEPRING_TARGET, or {DEFAULT_ADDRESS}"
+    for flag, kind, what in (
+        ("--target", address, f"a daemon that generates ({default})"),
+        ("--prefill", peer_address, "a daemon that computes prompts for the targets"),
     ):
         add(
-            flag,
-            metavar="ADDR",
-            type=address,
-            action="append",
-            default=[],
-            help=f"{what}; repeatable",
+            flag, metavar="ADDR", type=kind, action="append", default=[], help=f"{what}; repeatable"
         )
     add(
         "--listen",
@@ -91,7 +87,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     _check(flags)
     logging.basicConfig(format="stepring gateway: %(message)s")
     logging.getLogger("stepring").setLevel(logging.INFO)
-    with Address.parse(flags.listen).listen() as listener:
+    with Address.parse(flags.listen).listening() as listener:
         uvloop.run(_serve(flags, listener))
     return 0
 

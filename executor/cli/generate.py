@@ -13,13 +13,14 @@ import grpc
 import uvloop
 
 from executor.cli.prompts import Prompt, read_prompts
-from executor.cli.target import add_target, address, ranged, tls_of
+from executor.cli.target import add_target, peer_address, ranged, tls_of
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
 
 # Enough to fill any batch, without holding a whole large file's requests in the scheduler.
 MAX_AT_ONCE = 2048
 LINK_TIMEOUT = 30
+DOWN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 # Too short for a reader to notice, and it spares a CPU backend most of the cost of a step.
 STREAM_INTERVAL = 0.05
 
@@ -42,7 +43,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         help="JSON Lines with `prompt` or `prompt_token_ids`, run as one batch; - for stdin",
     )
     add = parser.add_argument
-    add("--prefill", metavar="ADDR", type=address, help="a prefill instance; --target decodes")
+    add("--prefill", metavar="ADDR", type=peer_address, help="a prefill instance; --target decodes")
     add("--lora", metavar="NAME", help="a loaded adapter")
     add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
     add("--max-tokens", metavar="N", type=ranged(int, 1, 2**31), default=128, help="default 128")
@@ -90,12 +91,12 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
         scheduler, prefill = await schedule(client), None
         if flags.prefill:
             peer = await stack.enter_async_context(AsyncClient(flags.prefill, tls_of(flags)))
-            await client.link(flags.prefill)
             try:
-                prefill = await schedule(peer)
+                prefill = await schedule(peer)  # first, so that a mistyped address leaves no link
+                await client.link(flags.prefill)
                 await client.wait_linked(flags.prefill, LINK_TIMEOUT)
             except StepringError as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE:
+                if error.code not in DOWN:
                     raise
                 logging.warning("computing the prompts on the decode side: %s", error)
                 prefill = None

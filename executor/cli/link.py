@@ -3,14 +3,14 @@ import json
 from collections.abc import Sequence
 
 from executor.cli.table import print_table
-from executor.cli.target import add_target, address, connect, ranged
+from executor.cli.target import add_target, connect, peer_address, ranged
 from stepring.v1 import executor_pb2 as pb
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument("action", choices=("add", "remove", "list"))
     parser.add_argument(
-        "peer", nargs="?", metavar="PEER", type=address, help="a prefill instance's --listen"
+        "peer", nargs="?", metavar="PEER", type=peer_address, help="a prefill instance's --listen"
     )
     add_target(parser)
     parser.add_argument(

@@ -61,3 +61,9 @@ def address(text: str) -> str:
         return str(Address.parse(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+
+def peer_address(text: str) -> str:
+    """One that a daemon will dial, from a working directory of its own."""
+    path = Address.parse(address(text)).path
+    return address(f"unix:{path.absolute()}" if path else text)

@@ -8,7 +8,7 @@ import asyncio
 import ssl
 import traceback
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 
@@ -85,9 +85,9 @@ async def serving_metrics(node: Node) -> AsyncIterator[None]:
         return
     address = Address.parse(settings.metrics_listen)
     tls = _context(settings.tls) if settings.tls and not address.is_local else None
-    bound = address.listen("--metrics-listen")
-    async with background_tasks() as spawn:
-        accept = _Clients(node, spawn).accept
+    async with AsyncExitStack() as stack:
+        bound = stack.enter_context(address.listening("--metrics-listen"))
+        accept = _Clients(node, await stack.enter_async_context(background_tasks())).accept
         if address.path:
             server = await asyncio.start_unix_server(accept, sock=bound, limit=MAX_HEAD_BYTES)
         else:

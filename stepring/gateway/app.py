@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from stepring import StepringError, TextCodec
 from stepring.gateway.choice import Choice, Piece
+from stepring.gateway.codecs import Codecs
 from stepring.gateway.replies import ChatReply, CompletionReply, Json, Reply
 from stepring.gateway.requests import Chat, Completion, Generation, invalid
 from stepring.gateway.routing import Card, Job, Router
@@ -74,21 +74,23 @@ class Routes:
         self, router: Router, api_key: str | None, max_requests: int, max_body_bytes: int
     ) -> None:
         self.router = router
+        self.codecs = Codecs(router)
         self.max_body_bytes = max_body_bytes
         self._api_key = api_key
         self._max_requests = max_requests
         self._requests = 0
         self._running: set[asyncio.Timeout] = set()
         self._deadline: float | None = None
-        self._codecs: dict[str, TextCodec] = {}
-        self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._started = int(time.time())
 
     async def health(self, _: Request) -> Response:
         await self.router.refresh()
         if not self.router.is_up:
             raise StepringError(Code.UNAVAILABLE, "no instance is up")
-        return JSONResponse({"status": "ok", "requests": self._requests})
+        counts = {"requests": self._requests}
+        if self.router.has_prefills:
+            counts["prefill_fallbacks"] = self.router.prefill_fallbacks
+        return JSONResponse({"status": "ok", **counts})
 
     async def models(self, request: Request) -> Response:
         self.authorize(request)
@@ -139,14 +141,6 @@ class Routes:
         finally:
             self._running.discard(running)
 
-    async def codec(self, card: Card) -> TextCodec:
-        if card.base not in self._codecs:
-            async with self._fetching[card.base]:
-                if card.base not in self._codecs:
-                    files = await self.router.tokenizer(card.base)
-                    self._codecs[card.base] = await asyncio.to_thread(TextCodec, files)
-        return self._codecs[card.base]
-
     def _describe(self, card: Card) -> Json:
         return {
             "id": card.name,
@@ -179,8 +173,8 @@ class Endpoint:
 
     async def _answer(self, asked: Generation, request: Request, send: Send) -> None:
         async with self.routes.until_given_up():
+            codec = await self.routes.codecs.of(asked.model)
             card = await self.routes.router.find(asked.model)
-            codec = await self.routes.codec(card)
             prompts = await asyncio.to_thread(asked.encode, codec)
         reply = self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None)
         run = partial(self._run, asked.jobs(card, prompts), codec, asked.stop)

@@ -31,6 +31,7 @@ class Instance:
         self.problem: str | None = "not yet asked"
         self._client = client
         self._scheduler: Scheduler | None = None
+        self._made_for = self._now_serves = pb.Info()
         self._make_scheduler = partial(
             Scheduler,
             client,
@@ -45,12 +46,14 @@ class Instance:
 
     @property
     def is_up(self) -> bool:
-        return bool(not self.problem and self._scheduler and self._scheduler.is_up)
+        is_fit = not self.problem and self._made_for == self._now_serves
+        return bool(is_fit and self._scheduler and self._scheduler.is_up)
 
     async def run(self) -> None:
         while True:
             try:
                 async with self._make_scheduler() as self._scheduler:
+                    self._made_for = _essentials(self._scheduler.info)
                     await self.refresh()
                     while not self._needs_another(self._scheduler):
                         await asyncio.sleep(POLL_SECONDS)
@@ -73,7 +76,10 @@ class Instance:
             model, kv = status.info.model, status.info.kv
             names = [model.name, *(adapter.name for adapter in status.info.adapters)]
             room = min(model.max_model_len, kv.device_blocks * kv.block_size + 1)
-            self.cards = {name: Card(name, model.name, model.max_model_len, room) for name in names}
+            boot_id = next((group.epoch.boot_id for group in status.groups), 0)
+            facts = model.name, model.max_model_len, room, boot_id
+            self.cards = {name: Card(name, *facts) for name in names}
+            self._now_serves = _essentials(status.info)
         serves = any(group.state == pb.STATE_READY for group in status.groups)
         self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
 
@@ -112,9 +118,9 @@ class Instance:
                     yield output
 
     def _needs_another(self, scheduler: Scheduler) -> bool:
-        """A scheduler outlasts restarts, but it can fail for good, and it knows only one model."""
+        """A scheduler outlasts restarts, but it can fail for good, and it is made for one model."""
         is_spent = not (scheduler.is_up or scheduler.load)
-        return not self.problem and (is_spent or scheduler.info.model.name not in self.cards)
+        return not self.problem and (is_spent or self._made_for != self._now_serves)
 
     @contextmanager
     def _scheduling(self) -> Iterator[Scheduler]:
@@ -133,3 +139,8 @@ class Instance:
         elif self.problem and not problem:
             log.info("%s is up, with %s", self._client.address, ", ".join(self.cards))
         self.problem = problem
+
+
+def _essentials(info: pb.Info) -> pb.Info:
+    """What a scheduler takes from its first look at a daemon, and keeps."""
+    return pb.Info(model=info.model, dp_groups=info.dp_groups, parallel=info.parallel)

@@ -219,6 +219,8 @@ class Chat(Generation):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if "messages" in self.chat_template_kwargs:
+            raise invalid("chat_template_kwargs: it cannot set messages", "chat_template_kwargs")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs: it needs logprobs to be true", "top_logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:

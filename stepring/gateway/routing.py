@@ -33,6 +33,7 @@ class Card:
     base: str
     max_model_len: int
     room: int  # the longest sequence that also fits in its KV cache
+    boot_id: int  # of the daemon that said so
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Router:
     def __init__(
         self, targets: Sequence[Stage], prefills: Sequence[Stage] = (), wait: float = WAIT_SECONDS
     ) -> None:
+        self.prefill_fallbacks = 0  # prompts that no prefill stage computed
         self._targets = targets
         self._prefills = prefills
         self._wait = wait
@@ -86,6 +88,10 @@ class Router:
     @property
     def is_up(self) -> bool:
         return any(target.is_up for target in self._targets)
+
+    @property
+    def has_prefills(self) -> bool:
+        return bool(self._prefills)
 
     @property
     def cards(self) -> dict[str, Card]:
@@ -111,14 +117,22 @@ class Router:
         message = f"there is no model {name[:200]!r}; there are: {', '.join(self.cards)}"
         raise StepringError(Code.NOT_FOUND, message, "model")
 
-    async def tokenizer(self, name: str) -> pb.Tokenizer:
-        return await (await self._wait_for_target(name)).tokenizer()
+    async def wait_for_target(self, name: str) -> Stage:
+        deadline = time.monotonic() + self._wait
+        while not (able := _serving(self._targets, name)):
+            if name not in self.cards:
+                await self.find(name)
+            elif time.monotonic() > deadline:
+                message = f"no instance of {name} has been up for {self._wait:g} s"
+                raise StepringError(Code.UNAVAILABLE, message)
+            await asyncio.sleep(RETRY_SECONDS)
+        return able[0]
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the job."""
         generated = list(job.generated)
         for moves_left in reversed(range(MAX_MOVES + 1)):
-            await self._wait_for_target(job.model.name)
+            await self.wait_for_target(job.model.name)
             try:
                 async with aclosing(self._run(replace(job, generated=tuple(generated)))) as outputs:
                     async for output in outputs:
@@ -133,9 +147,11 @@ class Router:
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         async with AsyncExitStack() as hold:
             handover = None
-            if source := await self._choose_prefill(job):
-                with self._counted(source):
-                    handover = await hold.enter_async_context(source.prefill(job))
+            if self._prefills and not job.generated:
+                if source := await self._choose_prefill(job):
+                    with self._counted(source):
+                        handover = await hold.enter_async_context(source.prefill(job))
+                self.prefill_fallbacks += not source or bool(handover and handover.failure)
             if not (target := self._choose(self._targets, job)):
                 raise StepringError(Code.UNAVAILABLE, f"no instance of {job.model.name} is up")
             with self._counted(target):
@@ -145,8 +161,6 @@ class Router:
                         yield output
 
     async def _choose_prefill(self, job: Job) -> Stage | None:
-        if not self._prefills or job.generated:
-            return None
         name = job.model.name
         # An adapter may have been loaded there since they were last asked.
         unaware = (each for each in self._prefills if job.lora and name not in each.cards)
@@ -166,17 +180,6 @@ class Router:
         able = _serving(stages, name)
         able = [stage for stage in able if length <= stage.cards[name].room] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
-
-    async def _wait_for_target(self, name: str) -> Stage:
-        deadline = time.monotonic() + self._wait
-        while not (able := _serving(self._targets, name)):
-            if name not in self.cards:
-                await self.find(name)
-            elif time.monotonic() > deadline:
-                message = f"no instance of {name} has been up for {self._wait:g} s"
-                raise StepringError(Code.UNAVAILABLE, message)
-            await asyncio.sleep(RETRY_SECONDS)
-        return able[0]
 
     @contextmanager
     def _counted(self, stage: Stage) -> Iterator[None]:

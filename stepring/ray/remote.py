@@ -75,8 +75,8 @@ class Remote:
         async with aclosing(self._call("prefill", PREFILL_TIMEOUT, job)) as items:
             try:
                 handover = await anext(items)
-            except StepringError:
-                handover, self.is_up = None, False
+            except StepringError as error:
+                handover, self.is_up = Handover(failure=f"prefill failed: {error}"), False
                 self.watch_until_up()
             yield handover
 

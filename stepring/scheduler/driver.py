@@ -15,6 +15,7 @@ from stepring.errors import StepringError
 from stepring.ledger import RETRY_SECONDS
 from stepring.scheduler.courier import Courier
 from stepring.scheduler.handover import HandoverPlanner
+from stepring.scheduler.request import Request
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -93,6 +94,7 @@ class Driver:
 
     async def _hold_lease(self) -> str:
         """Returns why it has ended, if that may pass."""
+        stream = None
         try:
             async with self._client.open(self._options.name, self._group) as stream:
                 self.planner.adopt(await self._client.info())
@@ -102,6 +104,8 @@ class Driver:
                 async with aclosing(courier):
                     await self._drive(stream, courier)
         except StepringError as error:
+            if stream is None and error.code == Code.INVALID_ARGUMENT:
+                self._leave_to_a_lower_group()
             if error.code not in PASSING or not (
                 self.has_tried.is_set() or await self._will_open(error)
             ):
@@ -224,9 +228,17 @@ class Driver:
         up = [peer for peer in self.peers if peer.is_up and not peer.failure]
         if others := [peer for peer in up if peer not in self.partners]:
             for request in self.planner.hand_over(struck_too=self._waited > LONG_OUTAGE):
-                heir = min(others, key=lambda peer: len(peer.planner))
-                heir.planner.take_over(request)
-                heir._has_news.set()
+                min(others, key=lambda peer: len(peer.planner))._take_over(request)
+
+    def _leave_to_a_lower_group(self) -> None:
+        """The daemon has come back with fewer groups. The heir need not have noticed that yet."""
+        if lower := [peer for peer in self.peers if peer._group < self._group and not peer.failure]:
+            for request in self.planner.hand_over(struck_too=True):
+                min(lower, key=lambda peer: len(peer.planner))._take_over(request)
+
+    def _take_over(self, request: Request) -> None:
+        self.planner.take_over(request)
+        self._has_news.set()
 
     def _wake_partners(self) -> None:
         for driver in self.partners:

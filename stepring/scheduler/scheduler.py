@@ -150,15 +150,13 @@ class Scheduler:
         options = self._with_eos(sampling, ignore_eos)
         if prefill or handover:  # a wrong request must cost no prefill, and count as no fallback
             length_limit(prompt, options, self._least_busy().planner.info)
-        # No more can come than the model's limit, so a slow reader holds up no one else.
-        outputs: asyncio.Queue[Output | StepringError] = asyncio.Queue(
-            self.info.model.max_model_len
-        )
         request_id = 0
         try:
             if prefill and not generated:
                 handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
             chosen = self._least_busy()
+            # No more can come than the model's limit, so a slow reader holds up no one else.
+            outputs = asyncio.Queue[Output | StepringError](chosen.planner.info.model.max_model_len)
             source = None if generated else _usable(handover, prompt, options, chosen.planner)
             request_id = chosen.add(
                 prompt, options, outputs.put_nowait, generated, adapter=adapter, handover=source

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import psutil
@@ -73,6 +74,8 @@ def test_a_conversation_as_clients_write_it(api, model):
     extra = {"chat_template_kwargs": {"opening": "Well"}, "logit_bias": {}, "seed": None}
     answer = api.chat(messages, 12, extra_body=extra).choices[0].message.content
     assert answer == model.greedy(plain, 12, opening="Well")
+    with pytest.raises(openai.BadRequestError, match="it cannot set messages"):
+        api.chat(HELLO, 1, extra_body={"chat_template_kwargs": {"messages": []}})
 
 
 def test_batches_of_prompts_and_usage(api, model):
@@ -292,3 +295,4 @@ def test_https_on_a_socket_and_a_drain(reasoner, tmp_path):
         connection.close()
         api.process.wait(60)
     assert not reasoner.client.status().groups[0].scheduler
+    assert not Path(path).exists()

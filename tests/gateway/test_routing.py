@@ -39,6 +39,7 @@ def pulls(daemon):
 def test_prefill_and_decode_give_transformers_text(api, model, daemons):
     assert_gives_reference_text(api, model)
     assert sum(map(pulls, daemons[1:])) >= 2  # a prompt that comes again may be cached there
+    assert api.fetch("/health")[1]["prefill_fallbacks"] == 0
 
 
 def test_requests_go_to_the_idle_one_and_then_to_their_prefix(api, daemons):
@@ -74,8 +75,11 @@ def test_an_adapter_is_a_model_and_goes_where_it_is_loaded(api, model, daemons, 
 
 
 def test_without_prefill(api, model, daemons):
+    before = api.fetch("/health")[1]["prefill_fallbacks"]
     daemons[0].kill()
-    assert api.complete("alone", 20).choices[0].text == model.greedy("alone", 20)
+    for prompt in "alone", "still alone":
+        assert api.complete(prompt, 20).choices[0].text == model.greedy(prompt, 20)
+    assert api.fetch("/health")[1]["prefill_fallbacks"] == before + 2
 
 
 def test_a_stream_moves_off_a_dead_instance(api, daemons):

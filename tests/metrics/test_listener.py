@@ -68,6 +68,8 @@ def test_a_unix_socket_answers_before_the_model_is_loaded(tiny_llama, tmp_path_f
             client.connect(str(path))
             client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
             now = Scrape(client.makefile(newline="").read().partition("\r\n\r\n")[2])
+        daemon.process.terminate()
+        assert (daemon.exit_code(), path.exists()) == (0, False)
     assert (now("state", state="starting"), now("worker_ready", rank=1)) == (1, 0)
 
 

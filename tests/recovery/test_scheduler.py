@@ -54,6 +54,16 @@ def test_seeded_tokens_survive_each_kind_of_interruption(tmp_path):
     assert recomputes >= 3
 
 
+def test_requests_leave_a_group_that_a_restart_has_done_away_with(tiny_llama):
+    def restart():
+        daemon.kill()
+        daemon.start(dp=1)
+
+    options = {"step_seconds": 0.01}
+    with run_daemon(tiny_llama, backend=NULL, backend_options=options, dp=2) as daemon:
+        assert generate(daemon, [[1], [1]], 99, meanwhile=restart) == [list(range(2, 101))] * 2
+
+
 def test_a_request_that_kills_workers_every_time_is_failed_alone(trio):
     async def run():
         async with AsyncClient(trio.address) as client, Scheduler(client) as scheduler:

@@ -2,8 +2,10 @@
 
 import asyncio
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 
 import grpc
 import psutil
@@ -13,8 +15,8 @@ from stepring import Sampling, StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import transfer_pb2
 from stepring.v1.transfer_pb2 import PullItem
+from tests.daemon import free_address, wait_for
 from tests.daemon import prefill as prefill_step
-from tests.daemon import wait_for
 from tests.transfer.support import (
     PROMPTS,
     assert_same_tokens,
@@ -235,11 +237,20 @@ def test_a_pull_that_has_begun_outlives_its_link(bare):
         assert not pulled.result().code
 
 
-def test_generate_computes_the_prompt_itself_if_prefill_is_down(pair, tmp_path):
-    done = pair.decode.cli("generate", "--prefill", peer := f"unix:{tmp_path}/s", "hi", "--json")
-    pair.decode.client.unlink(peer)
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_generate_computes_the_prompt_itself_if_prefill_is_down(pair, is_silent):
+    host, _, port = (peer := free_address()).partition(":")
+    with socket.create_server((host, int(port))) if is_silent else nullcontext():
+        done = pair.decode.cli("generate", "--prefill", peer, "hi", "--json")
     assert done.returncode == 0
     assert "computing the prompts on the decode side" in done.stderr
+    assert peer not in [link.peer for link in pair.decode.client.links()]
+
+
+def test_a_peers_socket_is_found_from_the_commands_own_folder(pair):
+    path = Path(pair.prefill.address.removeprefix("unix:"))
+    done = pair.decode.cli("link", "add", f"unix:{path.name}", "--wait", 60, cwd=path.parent)
+    assert done.returncode == 0, done.stderr
 
 
 def test_handles_end_with_their_epoch(pair):

@@ -1,0 +1,39 @@
+"""Each model's tokenizer and chat template, as its daemon has them since its last start."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stepring import TextCodec
+from stepring.gateway.routing import Router
+from stepring.v1 import executor_pb2 as pb
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    boot_id: int
+    files: pb.Tokenizer
+    codec: TextCodec
+
+
+class Codecs:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._by_base: dict[str, _Fetched] = {}
+        self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    async def of(self, name: str) -> TextCodec:
+        """Waits for a target, since one that is down may come back with other files."""
+        target = await self._router.wait_for_target(name)
+        card = target.cards[name]
+        async with self._fetching[card.base]:
+            known = self._by_base.get(card.base)
+            if known and known.boot_id == card.boot_id:
+                return known.codec
+            files = await target.tokenizer()
+            if known and known.files == files:
+                codec = known.codec
+            else:
+                codec = await asyncio.to_thread(TextCodec, files)
+            self._by_base[card.base] = _Fetched(card.boot_id, files, codec)
+            return codec
