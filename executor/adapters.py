@@ -139,6 +139,9 @@ class Adapters:
         if not (0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()):
             message = f"name: give 1 to {MAX_NAME} printable characters, with no space at an end"
             raise CallError(CODE_INVALID_ARGUMENT, message)
+        if name == self.info.model.name:
+            message = f"{name!r} is the model's own name. Choose another"
+            raise Refused(pb.LORA_OUTCOME_DUPLICATE_NAME, message)
         if name in self._loaded or name in self._coming:
             message = f"the name {name!r} is taken. Unload that adapter, or choose another name"
             raise Refused(pb.LORA_OUTCOME_DUPLICATE_NAME, message)

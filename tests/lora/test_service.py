@@ -93,7 +93,8 @@ def test_mindies_outcomes(daemon, made, tmp_path):
     assert outcome("a", variant(folder, tmp_path, r=17)) == lora.LORA_OUTCOME_RANK_TOO_HIGH
     assert daemon.client.unload_lora("a").outcome == lora.LORA_OUTCOME_UNKNOWN_NAME
     assert outcome("a", folder) == lora.LORA_OUTCOME_DONE
-    assert outcome("a", made["late"].folder) == lora.LORA_OUTCOME_DUPLICATE_NAME
+    for taken in "a", daemon.client.info().model.name:
+        assert outcome(taken, made["late"].folder) == lora.LORA_OUTCOME_DUPLICATE_NAME
     assert load(daemon, "../b", folder).digest == load(daemon, "数 学", folder).digest
     assert outcome("d", folder) == lora.LORA_OUTCOME_SLOTS_FULL
     assert daemon.client.unload_lora("../b").outcome == lora.LORA_OUTCOME_DONE
