@@ -51,6 +51,10 @@ class Rendezvous:
             _use_route_to(url.hostname)
             return rendezvous
         _use_route_to("127.0.0.1")
+        # A cleaner of /tmp may have removed it, and torch would wait for it to appear.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._folder.lstat().st_uid != os.geteuid():
+            raise ConfigError(f"{self._folder} now belongs to another user. Restart the daemon")
         if self._rank == 0:
             for file in self._folder.glob(rendezvous.partition("-")[0] + "-*"):
                 if file.name != rendezvous:

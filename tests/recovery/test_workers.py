@@ -47,6 +47,16 @@ def test_a_busy_worker_is_killed(trio):
         assert_serves(stream)
 
 
+def test_a_cleaner_of_tmp_does_not_stop_a_recovery(trio):
+    mended = next_incident(trio)
+    [scratch] = trio.log_file.parent.glob("stepring-*")
+    shutil.rmtree(scratch)
+    os.kill(trio.worker_pids[1], signal.SIGKILL)
+    mended()
+    with trio.client.open() as stream:
+        assert_serves(stream)
+
+
 def test_an_idle_worker_is_killed_and_watchers_hear_of_it(trio):
     pids, events = trio.worker_pids, trio.client.events(60)
     assert next(events).state == pb.STATE_READY
