@@ -57,7 +57,8 @@ def _drain_on_signals(lifecycle: Lifecycle) -> None:
         elif not lifecycle.move(pb.STATE_DRAINING, f"got {number.name}"):
             log.info(f"got {number.name} while {lifecycle}")
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
 

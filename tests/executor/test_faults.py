@@ -10,7 +10,7 @@ import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import is_gone, wait_for
+from tests.daemon import COMMAND, is_gone, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import step_of
 
@@ -158,6 +158,17 @@ def test_sigterm_lets_running_requests_finish_and_takes_no_new_ones(null):
 
     with null(backend_options={"step_seconds": 0.01}, drain_timeout=600) as daemon:
         assert asyncio.run(run(daemon)) == (list(range(1, 101)), 0)
+
+
+@pytest.mark.parametrize(("hangup", "cause"), [("default", "SIGHUP"), ("ignore", "SIGTERM")])
+def test_a_hangup_drains_unless_it_is_ignored_as_by_nohup(null, hangup, cause):
+    with null(command=["env", f"--{hangup}-signal=HUP", *COMMAND]) as daemon:
+        daemon.process.send_signal(signal.SIGHUP)
+        if hangup == "ignore":
+            assert daemon.client.is_healthy()
+            daemon.process.terminate()
+        assert daemon.exit_code() == 0
+        assert daemon.logged(f"got {cause}")
 
 
 @pytest.mark.parametrize(("drain_timeout", "signals"), [(1, 1), (600, 2)])
