@@ -67,6 +67,7 @@ class Master(Node):
         self.roster.expect(plan)
         self.roster.weights = await startup.fetch_weights(plan, self.progress)
         info.CopyFrom(make_info(plan, await self._supervisor.start()))
+        info.model.weights_fingerprint = self.roster.weights
         self.sides = Sides(plan, self.groups, info, self.roster, spawn)
         self.commands.clear_transfers = self.sides.clear
         self.loaded = plan.model, info

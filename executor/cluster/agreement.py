@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 
 from executor.plan import VERSION, Plan
+from executor.settings import Settings
 from stepring.v1 import cluster_pb2, executor_pb2, layerwise_pb2, lora_pb2, peer_pb2, worker_pb2
 
 # From the messages themselves, so that nobody can change one and forget a version number.
@@ -14,6 +15,7 @@ PROTOCOL = f"{VERSION}+{hashlib.sha256(_MESSAGES).hexdigest()[:8]}"
 CONFIG = "the model's "
 WEIGHTS = CONFIG + "weights' fingerprint"
 NOT_THE_MODEL = ("transformers_version", "_name_or_path")
+MEMORY = ("kv_blocks", "kv_gib", "memory_fraction", "swap_gib")
 MAX_NAMED = 4
 MAX_VALUE = 80
 
@@ -51,6 +53,10 @@ def facts_of(plan: Plan) -> dict[str, str]:
     if settings.is_layerwise:
         facts |= {key: getattr(settings, key) for key in ("role", "first_layers", "last_layers")}
     return {key: str(value) for key, value in facts.items()}
+
+
+def memory_of(settings: Settings) -> dict[str, str]:
+    return {key: str(value) for key in MEMORY if (value := getattr(settings, key))}
 
 
 def disagreement(

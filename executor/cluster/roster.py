@@ -9,7 +9,7 @@ from typing import Protocol
 
 import grpc
 
-from executor.cluster.agreement import disagreement, facts_of
+from executor.cluster.agreement import differences, disagreement, facts_of
 from executor.cluster.link import Link, LinkLost, Wire
 from executor.errors import Fault, StreamEnd
 from executor.lifecycle import Lifecycle, describe
@@ -129,7 +129,17 @@ class Roster:
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, "the weights are not here yet")
         if not self.weights:
             raise busy
+        if self._lifecycle.state != pb.STATE_STARTING:
+            self._require_same_memory(member, hello)
         return member
+
+    def _require_same_memory(self, member: _Member, hello: Hello) -> None:
+        """Schedulers were promised a number of blocks. It waits, so nodes can restart in turn."""
+        if changes := differences(member.hello.memory, "its last start", hello.memory, "this one"):
+            why = f"came back with other memory settings ({changes}); restart the master too"
+            if member.absence != why:
+                self._note(member, why)
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this node {why}")
 
     async def _keep(
         self, member: _Member, hello: Hello, link: Link[MasterMessage, SlaveMessage]

@@ -11,7 +11,7 @@ import grpc
 
 from executor import startup
 from executor.address import Address
-from executor.cluster.agreement import facts_of
+from executor.cluster.agreement import facts_of, memory_of
 from executor.cluster.link import Link, LinkLost
 from executor.errors import ConfigError, Fault
 from executor.keeper import Keeper
@@ -97,6 +97,7 @@ class Slave(Node):
         hello = Hello(
             node=self.settings.node_rank,
             facts=facts_of(plan),
+            memory=memory_of(self.settings),
             model=self.settings.model,
             weights=self._weights,
             status=self.status(),

@@ -108,8 +108,8 @@ class Planner:
     def adopt(self, info: pb.Info) -> None:
         """Starts on a new lease, perhaps of a daemon that was restarted with other settings."""
         old, new, limits = self.info.model, info.model, info.limits
-        if (old.name, old.vocab_size) != (new.name, new.vocab_size):
-            message = f"the daemon now serves {new.name}, and no longer {old.name}"
+        if (was := _identity(old)) != (now := _identity(new)):
+            message = f"the daemon now serves {now}, and no longer {was}"
             raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
         self.info = info
         self._block_size = info.kv.block_size
@@ -423,3 +423,7 @@ class Planner:
 
     def _blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self._block_size)
+
+
+def _identity(model: pb.ModelInfo) -> str:
+    return f"{model.name} (weights {model.weights_fingerprint} in {model.dtype})"

@@ -97,6 +97,22 @@ class Hello(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MemoryEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NODE_FIELD_NUMBER: builtins.int
     FACTS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
@@ -104,6 +120,7 @@ class Hello(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     SLAVE_IP_FIELD_NUMBER: builtins.int
     MASTER_IP_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
     node: builtins.int
     model: builtins.str
     """The model as the slave was given it."""
@@ -118,6 +135,10 @@ class Hello(google.protobuf.message.Message):
 
     @property
     def status(self) -> stepring.v1.executor_pb2.Status: ...
+    @property
+    def memory(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The settings that size this node's KV cache and swap space. They may differ between nodes."""
+
     def __init__(
         self,
         *,
@@ -128,9 +149,10 @@ class Hello(google.protobuf.message.Message):
         status: stepring.v1.executor_pb2.Status | None = ...,
         slave_ip: builtins.str = ...,
         master_ip: builtins.str = ...,
+        memory: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["facts", b"facts", "master_ip", b"master_ip", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["facts", b"facts", "master_ip", b"master_ip", "memory", b"memory", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status", "weights", b"weights"]) -> None: ...
 
 global___Hello = Hello
 

@@ -1027,8 +1027,9 @@ class ModelInfo(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """The hub id or the folder that the daemon was given."""
+    """Its --model-name, or else the hub id or the folder that the daemon was given."""
     architecture: builtins.str
     """Such as "LlamaForCausalLM"."""
     dtype: builtins.str
@@ -1036,6 +1037,10 @@ class ModelInfo(google.protobuf.message.Message):
     vocab_size: builtins.int
     max_model_len: builtins.int
     """The most tokens in a sequence, prompt and output together."""
+    weights_fingerprint: builtins.str
+    """A hash of a sample of each tensor. A request goes on with the same tokens after a restart only
+    if this and the dtype are unchanged.
+    """
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1052,9 +1057,10 @@ class ModelInfo(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         thinking: global___Thinking | None = ...,
+        weights_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["thinking", b"thinking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 

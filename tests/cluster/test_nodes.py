@@ -82,6 +82,20 @@ def test_nodes_that_differ_are_refused_with_the_field_and_both_values(tiny_llama
             master.wait_ready()
 
 
+def test_a_node_with_other_memory_settings_waits_for_a_new_master(tiny_llama):
+    with run_nodes(tiny_llama, backend=NULL, dp=2, kv_blocks=50) as (master, slave):
+        slave.kill()
+        slave.start(kv_blocks=10)
+        for daemon in master, slave:
+            wait_detail(daemon, "kv_blocks is 10 on this one and 50 on its last start")
+        assert generate(master, [[1]], 3) == [[2, 3, 4]]
+        master.process.terminate()
+        assert master.exit_code() == 0
+        master.start()
+        master.wait_ready()
+        assert master.client.info().kv.device_blocks == 10
+
+
 def test_another_protocol_is_the_only_difference_that_is_named():
     hello = Hello(node=3, facts={"protocol": "9.0+b", "future": "1"})
     why = disagreement({"protocol": "0.1+a", "tp": "2"}, "m", "", hello)

@@ -207,6 +207,10 @@ def test_a_restarted_daemon_with_less_room_or_another_model_is_noticed():
     other.model.name = "another"
     with pytest.raises(StepringError, match="now serves another"):
         planner.adopt(other)
+    other = make_info(4)
+    other.model.dtype = "bfloat16"
+    with pytest.raises(StepringError, match=r"now serves .* in bfloat16"):
+        planner.adopt(other)
 
 
 def test_decode_steps_fill_the_stream_interval_unless_a_prompt_waits():
