@@ -16,6 +16,7 @@ from executor.metrics.listener import serving_metrics
 from executor.node import Node
 from executor.server import listening
 from executor.settings import Settings
+from executor.signals import stop_signals
 from executor.tasks import background_tasks
 from stepring.v1 import executor_pb2 as pb
 
@@ -52,13 +53,12 @@ def _drain_on_signals(lifecycle: Lifecycle) -> None:
     earlier = itertools.count()
 
     def on_signal(number: signal.Signals) -> None:
-        if next(earlier):
+        if number != signal.SIGHUP and next(earlier):  # a terminal that closes sends two
             lifecycle.over.set()
         elif not lifecycle.move(pb.STATE_DRAINING, f"got {number.name}"):
             log.info(f"got {number.name} while {lifecycle}")
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
 

@@ -12,6 +12,7 @@ import uvloop
 from executor.address import Address
 from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
 from executor.errors import ConfigError
+from executor.signals import stop_signals
 from executor.tasks import background_tasks
 from stepring import AsyncClient
 from stepring.channel import DEFAULT_ADDRESS
@@ -136,7 +137,7 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
             app, app.state.give_up, ssl_certfile=flags.https_cert, ssl_keyfile=flags.https_key
         )
         # Having drained, uvicorn raises the signal again, which would skip returning the leases.
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in stop_signals():
             signal.signal(number, server.handle_exit)
         bound = listener.getsockname()
         where = flags.listen if isinstance(bound, str) else Address(*bound[:2])

@@ -10,7 +10,7 @@ import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import COMMAND, is_gone, wait_for
+from tests.daemon import COMMAND, generate, is_gone, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import step_of
 
@@ -169,6 +169,17 @@ def test_a_hangup_drains_unless_it_is_ignored_as_by_nohup(null, hangup, cause):
             daemon.process.terminate()
         assert daemon.exit_code() == 0
         assert daemon.logged(f"got {cause}")
+
+
+def test_a_second_hangup_does_not_cut_the_drain_short(null):
+    def hang_up_twice():
+        for said in "draining", "got SIGHUP while":
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_for(lambda said=said: daemon.logged(said))
+
+    command = ["env", "--default-signal=HUP", *COMMAND]
+    with null(command=command, backend_options={"step_seconds": 0.05}) as daemon:
+        assert generate(daemon, [[1]], 80, meanwhile=hang_up_twice) == [list(range(2, 82))]
 
 
 @pytest.mark.parametrize(("drain_timeout", "signals"), [(1, 1), (600, 2)])
