@@ -93,8 +93,7 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
             peer = await stack.enter_async_context(AsyncClient(flags.prefill, tls_of(flags)))
             try:
                 prefill = await schedule(peer)  # first, so that a mistyped address leaves no link
-                await client.link(flags.prefill)
-                await client.wait_linked(flags.prefill, LINK_TIMEOUT)
+                await _link(client, flags.prefill)
             except StepringError as error:
                 if error.code not in DOWN:
                     raise
@@ -108,6 +107,18 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
             await tasks[line]
             job.show(line, answer)
     return int(any(answer.error for answer in answers.values()))
+
+
+async def _link(client: AsyncClient, peer: str) -> None:
+    """The daemon would try a link for ever, so one that this made and that failed is removed."""
+    is_new = all(each.peer != peer for each in await client.links())
+    await client.link(peer)
+    try:
+        await client.wait_linked(peer, LINK_TIMEOUT)
+    except StepringError:
+        if is_new:
+            await client.unlink(peer)
+        raise
 
 
 async def _codec(client: AsyncClient, required: bool) -> TextCodec | None:

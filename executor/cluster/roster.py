@@ -136,7 +136,7 @@ class Roster:
     def _require_same_memory(self, member: _Member, hello: Hello) -> None:
         """Schedulers were promised a number of blocks. It waits, so nodes can restart in turn."""
         if changes := differences(member.hello.memory, "its last start", hello.memory, "this one"):
-            why = f"came back with other memory settings ({changes}); restart the master too"
+            why = f"has other memory settings ({changes}), and so needs the master restarted"
             if member.absence != why:
                 self._note(member, why)
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this node {why}")

@@ -74,11 +74,14 @@ class Instance:
             return
         if status.HasField("info"):
             model, kv = status.info.model, status.info.kv
-            names = [model.name, *(adapter.name for adapter in status.info.adapters)]
+            digests = {model.name: ""} | {each.name: each.digest for each in status.info.adapters}
+            base = f"{model.weights_fingerprint} {model.dtype}"
             room = min(model.max_model_len, kv.device_blocks * kv.block_size + 1)
             boot_id = next((group.epoch.boot_id for group in status.groups), 0)
-            facts = model.name, model.max_model_len, room, boot_id
-            self.cards = {name: Card(name, *facts) for name in names}
+            self.cards = {
+                name: Card(name, model.name, model.max_model_len, room, f"{base} {digest}", boot_id)
+                for name, digest in digests.items()
+            }
             self._now_serves = _essentials(status.info)
         serves = any(group.state == pb.STATE_READY for group in status.groups)
         self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())

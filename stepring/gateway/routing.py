@@ -33,6 +33,7 @@ class Card:
     base: str
     max_model_len: int
     room: int  # the longest sequence that also fits in its KV cache
+    weights: str  # equal where a request would go on with the same tokens
     boot_id: int  # of the daemon that said so
 
 
@@ -130,13 +131,15 @@ class Router:
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the job."""
-        generated = list(job.generated)
+        generated, weights = list(job.generated), None
         for moves_left in reversed(range(MAX_MOVES + 1)):
             await self.wait_for_target(job.model.name)
+            rest = replace(job, generated=tuple(generated))
             try:
-                async with aclosing(self._run(replace(job, generated=tuple(generated)))) as outputs:
-                    async for output in outputs:
+                async with aclosing(self._run(rest, weights)) as outputs:
+                    async for card, output in outputs:
                         generated += output.token_ids
+                        weights = card.weights
                         yield output
                         if output.finish_reason:
                             return
@@ -144,21 +147,37 @@ class Router:
                 if error.code != Code.UNAVAILABLE or not moves_left:
                     raise
 
-    async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
+    async def _run(
+        self, job: Job, weights: str | None
+    ) -> AsyncGenerator[tuple[Card, Output], None]:
+        """Each output comes with the card of the target that made it."""
         async with AsyncExitStack() as hold:
-            handover = None
+            handover, fell_back = None, False
             if self._prefills and not job.generated:
                 if source := await self._choose_prefill(job):
                     with self._counted(source):
                         handover = await hold.enter_async_context(source.prefill(job))
-                self.prefill_fallbacks += not source or bool(handover and handover.failure)
-            if not (target := self._choose(self._targets, job)):
-                raise StepringError(Code.UNAVAILABLE, f"no instance of {job.model.name} is up")
+                fell_back = not handover or bool(handover.failure)
+            target = self._choose_target(job, weights)
+            card = target.cards[job.model.name]
             with self._counted(target):
                 async with aclosing(target.generate(job, handover)) as outputs:
                     async for output in outputs:
                         await hold.aclose()  # the KV has been pulled, or given up on
-                        yield output
+                        if fell_back:  # only now, since a job that is wrong is no fallback
+                            self.prefill_fallbacks += 1
+                            fell_back = False
+                        yield card, output
+
+    def _choose_target(self, job: Job, weights: str | None) -> Stage:
+        name = job.model.name
+        if not (able := _serving(self._targets, name)):
+            raise StepringError(Code.UNAVAILABLE, f"no instance of {name} is up")
+        same = [each for each in able if weights in (None, each.cards[name].weights)]
+        if not (target := self._choose(same, job)):
+            message = f"{name} now has other weights or another dtype than this request began on"
+            raise StepringError(Code.FAILED_PRECONDITION, message)
+        return target
 
     async def _choose_prefill(self, job: Job) -> Stage | None:
         name = job.model.name

@@ -1,6 +1,9 @@
-"""The only target comes back under the same name, with other files and settings."""
+"""Targets that have the same name as before, and other files or settings."""
 
 import shutil
+
+import openai
+import pytest
 
 from tests.daemon import run_daemon, wait_for
 from tests.gateway.support import NAME, TEMPLATE, run_gateway
@@ -31,3 +34,17 @@ def test_the_gateway_follows_a_new_template_and_new_dp_groups(model, tmp_path):
 
         restart(dp=1)
         assert [each.message.content for each in api.chat(HELLO, 8, n=2).choices] == [expected] * 2
+
+
+def test_a_stream_does_not_move_to_another_dtype(model):
+    settings = {"model_name": NAME, "kv_blocks": 300, "wait": False}
+    with (
+        run_daemon(model.folder, **settings) as old,
+        run_daemon(model.folder, dtype="bfloat16", **settings) as new,
+        run_gateway([old.address, new.address]) as api,
+    ):
+        stream = api.complete("go", 4000, stream=True, extra_body={"ignore_eos": True})
+        old.kill()
+        with pytest.raises(openai.APIError, match="other weights or another dtype"):
+            list(stream)
+        assert api.complete("go", 3).usage.completion_tokens

@@ -39,6 +39,8 @@ def pulls(daemon):
 def test_prefill_and_decode_give_transformers_text(api, model, daemons):
     assert_gives_reference_text(api, model)
     assert sum(map(pulls, daemons[1:])) >= 2  # a prompt that comes again may be cached there
+    with pytest.raises(openai.BadRequestError):
+        api.complete([99999], 1)
     assert api.fetch("/health")[1]["prefill_fallbacks"] == 0
 
 

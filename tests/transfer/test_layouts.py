@@ -82,6 +82,7 @@ def test_the_commands_set_roles_link_and_generate(instances, reference):
     assert decode.cli("role", "decode").stdout == "decode\n"
     refused = decode.cli(*generate, input=line)
     assert (refused.returncode, "`stepring role prefill`" in refused.stderr) == (1, True)
+    assert not decode.client.links()
     prefill.cli("role", "prefill")
 
     pulls = decode.client.status().kv_transfer.pulls_ok
