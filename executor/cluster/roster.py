@@ -137,8 +137,7 @@ class Roster:
         """Schedulers were promised a number of blocks. It waits, so nodes can restart in turn."""
         if changes := differences(member.hello.memory, "its last start", hello.memory, "this one"):
             why = f"has other memory settings ({changes}), and so needs the master restarted"
-            if member.absence != why:
-                self._note(member, why)
+            self._note(member, why)
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this node {why}")
 
     async def _keep(

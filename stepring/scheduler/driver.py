@@ -15,7 +15,6 @@ from stepring.errors import StepringError
 from stepring.ledger import RETRY_SECONDS
 from stepring.scheduler.courier import Courier
 from stepring.scheduler.handover import HandoverPlanner
-from stepring.scheduler.request import Request
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -227,18 +226,18 @@ class Driver:
     def _hand_over(self) -> None:
         up = [peer for peer in self.peers if peer.is_up and not peer.failure]
         if others := [peer for peer in up if peer not in self.partners]:
-            for request in self.planner.hand_over(struck_too=self._waited > LONG_OUTAGE):
-                min(others, key=lambda peer: len(peer.planner))._take_over(request)
+            self._deal_requests(others, struck_too=self._waited > LONG_OUTAGE)
 
     def _leave_to_a_lower_group(self) -> None:
         """The daemon has come back with fewer groups. The heir need not have noticed that yet."""
         if lower := [peer for peer in self.peers if peer._group < self._group and not peer.failure]:
-            for request in self.planner.hand_over(struck_too=True):
-                min(lower, key=lambda peer: len(peer.planner))._take_over(request)
+            self._deal_requests(lower, struck_too=True)
 
-    def _take_over(self, request: Request) -> None:
-        self.planner.take_over(request)
-        self._has_news.set()
+    def _deal_requests(self, heirs: Sequence["Driver"], struck_too: bool) -> None:
+        for request in self.planner.hand_over(struck_too):
+            heir = min(heirs, key=lambda peer: len(peer.planner))
+            heir.planner.take_over(request)
+            heir._has_news.set()
 
     def _wake_partners(self) -> None:
         for driver in self.partners:
