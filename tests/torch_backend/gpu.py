@@ -67,12 +67,14 @@ class Gpu(TorchFunctionMode):
             isinstance(each, list) or getattr(each, "dtype", None) == torch.bool
             for each in (index if isinstance(index, tuple) else [index])
         )
+        if name == "copy_" and (kwargs.get("non_blocking") or args[2:] == (True,)):
+            mixed = any(_place(each) == "host" for each in tensors)
         if mixed or slow_index or name in _TO_HOST | _SIZED_BY_VALUES | _FROM_LISTS:
             self.wait()
         if name in _TO_HOST:
             return func(args[0].clone(), *args[1:])
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) and not (name == "copy_" and _place(result) != "device"):
             self.events.append("launch")
         return result if name == "copy_" else _put(result, "device")
 
@@ -116,6 +118,17 @@ class Graph:
 
     def reset(self):
         self._gpu.graphs.remove(self)
+
+
+class Event:
+    def __init__(self, gpu):
+        self.synchronize = gpu.wait
+
+    def record(self, stream=None):
+        pass
+
+    def query(self):
+        return True
 
 
 def flash_attention(query, key, value, starts, key_starts, max_q, max_k, *_, **options):
@@ -163,6 +176,7 @@ def doubled_gpu(kernel=flash_attention):
         "graph_pool_handle": object,
         "CUDAGraph": lambda: Graph(gpu),
         "graph": gpu.graph,
+        "Event": lambda **options: Event(gpu),
     }
     with ExitStack() as stack:
         for name, function in functions.items():
