@@ -8,6 +8,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,33 +25,59 @@ _TINY = 1e-37  # the least divisor: a device may flush denormal numbers to zero
 _HUGE = torch.finfo(torch.float32).max
 
 
+@dataclass(slots=True)
+class Draw:
+    """The tokens of a batch, which the device may still be computing."""
+
+    tokens: Tensor  # int64, one for each row
+    columns: list[Tensor]  # what `logprobs` needs from the device; empty if no one asked
+    asking: list[list[Sequence]]
+
+    def logprobs(self, values: list[list[Any]]) -> dict[int, Logprobs]:
+        """By sequence id. `values` has each of the columns as a list."""
+        found: dict[int, Logprobs] = {}
+        for index, each in enumerate(self.asking):
+            found |= _entries(each, values[4 * index : 4 * index + 4])
+        return found
+
+
+class Sampler:
+    def __init__(self, device: torch.device, vocab_size: int, max_rows: int) -> None:
+        self._rows = _slice_rows(vocab_size)
+
+    def warm_up(self, dtype: torch.dtype) -> str:
+        """Returns a line for the log."""
+        return "sampling with torch"
+
+    def draw(self, logits: Tensor, sequences: list[Sequence]) -> Draw:
+        """Picks each sequence's next token from its row of `logits`, and does not wait."""
+        picked, asking, columns = [], [], []
+        for start in range(0, len(sequences), self._rows):
+            part = logits[start : start + self._rows].float()
+            owners = sequences[start : start + self._rows]
+            tokens = _pick(part, owners)
+            _force(tokens, owners)
+            picked.append(tokens)
+            if askers := {r: s for r, s in enumerate(owners) if s.sampling.HasField("logprobs")}:
+                asking.append(list(askers.values()))
+                columns += _logprobs(part, tokens, askers)
+        return Draw(picked[0] if len(picked) == 1 else torch.cat(picked), columns, asking)
+
+    def release(self, sequence_ids: list[int]) -> None:
+        """These sequences draw no more."""
+
+
 def sample(
     logits: Tensor, sequences: list[Sequence], share: Callable[[Tensor], object] | None = None
 ) -> Sampled:
-    """Picks each sequence's next token from its row of `logits`, which stay as they are.
-
-    It waits for the device once, at the end. Before that, `share` gets the tokens there.
-    """
+    """Draws and waits. Before the wait, `share` gets the tokens on the device."""
     if not sequences:
         return Sampled([])
-    picked, asking, columns = [], [], []
-    rows = _slice_rows(logits.shape[1])
-    for start in range(0, len(sequences), rows):
-        part, owners = logits[start : start + rows].float(), sequences[start : start + rows]
-        tokens = _pick(part, owners)
-        _force(tokens, owners)
-        picked.append(tokens)
-        if askers := {row: s for row, s in enumerate(owners) if s.sampling.HasField("logprobs")}:
-            asking.append(askers.values())
-            columns += _logprobs(part, tokens, askers)
-    tokens = picked[0] if len(picked) == 1 else torch.cat(picked)
+    draw = Sampler(logits.device, logits.shape[1], len(sequences)).draw(logits, sequences)
     if share:
-        share(tokens)
-    token_ids, *values = download([tokens, *columns])
-    sampled = Sampled(token_ids)
-    for index, each in enumerate(asking):
-        sampled.logprobs |= _entries(each, values[4 * index : 4 * index + 4])
-    return sampled
+        share(draw.tokens)
+    token_ids, *values = download([draw.tokens, *draw.columns])
+    return Sampled(token_ids, draw.logprobs(values))
 
 
 def scratch_bytes(rows: int, vocab_size: int) -> int:

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from tests.torch_backend.driver import sequence
-from workers import sampling
-from workers.sampling import gumbel_noise, penalized, sample, tempered
+from workers.sampling import twin as sampling
+from workers.sampling.twin import gumbel_noise, penalized, sample, tempered
 
 CPU = torch.device("cpu")
 VOCAB = 200
