@@ -52,6 +52,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         device=settings.device or "",
         device_ids=[seat.device_id for seat in topology.on_node(settings.node_rank)],
         bind_cpus=settings.bind_cpus,
+        overlap=settings.overlap,
         profile_dir=settings.profile_dir or "",
         dtype=settings.dtype or "",
         block_size=settings.block_size or 0,

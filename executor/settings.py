@@ -107,6 +107,11 @@ class Settings(BaseModel):
         None, description="one for each of this node's workers, such as 2,3; by default from 0"
     )
     bind_cpus: bool = Field(True, description="pin each worker to cores near its device")
+    overlap: bool | None = Field(
+        None,
+        description="prepare the next pass while the device runs this one; by default on an "
+        "accelerator",
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         None,
         description="float32, bfloat16 or float16; by default float32 on cpu, else the model's",
@@ -306,6 +311,8 @@ class Settings(BaseModel):
     def _cloud_problems(self) -> Iterator[str]:
         if self.role == "edge" and not (self.cloud or self.node_rank):
             yield "role: an edge needs a cloud; set --cloud to the cloud's --listen"
+        if self.overlap and self.is_layerwise:
+            yield f"overlap: a layerwise {self.role} overlaps steps in its own way; leave it unset"
         if self.cloud and not self.is_layerwise:
             yield f"cloud: only an edge has a cloud, and the role is {self.role}; set --role edge"
 

@@ -20,9 +20,10 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     )
     for key, field in Settings.model_fields.items():
         has_default = not field.is_required() and field.default not in (None, {})
+        is_switch = field.annotation in (bool, bool | None)
         parser.add_argument(
             flag_of(key),
-            action=argparse.BooleanOptionalAction if field.annotation is bool else "store",
+            action=argparse.BooleanOptionalAction if is_switch else "store",
             default=argparse.SUPPRESS,
             help=f"{field.description}" + (f" (default {field.default})" if has_default else ""),
         )
