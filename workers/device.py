@@ -126,11 +126,13 @@ def buffer(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> to
     return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
 
 
-def host_buffer(device: str, shape: Sequence[int]) -> torch.Tensor:
-    """Bytes on the host for swapping, pinned if an accelerator copies to and from them."""
+def host_slabs(device: str, size: int) -> list[torch.Tensor]:
+    """`size` bytes on the host in all, pinned if an accelerator copies to and from them."""
     if device == "cpu":
-        return buffer(torch.device("cpu"), shape, torch.uint8)
-    return torch.empty(tuple(shape), dtype=torch.uint8, pin_memory=True)
+        return [buffer(torch.device("cpu"), [size], torch.uint8)]
+    # torch and torch_npu round each pinned allocation up to a power of two.
+    powers = (1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1)
+    return [torch.empty(power, dtype=torch.uint8, pin_memory=True) for power in powers]
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:

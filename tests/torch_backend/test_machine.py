@@ -112,7 +112,7 @@ def test_choice_of_device(monkeypatch, gpus, spec, chosen, named):
 
 @pytest.mark.parametrize(
     "allocate",
-    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: device.host_buffer("cpu", (2**60,))],
+    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: device.host_slabs("cpu", 2**60)],
 )
 def test_a_real_allocation_failure_is_out_of_memory(allocate):
     with pytest.raises((RuntimeError, OSError)) as caught:
@@ -134,9 +134,3 @@ def test_a_real_allocation_failure_is_out_of_memory(allocate):
 )
 def test_failure_kind(error, kind):
     assert device.failure_kind(error) == kind
-
-
-@pytest.mark.parametrize("blocks", [0, 3])
-def test_host_buffer(blocks):
-    swap = device.host_buffer("cpu", (blocks, 10)).fill_(2)
-    assert (swap.dtype, swap.shape, swap.sum()) == (torch.uint8, (blocks, 10), 20 * blocks)

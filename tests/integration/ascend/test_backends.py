@@ -9,11 +9,13 @@ import random
 import pytest
 import torch
 
+from stepring.v1.executor_pb2 import Step
 from tests.conformance.rounding import rounded_reference
 from tests.integration.ascend.emulated import BLOCK, checked, generate, sequence, start
 from workers import device
 from workers.backends.base import Placement
 from workers.sequence import Row
+from workers.swap import BlockMover
 
 pytestmark = pytest.mark.usefixtures("double")
 
@@ -119,6 +121,7 @@ def test_the_torch_backend(tiny_llama, reference):
     assert torch.npu.current_device() == 1
     (output,) = generate(backend, [sequence(1, prompt(130), [8, 2])], 8)
     reference.assert_greedy(prompt(130), output)
-    swap = device.host_buffer("npu", (1, kv.layout.block_bytes)).copy_(backend.read_blocks([8]))
-    backend.write_blocks([3], swap)
-    assert torch.equal(backend.read_blocks([3]), swap)
+    kv.host_blocks = 3
+    out, back = {"sources": [8], "targets": [1]}, {"sources": [1], "targets": [3]}
+    BlockMover(backend, kv).move(Step(swap_out=out, swap_in=back))
+    assert torch.equal(backend.read_blocks([3]), backend.read_blocks([8]))

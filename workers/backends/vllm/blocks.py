@@ -1,8 +1,10 @@
 """Reads and writes the KV blocks in vLLM's cache tensors, whatever the platform's layout."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from workers.device import upload
 from workers.errors import ConfigError
 
 # vLLM pads block tables with its block 0, so stepring's block n is vLLM's block n + RESERVED.
@@ -53,5 +55,5 @@ class Blocks:
             part[index] = column.contiguous().view(part.dtype).view(len(index), *part.shape[1:])
 
     def _index(self, block_ids: list[int]) -> Tensor:
-        first = (torch.tensor(block_ids, dtype=torch.int64) + RESERVED) * self._pieces
-        return (first[:, None] + torch.arange(self._pieces)).flatten().to(self._parts[0].device)
+        first = (np.array(block_ids, np.int64) + RESERVED) * self._pieces
+        return upload((first[:, None] + np.arange(self._pieces)).ravel(), self._parts[0].device)

@@ -103,16 +103,28 @@ class Event:
     def record(self, stream=None):
         pass
 
+    def wait(self, stream=None):
+        pass
+
+    def query(self):
+        return True
+
     def synchronize(self):
         pass
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         pass
 
     def record_event(self, event=None):
-        return Event()
+        return event or Event()
+
+    def query(self):
+        return True
+
+    def wait_event(self, event):
+        pass
 
     def wait_stream(self, stream):
         pass
