@@ -7,16 +7,16 @@ from workers.transfer.exports import Exports
 def test_a_shared_block_is_leased_until_its_last_lease_ends():
     exports = Exports(backend=None)
     leased = exports.leased  # the step's rules keep this view
-    exports.apply(Locks(handle="a", block_ids=[1, 2], tokens=32))
-    exports.apply(Locks(handle="b", block_ids=[1, 3], tokens=32))
+    exports.lock(Locks(handle="a", block_ids=[1, 2], tokens=32), lambda: None)
+    exports.lock(Locks(handle="b", block_ids=[1, 3], tokens=32), lambda: None)
     assert set(leased) == {1, 2, 3}
 
-    exports.apply(Locks(unlock=["a", "a", "unknown"]))
+    exports.unlock(["a", "a", "unknown"])
     assert set(leased) == {1, 3}
-    exports.apply(Locks(unlock=["b"]))
+    exports.unlock(["b"])
     assert not leased
 
-    exports.apply(Locks(handle="c", block_ids=[2], tokens=1))
+    exports.lock(Locks(handle="c", block_ids=[2], tokens=1), lambda: None)
     assert set(leased) == {2}
     exports.clear()
     assert not leased

@@ -61,7 +61,7 @@ class Source:
         self._kv, self._blocks = kv, true_blocks(kv, tokens, STALE).flip(0)
         self._exports, self._asked = Exports(self), []
         table = reversed(range(len(self._blocks)))
-        self._exports.apply(Locks(handle="h", block_ids=table, tokens=tokens))
+        self._exports.lock(Locks(handle="h", block_ids=table, tokens=tokens), lambda: None)
         self.ask = self._asked.append
 
     def read_blocks(self, block_ids):
@@ -115,7 +115,7 @@ def test_every_rank_gets_its_own_heads_and_tokens_and_nothing_else(
             fetch, target, lambda ids, data, to=written: to.update(zip(ids, data, strict=True))
         )
         with patch.object(plan, "CHUNK_BYTES", chunk_bytes):
-            pull.run(Wire, rank)
+            pull.run(Wire, rank, lambda: None)
         fetched = pull.answer.result().fetched
         assert not fetched.HasField("error"), fetched.error.message
         assert list(written) == list(fetch.block_ids)

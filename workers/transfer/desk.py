@@ -17,6 +17,7 @@ from workers import device
 from workers.backends.base import Backend
 from workers.transfer.exports import Exports
 from workers.transfer.pull import Pull
+from workers.transfer.side_stream import SideStream
 from workers.transfer.transport import make_transport
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Desk:
         self._spec = backend.spec
         self._on_thread = partial(device.adopt, backend.spec.device, backend.placement.device_id)
         self._threads = ThreadPoolExecutor(MAX_THREADS, "kv-pull", self._on_thread)
+        self._side = SideStream(backend.spec.device)
         self._lock = threading.Lock()
         self._epoch = 0
         self._pulls: set[Pull] = set()
@@ -48,6 +50,8 @@ class Desk:
 
     def enter(self, epoch: int) -> None:
         """On its return nothing of an earlier epoch is read or written. 0 is no epoch."""
+        if epoch:
+            self._side.follow()
         with self._lock:
             self._epoch = epoch
         self.exports.clear()
@@ -55,8 +59,8 @@ class Desk:
 
     def apply(self, locks: Locks) -> RunResponse:
         if locks.handle:
-            device.synchronize(self._spec.device)  # readers are on other streams
-        self.exports.apply(locks)
+            self.exports.lock(locks, self._side.mark())
+        self.exports.unlock(locks.unlock)
         return RunResponse(handle=locks.handle)
 
     # On other threads
@@ -86,9 +90,8 @@ class Desk:
             if stale:
                 pull.end(CODE_ABORTED, "the epoch is over")
                 return pull.answer
-        self._threads.submit(
-            pull.run, partial(self._open, fetch.hosts), self._backend.placement.rank
-        )
+        wire = partial(self._open, fetch.hosts)
+        self._threads.submit(pull.run, wire, self._backend.placement.rank, self._wait_for_passes)
         return pull.answer
 
     def _forget(self, pull: Pull) -> None:
@@ -96,18 +99,25 @@ class Desk:
             self._pulls.discard(pull)
 
     def _read(self, read: Read) -> memoryview:
-        return self.exports.read(read, self.kv).numpy().data
+        with self._side.copying():
+            return self.exports.read(read, self.kv).numpy().data
+
+    def _wait_for_passes(self) -> None:
+        """One that is still queued may use a pull's blocks for their last owner."""
+        self._side.mark()()
 
     def _write(self, block_ids: list[int], data: Tensor) -> None:
-        self._backend.write_blocks(block_ids, data)
-        device.synchronize(self._spec.device)  # or the write would outlast the fence
+        with self._side.copying():  # or the write would outlast the fence
+            self._backend.write_blocks(block_ids, data)
 
     def _open(self, hosts: Hosts) -> "Wire":
         from workers.transfer.wire import Wire
 
         with self._opening:
-            spec = self._spec.transfer
-            self._wire = self._wire or Wire(spec, make_transport(spec, self._host(hosts)))
+            if not self._wire:
+                self._on_thread()  # Mooncake's engine takes the device of the thread that makes it
+                spec = self._spec.transfer
+                self._wire = Wire(spec, make_transport(spec, self._host(hosts)))
             return self._wire
 
     def _host(self, hosts: Hosts) -> str:

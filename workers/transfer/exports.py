@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from workers.transfer.errors import TransferError
 class _Lease:
     block_ids: list[int]
     tokens: int
+    written: Callable[[], None]
 
 
 class Exports:
@@ -28,11 +30,13 @@ class Exports:
         self._backend = backend
         self._leases: dict[str, _Lease] = {}
 
-    def apply(self, locks: Locks) -> None:
-        if locks.handle:
-            self._leases[locks.handle] = _Lease(list(locks.block_ids), locks.tokens)
-            self.leased.update(locks.block_ids)
-        for handle in locks.unlock:
+    def lock(self, locks: Locks, written: Callable[[], None]) -> None:
+        """`written` waits for the passes that fill the blocks."""
+        self._leases[locks.handle] = _Lease(list(locks.block_ids), locks.tokens, written)
+        self.leased.update(locks.block_ids)
+
+    def unlock(self, handles: Iterable[str]) -> None:
+        for handle in handles:
             if lease := self._leases.pop(handle, None):
                 self.leased.subtract(lease.block_ids)
                 for block_id in lease.block_ids:
@@ -50,6 +54,7 @@ class Exports:
         if not tokens or tokens.stop > lease.tokens:
             raise TransferError(CODE_INVALID_ARGUMENT, "those tokens were not exported")
         first, end = tokens.start // kv.block_size, math.ceil(tokens.stop / kv.block_size)
+        lease.written()
         blocks = self._backend.read_blocks(lease.block_ids[first:end]).cpu()
         # Steps write them only after the unlock, so if it still holds, the copy is right.
         self._find(read.handle)

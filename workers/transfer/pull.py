@@ -47,7 +47,8 @@ class Pull:
         error = pb.Error(code=code, message=message) if code else None
         self.answer.set_result(Reply(fetched=Fetched(error=error, bytes=self._bytes)))
 
-    def run(self, wire: Callable[[], "Wire"], rank: int) -> None:
+    def run(self, wire: Callable[[], "Wire"], rank: int, vacated: Callable[[], None]) -> None:
+        """`vacated` waits until nothing else uses the blocks."""
         try:
             shares = make_plan([source.kv for source in self._sources], self._kv, rank)
             with ExitStack() as stack:
@@ -58,7 +59,7 @@ class Pull:
                     for share in shares
                 }
                 if self._fetch.handle:
-                    self._copy(streams)
+                    self._copy(streams, vacated)
                 else:
                     _greet(list(streams.values()))
         except TransferError as error:
@@ -67,13 +68,14 @@ class Pull:
             self.end(pb.CODE_INTERNAL, f"{type(error).__name__}: {error}")
         self.end()
 
-    def _copy(self, streams: dict[Share, "Stream"]) -> None:
+    def _copy(self, streams: dict[Share, "Stream"], vacated: Callable[[], None]) -> None:
         fetch, size = self._fetch, self._kv.block_size
         runs = list(
             chunks(range(fetch.start_token, fetch.end_token), self._sources[0].kv, self._kv)
         )
         for tokens in runs[:WINDOW]:
             self._ask(streams, tokens)
+        vacated()  # outside the fence, so that a stuck pass cannot keep a pull from ending
         for index, tokens in enumerate(runs):
             first = (tokens.start - fetch.start_token) // size
             block_ids = fetch.block_ids[first : first + len(tokens[::size])]
