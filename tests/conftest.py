@@ -8,7 +8,7 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 # The models are small, and OpenMP threads that spin for each other crawl on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from tests import reference
+from tests import queued, reference
 from tests.checkpoints import tiny_checkpoint
 
 
@@ -16,10 +16,19 @@ def pytest_addoption(parser):
     parser.addoption("--backend", default="torch", help="for tests/conformance: torch or vllm")
     parser.addoption("--device", default="cpu", help="for tests/conformance: cpu, cuda or npu")
     parser.addoption(
+        "--queued", action="store_true", help="for tests/conformance: cuda, on the double"
+    )
+    parser.addoption(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
         help="for tests/conformance: by default float32 on the cpu, and float16 elsewhere",
     )
+
+
+def pytest_configure(config):
+    if config.getoption("queued"):
+        config.option.device = "cuda"
+        os.environ["PYTHONPATH"] = queued.search_path()
 
 
 def pytest_collection_finish():

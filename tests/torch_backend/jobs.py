@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from stepring.v1.worker_pb2 import Store
+from tests.queued.gpu import doubled_gpu
 from tests.torch_backend.driver import dense, generate, sequence
-from tests.torch_backend.gpu import doubled_gpu
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch

@@ -8,9 +8,9 @@ import torch
 from stepring.v1.executor_pb2 import Limits, Thinking
 from tests.checkpoints import tiny_checkpoint
 from tests.conformance.rounding import rounded_reference
+from tests.queued.gpu import CUDA, Graph, doubled_gpu, flash_attention
 from tests.torch_backend import driver, jobs
 from tests.torch_backend.driver import generate, sequence, step
-from tests.torch_backend.gpu import CUDA, Graph, doubled_gpu, flash_attention
 from tests.torch_backend.mesh import layout_spec, run_mesh
 from workers.backends.torch.replay import GRAPH_BYTES
 from workers.lora.files import Delta

@@ -8,8 +8,8 @@ import torch
 
 from stepring.v1.executor_pb2 import KvInfo, Limits, Step
 from stepring.v1.worker_pb2 import Spec
+from tests.queued.gpu import CUDA, doubled_gpu
 from tests.torch_backend import driver
-from tests.torch_backend.gpu import CUDA, doubled_gpu
 from workers import device, swap
 from workers.backends.vllm.blocks import Blocks
 
