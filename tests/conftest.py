@@ -19,6 +19,9 @@ def pytest_addoption(parser):
         "--queued", action="store_true", help="for tests/conformance: cuda, on the double"
     )
     parser.addoption(
+        "--overlap", action="store_true", help="for tests/conformance: also on the cpu"
+    )
+    parser.addoption(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
         help="for tests/conformance: by default float32 on the cpu, and float16 elsewhere",

@@ -14,7 +14,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
@@ -23,9 +23,10 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+from tests import queued
 from tests.chaos.errors import Broken
 from tests.chaos.faults import KINDS, plan
-from tests.chaos.instance import LAYOUTS, run_instance
+from tests.chaos.instance import LAYOUTS, QUEUED, run_instance
 from tests.chaos.trial import REQUESTS, Trial
 from tests.checkpoints import tiny_checkpoint
 from tests.reference import Reference
@@ -43,6 +44,7 @@ def parse_flags():
     parser.add_argument("--kind", choices=BY_NAME, help="no other kind")
     parser.add_argument("--patience", type=float, default=90, help="seconds that make a hang")
     parser.add_argument("--jobs", type=int, default=3, help="layouts that run at the same time")
+    parser.add_argument("--queued", action="store_true", help="on the doubled GPU, with overlap")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a good run too")
     return parser.parse_args()
 
@@ -77,6 +79,7 @@ def run_layout(layout, deck, flags, folder):
     except Exception as error:
         again = f"--seed {flags.seed} --faults {flags.faults} --layout {layout.name}"
         again += f" --kind {flags.kind}" if flags.kind else ""
+        again += " --queued" * flags.queued
         report.failure = (
             f"FAILED at {place}: {error if isinstance(error, Broken) else traceback.format_exc()}\n"
             f"  The logs are in {logs}\n  To repeat it: python -m tests.chaos {again}"
@@ -118,6 +121,9 @@ def main():
     layouts = [e for e in LAYOUTS if decks.get(e.name) and flags.layout in (None, e.name)]
     if not layouts:
         sys.exit("these flags leave no fault to run")
+    if flags.queued:
+        os.environ["PYTHONPATH"] = queued.search_path()
+        layouts = [replace(each, sizes=QUEUED | each.sizes) for each in layouts]
     folder, started = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     # Two nodes take longest, so they go first.
     jobs = [(e, [kind.name for kind in decks[e.name]], flags, folder) for e in reversed(layouts)]

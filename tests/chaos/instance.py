@@ -27,6 +27,8 @@ SETTINGS = {
     "fault_grace": 1,
     "keepalive": 1,
 }
+# The double takes much longer over a pass.
+QUEUED = {"device": "cuda", "dtype": "float32", "step_timeout": 5}
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,10 @@ def target(pytestconfig):
     # Ascend's attention kernels take no float32, and float16 rounds less than bfloat16.
     dtype = dtype or ("float32" if device == "cpu" else "float16")
     options = {"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}
+    if pytestconfig.getoption("overlap"):
+        options["overlap"] = True
+    if pytestconfig.getoption("queued"):
+        options["max_step_sequences"] = 8  # the double is slow to warm up a graph of each size
     return {"backend": backend, "device": device, "dtype": dtype, **options}
 
 
