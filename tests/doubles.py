@@ -9,18 +9,20 @@ import time
 from enum import IntEnum
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
 from workers.groups import Groups
-from workers.sequence import Sampled
+from workers.pending import Pending
 
 
 class NullBackend(Backend):
     """A device that takes `step_seconds` a pass and no CPU. Each token is the last plus one."""
 
     can_rejoin = True
+    device = torch.device("cpu")
 
     def __init__(self, spec, placement):
         super().__init__(spec, placement)
@@ -46,10 +48,12 @@ class NullBackend(Backend):
     def rejoin(self):
         pass
 
-    def forward(self, rows):
+    def forward(self, rows, feedback=None):
         self.forward_dummy()
-        vocab = self.spec.vocab_size
-        return Sampled([(row.sequence.token_ids[-1] + 1) % vocab for row in rows if row.samples])
+
+    def sample(self, sequences):
+        last = np.array([sequence.token_ids[-1] for sequence in sequences], np.int64)
+        return Pending(self.device, torch.from_numpy((last + 1) % self.spec.vocab_size))
 
     def forward_dummy(self):
         if seconds := self.options.get("step_seconds"):
@@ -116,14 +120,14 @@ class FaultyBackend(NullBackend):
         if self.options.get("collective"):
             self.groups.connect(self.spec.rendezvous, torch.device("cpu"))
 
-    def forward(self, rows):
+    def forward(self, rows, feedback=None):
         if self.placement.rank == self.placement.world_size - 1:
             for row in rows:
                 if row.sequence.computed == 0:
                     self._misbehave(row.sequence)
         if self.options.get("collective"):
             self.groups.mesh.sum(torch.ones(1))
-        return super().forward(rows)
+        super().forward(rows, feedback)
 
     def _misbehave(self, sequence):
         match token := sequence.token_ids[0]:

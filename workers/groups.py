@@ -93,6 +93,8 @@ class Groups:
         self._own = {ranks: Group(ranks, rank) for ranks in self._all if rank in ranks}
         self._rendezvous: str | None = None
         self.mesh = self._own[everyone]
+        # The mesh again, for tensors on the host: agreeing there does not wait for the devices.
+        self.hosts = Group(everyone, rank) if spec.dp > 1 and spec.device != "cpu" else self.mesh
         self.dp, self.tp, self.cp, self.ep, self.etp = (
             next(self._own[ranks] for ranks in each if rank in ranks) for each in partitions
         )
@@ -126,7 +128,7 @@ class Groups:
         if self._rendezvous is None:
             return
         self._rendezvous = None
-        for group in self._own.values():
+        for group in (*self._own.values(), self.hosts):
             group.handle = None
         dist.destroy_process_group()
 
@@ -137,6 +139,8 @@ class Groups:
                 handle = dist.group.WORLD if whole else dist.new_group(list(ranks), TIMEOUT)
                 if ranks in self._own:
                     self._own[ranks].handle = handle
+        if self.hosts is not self.mesh:
+            self.hosts.handle = dist.new_group(timeout=TIMEOUT, backend="gloo")
         # NCCL and HCCL connect, and take their buffers, only when first used.
         for group in self._own.values():
             group.sum(torch.zeros(1, device=device)).item()

@@ -1,7 +1,10 @@
 """One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
 import gc
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
 from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
@@ -33,10 +36,24 @@ class Handlers:
         self._desk = Desk(self._backend)
         self._capacity: KvInfo | None = None  # once the weights are loaded
         self._mover: BlockMover | None = None
+        self._owed: deque[Future[Reply]] = deque()  # to rounds whose last pass is still running
         self._epoch = 0
         self._joined = False  # from `allocate` until its collectives are closed
         self._spoilt = False
         self._device_stopped = False
+
+    @property
+    def owes_replies(self) -> bool:
+        return bool(self._owed)
+
+    def poll(self) -> None:
+        """Sends the replies that are owed, if the device has finished."""
+        self._catch_up(self._runner.launcher.poll)
+
+    def drain(self) -> None:
+        """Comes before every call on the step lane but `run`, so that none meets a running pass."""
+        if self._joined:
+            self._catch_up(self._runner.drain)
 
     # The step lane
 
@@ -72,28 +89,38 @@ class Handlers:
         self._joined, self._gate.broken = True, False
         return Reply(capacity=kv, standing=self._standing())
 
-    def run(self, call: Call) -> Reply:
-        # The device is idle between two of these, so they take no context managers.
-        round_, reply = call.run, None
+    def run(self, call: Call) -> Reply | Future[Reply]:
+        # Without overlap the device is idle between two of these, so they take no context managers.
+        round_, launcher = call.run, self._runner.launcher
+        answer: Callable[[], Reply] = Reply
         ended_epoch = self._gate.enter(call.id)
         try:
+            if self._owed:
+                launcher.poll()  # an answer that is ready does not wait behind this launch
             for request in round_.requests:
                 if request.group == self._group:
-                    reply = self._run(request, skip=request.epoch <= ended_epoch)
+                    answer = self._run(request, skip=request.epoch <= ended_epoch)
             if self._runner.lockstep.is_needed:
-                self._runner.lockstep.finish(round_.passes)
+                self._runner.accompany(round_.passes)
+            if not launcher.overlaps:
+                launcher.wait()
         except Exception as error:
             self._break(error)
             raise
         self._gate.abortable = False
-        return reply or Reply()
+        if not launcher.is_busy:
+            return answer()
+        self._owed.append(owed := Future[Reply]())
+        launcher.then(lambda _: self._owed.popleft().set_result(answer()))
+        return owed
 
     def probe(self, call: Call) -> Reply:
         self._gate.enter(call.id)
         try:
             self._runner.lockstep.announce(1)
-            self._backend.forward_dummy()
-            self._runner.lockstep.finish(0)
+            self._runner.launcher.launch([])
+            self._runner.accompany(0)
+            self._runner.drain()
         except Exception as error:
             self._break(error)
             raise
@@ -172,20 +199,30 @@ class Handlers:
         ended = self._desk.end_pulls("clear-transfers ended the pull")
         return Reply(message=f"ended {ended} pulls" if ended else "no KV transfer is queued")
 
-    def _run(self, request: Round.Request, skip: bool) -> Reply:
+    def _run(self, request: Round.Request, skip: bool) -> Callable[[], Reply]:
+        """Returns what makes the reply, once all that has been launched is done."""
         body = request.body
         drops = not body and not request.HasField("locks")
         if request.epoch != self._epoch or drops:
+            self._runner.reset()  # first, as the new epoch's pulls may write any block
             self._epoch = request.epoch
             self._desk.enter(0 if drops else request.epoch)
-            self._runner.reset()
         if skip or drops:
             response = SKIPPED
         elif body:
-            response = self._profiler.run(self._runner.run, RunRequest.FromString(body))
+            response = self._profiler.run(self._runner.start, RunRequest.FromString(body))
         else:
             response = self._desk.apply(request.locks)
-        return self._reply_with(response)
+        return partial(self._reply_with, response)
+
+    def _catch_up(self, read: Callable[[], None]) -> None:
+        """A failure here is that of the calls that are owed a reply."""
+        try:
+            if self._owed:
+                self._gate.check()
+            read()
+        except Exception as error:
+            self._break(error)
 
     def _reply_with(self, response: RunResponse) -> Reply:
         result = response.result
@@ -211,3 +248,7 @@ class Handlers:
         self._gate.abortable, self._gate.broken = False, True
         # A device fault stays with the process, and may have damaged the weights.
         self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
+        if self._joined:
+            self._runner.launcher.abandon()
+        while self._owed:
+            self._owed.popleft().set_exception(error)

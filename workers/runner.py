@@ -1,27 +1,34 @@
-"""Runs the step stream's requests on a backend, and keeps the sequences between them."""
+"""Runs the step stream's requests on a backend, and keeps the sequences between them.
+
+With overlap, a stop token is seen only after the next pass has been launched, so that pass may have
+a row too many: an overrun. It writes no KV, and its result shows it as skipped. A rank that is idle
+sees the token sooner, but launches the overrun all the same, or the ranks' batches would differ.
+"""
 
 from collections import Counter
 from collections.abc import Generator, Iterable
-from itertools import islice, product, repeat
+from functools import partial
+from itertools import islice, repeat
 from time import perf_counter_ns
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
+from workers.launcher import Launcher
 from workers.lockstep import Lockstep
-from workers.sequence import Row, Sampled, Sequence
+from workers.report import Report
+from workers.sequence import PLACEHOLDER, Row, Sampled, Sequence
 from workers.swap import BlockMover
 from workers.validation import Refusal, Rules, has_moves
 
-Result = TypeVar("Result")
-# Yields the rows of each forward pass, none for a dummy one, and is sent what the pass sampled.
-Passes: TypeAlias = Generator[list[Row], Sampled, Result]
-_Pass: TypeAlias = tuple[list[Row], Sampled]  # the rows that sampled, and what
+# Yields the rows of each forward pass, none for a dummy one, and is sent the sequences that sample.
+Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
 
 
 class Runner:
     def __init__(self, backend: Backend, mover: BlockMover, kv: pb.KvInfo) -> None:
         self.lockstep = Lockstep(backend)
+        self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
         self._block_size = kv.block_size
@@ -29,81 +36,104 @@ class Runner:
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}
+        # Those of them that are known to have sampled a stop token, until they may be ended.
+        self._stopping: set[Sequence] = set()
         # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
         self._ended: set[int] = set()
         self._idle_since = perf_counter_ns()
 
-    def run(self, request: pb.RunRequest) -> pb.RunResponse:
+    def start(self, request: pb.RunRequest) -> pb.RunResponse:
+        """Launches all of its passes. The response is complete once the launcher has read them."""
         passes = self.begin(request)
         try:
             rows = next(passes)
             while True:
-                rows = passes.send(self._compute(rows))
+                if self.lockstep.is_needed:
+                    self.lockstep.announce(sum(row.count for row in rows) or 1)
+                rows = passes.send(self.launcher.launch(rows))
         except StopIteration as end:
             response: pb.RunResponse = end.value
             return response
 
-    def begin(self, request: pb.RunRequest) -> Passes[pb.RunResponse]:
-        """Like `run`, for a caller that computes the passes itself."""
-        started = perf_counter_ns()
-        waited = started - self._idle_since
-        response = pb.RunResponse()
+    def run(self, request: pb.RunRequest) -> pb.RunResponse:
+        response = self.start(request)
+        self.launcher.wait()
+        return response
+
+    def begin(self, request: pb.RunRequest) -> Passes:
+        """Like `start`, for a caller that gives each pass to the launcher itself."""
+        started, report = perf_counter_ns(), Report()
         if request.HasField("cleanup"):
             self._forget(request.cleanup.sequence_ids)
         else:
             try:
-                yield from self._step(request.step, response.result)
+                yield from self._step(request.step, report)
             except Refusal as refusal:
                 self._end(new.id for new in request.step.new_sequences)
                 self._end(self._running.keys() & request.step.sequence_ids)
-                response.error.CopyFrom(refusal.error())
-            else:
-                response.result.wait_ns = waited
-                response.result.run_ns = perf_counter_ns() - started
-        self._idle_since = perf_counter_ns()
-        return response
+                report.response.error.CopyFrom(refusal.error())
+        self.launcher.then(lambda _: self._complete(report, started))
+        return report.response
+
+    def accompany(self, passes: int) -> None:
+        """Runs dummy passes for as long as another DP group has more, of at most `passes`."""
+        for _ in self.lockstep.remaining(passes):
+            self.launcher.launch([])
+            self._end_stopping()
+
+    def drain(self) -> None:
+        """Waits for the device, and applies the stops. All ranks must do so at the same point."""
+        self.launcher.wait()
+        self._end_stopping()
 
     def reset(self) -> None:
+        self.drain()
         self._forget([*self._running, *self._ended])
 
     def find(self, id_: int) -> Sequence | None:
         return row.sequence if (row := self._running.get(id_)) else None
 
-    def _compute(self, rows: list[Row]) -> Sampled:
-        if self.lockstep.is_needed:
-            self.lockstep.announce(sum(row.count for row in rows) or 1)
-        if rows:
-            return self._backend.forward(rows)
-        self._backend.forward_dummy()
-        return Sampled([])
-
     def users(self, adapter: str) -> int:
         used = (row.sequence.adapter for row in self._running.values())
         return sum(each is self._backend.adapters.get(adapter) for each in used if each)
 
-    def _step(self, step: pb.Step, result: pb.StepResult) -> Passes[None]:
+    def _step(self, step: pb.Step, report: Report) -> Generator[list[Row], list[Sequence], None]:
         self.rules.check_step(step)
+        report.response.result.SetInParent()
         for new in step.new_sequences:
-            self._add(new, result)
-        ids, iterations = step.sequence_ids[:], step.iterations or 1
-        rows, tokens = self._make_rows(ids, step, result)
-        self.rules.check_limit("token_counts", tokens, "max_step_tokens")
+            self._add(new, report.response.result)
+        report.ids, iterations = step.sequence_ids[:], step.iterations or 1
+        rows, tokens = self._make_rows(step, report)
+        if tokens > self._backend.spec.limits.max_step_tokens:
+            overruns = {row.sequence.id for row in rows if self._has_stopped(row.sequence)}
+            self.rules.check_limit("token_counts", tokens - len(overruns), "max_step_tokens")
+            report.skipped |= overruns
+            rows = [row for row in rows if row.sequence.id not in overruns]
+            tokens -= len(overruns)
 
         if has_moves(step):
             self._mover.move(step)
+            if not (rows or step.dummy):
+                self.launcher.mark()
         if step.dummy:
             yield []
-        passes: list[_Pass] = []
-        while rows:
-            sampled = yield rows
-            result.computed_tokens += tokens
-            passes.append((self._advance(rows, sampled.token_ids, result), sampled))
-            if len(passes) == iterations:
+            self._end_stopping()
+        for iteration in range(iterations if rows else 0):
+            sampling = yield rows
+            overran = self._stopping.intersection(sampling) if self._stopping else set()
+            if not iteration:
+                report.skipped.update(sequence.id for sequence in overran)
+            report.response.result.computed_tokens += tokens - len(overran)
+            self._end_stopping()
+            self._advance(rows, sampling, overran)
+            self.launcher.then(partial(self._take, sampling, overran, report))
+            if not self.launcher.overlaps:
+                self._end_stopping()
+            if iteration + 1 == iterations:
                 break
-            going_on = (self._running.get(row.sequence.id) for row in passes[-1][0])
-            rows = [row for row in going_on if row]
-            tokens = len(rows)
-        _report(ids, passes, result)
+            rows = [row for sequence in sampling if (row := self._running.get(sequence.id))]
+            if not (tokens := len(rows)):
+                break
 
     def _add(self, new: pb.NewSequence, result: pb.StepResult) -> None:
         try:
@@ -116,10 +146,9 @@ class Runner:
             result.refused.append(refusal.error(new.id))
             self._end([new.id])
 
-    def _make_rows(
-        self, ids: list[int], step: pb.Step, result: pb.StepResult
-    ) -> tuple[list[Row], int]:
+    def _make_rows(self, step: pb.Step, report: Report) -> tuple[list[Row], int]:
         """The rows that may run, and the number of their tokens."""
+        ids, result = report.ids, report.response.result
         refused = {error.sequence_id for error in result.refused}
         repeated = set()
         if len(set(ids)) < len(ids):
@@ -143,7 +172,7 @@ class Runner:
             if id_ in refused:
                 continue
             if id_ in self._ended:
-                result.skipped_ids.append(id_)
+                report.skipped.add(id_)
                 continue
             try:
                 if row is None:
@@ -152,8 +181,11 @@ class Runner:
                     raise Refusal("sequence_ids", "has more than one row in this step")
                 self.rules.check_row(row.sequence, count, blocks, iterations)
             except Refusal as refusal:
-                result.refused.append(refusal.error(id_))
-                refused.add(id_)
+                if row and self._has_stopped(row.sequence):
+                    report.skipped.add(id_)
+                else:
+                    result.refused.append(refusal.error(id_))
+                    refused.add(id_)
                 if row:
                     self._end([id_])
             else:
@@ -163,28 +195,51 @@ class Runner:
                 further_tokens += count - 1
         return rows, len(rows) + further_tokens
 
-    def _advance(self, rows: list[Row], tokens: list[int], result: pb.StepResult) -> list[Row]:
-        """Takes a pass into its sequences. Returns the rows that sampled."""
-        if len(tokens) != len(rows):
-            chunks = [row for row in rows if not row.samples]
-            rows = [row for row in rows if row.samples]
-            for row in chunks:
-                row.sequence.computed += row.count
-        for row, token in zip(rows, tokens, strict=True):
-            sequence = row.sequence
-            sequence.computed += row.count
-            sequence.token_ids.append(token)
-            if token in sequence.stop_ids:
-                self._stop(sequence, pb.FINISH_REASON_STOP, result)
-            elif len(sequence.token_ids) >= sequence.max_length:
-                self._stop(sequence, pb.FINISH_REASON_LENGTH, result)
-        return rows
+    def _has_stopped(self, sequence: Sequence) -> bool:
+        """Waits to know, so it is only for a step that would otherwise be refused."""
+        self.launcher.wait()
+        return sequence in self._stopping
 
-    def _stop(
-        self, sequence: Sequence, reason: pb.FinishReason.ValueType, result: pb.StepResult
+    def _advance(self, rows: list[Row], sampling: list[Sequence], overran: set[Sequence]) -> None:
+        """Takes a pass into its sequences, all but the tokens that it has yet to give."""
+        for row in rows:
+            row.sequence.computed += row.count
+        for sequence in sampling:
+            sequence.token_ids.append(PLACEHOLDER)
+            if len(sequence.token_ids) >= sequence.max_length and sequence not in overran:
+                self._end([sequence.id])
+
+    def _take(
+        self, sequences: list[Sequence], overran: set[Sequence], report: Report, sampled: Sampled
     ) -> None:
-        result.stopped.add(sequence_id=sequence.id, reason=reason)
-        self._end([sequence.id])
+        if overran:
+            sampled = sampled.without(sequences, overran)
+            sequences = [sequence for sequence in sequences if sequence not in overran]
+        stopped = report.response.result.stopped
+        for sequence, token in zip(sequences, sampled.token_ids, strict=True):
+            sequence.token_ids[-1] = token
+            if token in sequence.stop_ids:
+                stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_STOP)
+                self._stopping.add(sequence)
+            elif len(sequence.token_ids) >= sequence.max_length:
+                stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
+        report.passes.append((sequences, sampled))
+
+    def _complete(self, report: Report, started: int) -> None:
+        """A step that was launched early is timed from when the one before it ended."""
+        is_step = report.response.HasField("result")
+        if is_step:
+            report.complete()
+        idle_since, self._idle_since = self._idle_since, perf_counter_ns()
+        if is_step:
+            report.response.result.wait_ns = max(0, started - idle_since)
+            report.response.result.run_ns = self._idle_since - max(started, idle_since)
+
+    def _end_stopping(self) -> None:
+        if self._stopping:
+            # One that was cleaned up meanwhile may have left its id to another.
+            self._end(sorted(each.id for each in self._stopping if self.find(each.id) is each))
+            self._stopping = set()
 
     def _end(self, ids: Iterable[int]) -> None:
         for id_ in ids:
@@ -200,23 +255,3 @@ class Runner:
                 released.append(id_)
         if released:
             self._backend.release(released)
-
-
-def _report(ids: list[int], passes: list[_Pass], result: pb.StepResult) -> None:
-    """Passes give their tokens one after another, and a result has them row by row."""
-    if len(passes) == 1 and len(passes[0][0]) == len(ids):
-        counts, tokens = [1] * len(ids), passes[0][1].token_ids
-    else:
-        by_id: dict[int, list[int]] = {id_: [] for id_ in ids}
-        for rows, sampled in passes:
-            for row, token in zip(rows, sampled.token_ids, strict=True):
-                by_id[row.sequence.id].append(token)
-        counts = [len(by_id[id_]) for id_ in ids]
-        tokens = [token for id_ in ids for token in by_id[id_]]
-    result.token_counts.extend(counts)
-    result.token_ids.extend(tokens)
-    if logprobs := [sampled.logprobs for _, sampled in passes if sampled.logprobs]:
-        for id_, entries in product(ids, logprobs):
-            if id_ in entries:
-                entries[id_].sequence_id = id_
-                result.logprobs.append(entries[id_])

@@ -6,6 +6,8 @@ from typing import Any
 from stepring.v1.executor_pb2 import Logprobs, Sampling
 from workers.thinking import Budget
 
+PLACEHOLDER = -1  # the last of a sequence's tokens, while that is still on the device
+
 
 @dataclass(slots=True, eq=False)
 class Adapter:
@@ -51,3 +53,11 @@ class Sampled:
 
     token_ids: list[int]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by sequence id, if it asked
+
+    def without(self, sequences: list[Sequence], dropped: set[Sequence]) -> "Sampled":
+        """`sequences` has the owner of each token."""
+        pairs, ids = zip(sequences, self.token_ids, strict=True), {each.id for each in dropped}
+        return Sampled(
+            [token for sequence, token in pairs if sequence not in dropped],
+            {id_: entry for id_, entry in self.logprobs.items() if id_ not in ids},
+        )

@@ -14,6 +14,8 @@ from workers.handlers import Handlers
 
 IDLE_TIMEOUT = 3600.0
 REPORT_TIMEOUT = 5.0
+# No one call waits for both a ring and a device, so a running pass is looked at this often.
+POLL_SECONDS = 50e-6
 
 
 class Lane:
@@ -28,9 +30,7 @@ class Lane:
         """Returns when the daemon closes the lane."""
         try:
             while True:
-                try:
-                    call = Call.FromString(self._calls.recv(IDLE_TIMEOUT))
-                except TimeoutError:
+                if (call := self._next_call(handlers)) is None:
                     continue
                 reply = _answer(handlers, call)
                 if isinstance(reply, Future):
@@ -45,8 +45,17 @@ class Lane:
         with self._replying:
             self._replies.send(reply.SerializeToString(), timeout)
 
+    def _next_call(self, handlers: Handlers) -> Call | None:
+        return self._receive(IDLE_TIMEOUT)
+
+    def _receive(self, timeout: float) -> Call | None:
+        try:
+            return Call.FromString(self._calls.recv(timeout))
+        except TimeoutError:
+            return None
+
     def _send_late(self, call: Call, done: Future[Reply]) -> None:
-        """A handler that would hold up its lane returns a future, and works on another thread."""
+        """A handler that would hold up its lane returns a future."""
         try:
             reply = done.result()
         except Exception as error:
@@ -54,6 +63,19 @@ class Lane:
         reply.id = call.id
         with suppress(PeerGone):
             self.send(reply, call.timeout)
+
+
+class StepLane(Lane):
+    """Its handlers leave a pass running on the device, and answer for it later."""
+
+    def _next_call(self, handlers: Handlers) -> Call | None:
+        is_running = handlers.owes_replies
+        call = self._receive(POLL_SECONDS if is_running else IDLE_TIMEOUT)
+        if call is None and is_running:
+            handlers.poll()
+        elif call is not None and not call.HasField("run"):
+            handlers.drain()
+        return call
 
 
 def serve(handlers: Handlers, lanes: dict[str, Lane]) -> None:

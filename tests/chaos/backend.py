@@ -34,13 +34,16 @@ class ChaosBackend(TorchBackend):
         self._hold(set())
         return super().allocate(device_blocks)
 
-    def forward(self, rows):
+    def forward(self, rows, feedback=None):
         self._obey("forward")
         # A dummy batch has the id 0, and is never released.
         self._hold(self._sequences | {row.sequence.id for row in rows if row.sequence.id})
-        sampled = super().forward(rows)
+        super().forward(rows, feedback)
+
+    def sample(self, sequences):
+        pending = super().sample(sequences)
         self._obey("sampled")
-        return sampled
+        return pending
 
     def release(self, sequence_ids):
         self._hold(self._sequences - set(sequence_ids))

@@ -19,9 +19,10 @@ import transformers
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
-from stepring.v1.executor_pb2 import Limits, Sampling
+from stepring.v1.executor_pb2 import Limits, NewSequence, RunRequest, Sampling, Step
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.checkpoints import tiny_checkpoint
+from tests.daemon import prefill
 from tests.integration.vllm_support import ALONE, prompt
 from tests.reference import Reference
 from workers.backends.base import Placement
@@ -29,7 +30,9 @@ from workers.backends.vllm import VllmBackend, sizing
 from workers.backends.vllm.cache import Cache
 from workers.backends.vllm.options import engine_args
 from workers.errors import ConfigError, OutOfMemoryError
+from workers.runner import Runner
 from workers.sequence import Row, Sequence
+from workers.swap import BlockMover
 
 BLOCK, BLOCKS, MAX_LEN = 16, 48, 256
 
@@ -42,7 +45,7 @@ def check(model_dir, options=None, **settings):
         "max_model_len": MAX_LEN,
         "block_size": BLOCK,
         "kv_blocks": BLOCKS,
-        "limits": Limits(max_step_tokens=256, max_step_sequences=4),
+        "limits": Limits(max_step_tokens=256, max_step_sequences=4, max_live_sequences=8),
         "backend_options": json.dumps(options) if options else "",
     }
     findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
@@ -64,7 +67,7 @@ def sequence(id, tokens, blocks):
 
 def step(backend, rows):
     owners = [row.sequence for row in rows if row.samples]
-    sampled = backend.forward(rows)
+    sampled = backend.run(rows)
     for row in rows:
         row.sequence.computed += row.count
     for owner, token in zip(owners, sampled.token_ids, strict=True):
@@ -95,7 +98,9 @@ def reference(model):
 
 @pytest.fixture(scope="module")
 def shared_backend(model, tmp_path_factory):
-    return start(model, rendezvous=f"file://{tmp_path_factory.mktemp('mesh')}/rendezvous")
+    """With vLLM's async scheduling, as on an accelerator."""
+    rendezvous = f"file://{tmp_path_factory.mktemp('mesh')}/rendezvous"
+    return start(model, rendezvous=rendezvous, overlap=True)
 
 
 @pytest.fixture
@@ -147,6 +152,29 @@ def test_a_pass_writes_only_its_own_blocks_and_a_dummy_none(backend):
     assert torch.equal(backend.read_blocks(everything), after)
 
 
+def test_a_row_past_its_stop_token_runs_and_writes_nothing(backend, reference):
+    assert backend._host.worker.model_runner.use_async_scheduling
+    runner, prompts = (
+        Runner(backend, BlockMover(backend, backend.kv), backend.kv),
+        prompt(3 * BLOCK),
+    )
+    tokens = [prompts[BLOCK * id : BLOCK * (id + 1)] for id in range(3)]
+    added = [NewSequence(id=id, token_ids=tokens[id], block_ids=[id]) for id in range(3)]
+    added[1].sampling.stop_token_ids.extend(reference.greedy(tokens[1], 1))
+    added[2].sampling.stop_token_ids.append(reference.greedy(tokens[2], 1)[0] ^ 1)
+    decode = Step(sequence_ids=[2, 1, 0], new_block_counts=[1] * 3, new_block_ids=[12, 11, 10])
+    before = backend.read_blocks([10, 11, 12])
+
+    first = runner.start(RunRequest(step=prefill(*added))).result
+    assert not first.token_ids
+    second = runner.run(RunRequest(step=decode)).result
+    assert backend._host.worker.model_runner.input_batch.num_reqs == 3
+    assert (second.skipped_ids, second.token_counts) == ([1], [1, 0, 1])
+    assert (before != backend.read_blocks([10, 11, 12])).any(dim=1).tolist() == [True, False, True]
+    reference.assert_greedy(tokens[0], [first.token_ids[0], second.token_ids[1]])
+    reference.assert_greedy(tokens[2], [first.token_ids[2], second.token_ids[0]])
+
+
 def test_a_sequence_reaches_the_limit_with_a_table_that_is_too_long(backend, reference):
     owner = sequence(0, prompt(MAX_LEN - 6), range(BLOCKS))
     generate(backend, [owner], 6)
@@ -157,9 +185,9 @@ def test_sequences_go_on_after_a_pass_that_failed(backend, reference, monkeypatc
     batch = [sequence(i, prompt(10, i), [i]) for i in range(2)]
     generate(backend, batch[:1], 2)
     with pytest.raises(IndexError):
-        backend.forward([Row(batch[1], 10), Row(sequence(2, prompt(17), [9]), 17)])
+        backend.run([Row(batch[1], 10), Row(sequence(2, prompt(17), [9]), 17)])
     with monkeypatch.context() as patch:
-        patch.setattr("workers.backends.vllm.sampler.sample", lambda *_: 1 / 0)
+        patch.setattr("workers.sampling.Sampler.draw", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             generate(backend, batch, 1)
     generate(backend, batch, 4)

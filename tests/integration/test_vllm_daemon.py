@@ -46,13 +46,14 @@ def test_dp_2_runs_two_worlds_and_both_get_vllms_options(tiny_llama, tmp_path):
 
 def test_heads_and_each_expert_are_split_over_two_nodes(tmp_path):
     model = tiny_checkpoint(tmp_path, "mixtral")
-    with run_nodes(model, tp=2, etp=2, kv_blocks=4, **VLLM) as (master, _):
+    with run_nodes(model, tp=2, etp=2, kv_blocks=4, overlap=True, **VLLM) as (master, _):
         assert_serves(master, Reference(model))
         assert_closed(master)
 
 
 def test_kv_moves_from_vllm_to_vllm_and_its_packed_blocks_to_no_one_else(tiny_llama):
-    sides = VLLM | {"role": "prefill"}, VLLM | {"role": "decode"}, {"role": "decode"}
+    vllm = VLLM | {"overlap": True}
+    sides = vllm | {"role": "prefill"}, vllm | {"role": "decode"}, {"role": "decode"}
     with run_all(tiny_llama, *sides) as (prefill, decode, plain):
         assert_same_tokens(prefill, decode, Reference(tiny_llama))
         plain.client.link(prefill.address)

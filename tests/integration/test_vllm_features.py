@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def daemon(folder, tmp_path_factory):
     settings = {"early_stopping_text": TEXT, "profile_dir": tmp_path_factory.mktemp("traces")}
-    with run_daemon(folder, kv_blocks=8, **settings, **VLLM) as daemon:
+    with run_daemon(folder, kv_blocks=8, overlap=True, **settings, **VLLM) as daemon:
         yield daemon
 
 

@@ -1,4 +1,4 @@
-"""Faults and recovery commands on real vLLM at tp 2, each in the middle of running requests."""
+"""Faults and recovery commands on real vLLM at tp 2 with overlap, each amid running requests."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ PROMPTS, TOKENS = [prompt(45), prompt(7, seed=1)], 300
 
 @pytest.fixture(scope="module")
 def daemon(tiny_llama):
-    settings = {"tp": 2, "kv_blocks": 8, "step_timeout": 10, "fault_grace": 5}
+    settings = {"tp": 2, "kv_blocks": 8, "step_timeout": 10, "fault_grace": 5, "overlap": True}
     with run_daemon(tiny_llama, backend="vllm", device="cpu", **settings) as daemon:
         yield daemon
 

@@ -14,8 +14,8 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
 from tests.doubles import NullBackend
 from workers.backends.base import Placement
+from workers.pending import Pending
 from workers.runner import Runner
-from workers.sequence import Sampled
 from workers.swap import BlockMover
 
 BLOCK_SIZE, VOCAB = 4, 11
@@ -31,24 +31,30 @@ def next_token(context):
 class ChecksumBackend(NullBackend):
     """Its KV is the tokens themselves, so any block that is lost or overwritten shows."""
 
-    def forward(self, rows):
-        memory = self.blocks.numpy()
+    def forward(self, rows, feedback=None):
+        places = [
+            (row.sequence, position)
+            for row in rows
+            for position in range(row.sequence.computed, row.sequence.computed + row.count)
+        ]
+        token_ids = torch.tensor([sequence.token_ids[at] for sequence, at in places])
+        slots = torch.tensor([self._slot(*place) for place in places])
+        if feedback:
+            feedback.put_tokens(token_ids)
+            if feedback.may_stop:
+                feedback.void_slots(slots, feedback.offsets, -1)
+        self.blocks.view(-1)[slots[slots >= 0]] = token_ids[slots >= 0].byte()
 
-        def slot(sequence, position):
-            return sequence.block_ids[position // BLOCK_SIZE], position % BLOCK_SIZE
-
-        for row in rows:
-            for position in range(row.sequence.computed, row.sequence.computed + row.count):
-                memory[slot(row.sequence, position)] = row.sequence.token_ids[position]
-        return Sampled(
-            [
-                next_token(
-                    memory[slot(row.sequence, p)] for p in range(len(row.sequence.token_ids))
-                )
-                for row in rows
-                if row.samples
-            ]
+    def sample(self, sequences):
+        memory = self.blocks.view(-1).numpy()
+        contexts = (memory[[self._slot(s, p) for p in range(len(s.token_ids))]] for s in sequences)
+        return Pending(
+            self.device, torch.tensor(list(map(next_token, contexts)), dtype=torch.int64)
         )
+
+    def _slot(self, sequence, position):
+        block, within = divmod(position, BLOCK_SIZE)
+        return sequence.block_ids[block] * self.blocks.shape[1] + within
 
 
 def make_info(device_blocks, host_blocks=0):
@@ -61,8 +67,8 @@ def make_info(device_blocks, host_blocks=0):
     return pb.Info(model={"vocab_size": VOCAB, "max_model_len": 64}, kv=kv, limits=LIMITS)
 
 
-def make_runner(info):
-    spec = Spec(vocab_size=VOCAB, max_model_len=64, limits=LIMITS, device="cpu")
+def make_runner(info, overlap=False):
+    spec = Spec(vocab_size=VOCAB, max_model_len=64, limits=LIMITS, device="cpu", overlap=overlap)
     backend = ChecksumBackend(spec, Placement(0, 1, 0, 1, 0))
     backend.blocks = torch.full((info.kv.device_blocks, 1024), 255, dtype=torch.uint8)
     return Runner(backend, BlockMover(backend, info.kv), info.kv)

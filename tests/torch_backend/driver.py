@@ -46,7 +46,7 @@ def sequence(token_ids, block_ids=(), id=0, prompt_length=None, **sampling):
 
 def step(backend, rows):
     sampling = [row.sequence for row in rows if row.samples]
-    sampled = backend.forward(rows)
+    sampled = backend.run(rows)
     for row in rows:
         row.sequence.computed += row.count
     for owner, token in zip(sampling, sampled.token_ids, strict=True):

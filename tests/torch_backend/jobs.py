@@ -41,9 +41,9 @@ class Started:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def forward(self, rows):
+    def run(self, rows):
         assert self.spec.dp == 1 or self.agree(sum(row.count for row in rows))
-        return self._backend.forward(rows)
+        return self._backend.run(rows)
 
     def idle(self):
         """Until no DP group has work. Returns how many dummy passes that took."""

@@ -117,7 +117,7 @@ def test_operations_do_not_grow_with_the_batch(tmp_path, chunk):
     def operations(decodes):
         spans = [(70 + i, 1) for i in range(decodes)] + chunk
         with Counter() as counter:
-            backend.forward([row(*s, range(16 * i, 16 * i + 16)) for i, s in enumerate(spans)])
+            backend.run([row(*s, range(16 * i, 16 * i + 16)) for i, s in enumerate(spans)])
         return counter.calls
 
     assert operations(50) == operations(2) > 0

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.sequence import Adapter, Row, Sampled
+from workers.sequence import Adapter, Row, Sampled, Sequence
 
 if TYPE_CHECKING:
     import torch
 
+    from workers.feedback import Feedback
     from workers.lora.slots import Slots
+    from workers.pending import Pending
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +33,11 @@ class Backend(ABC):
     thread, for blocks that no running pass writes.
 
     The runner has checked all that it passes in, and keeps the sequences. The ranks of a DP group
-    make the same calls in the same order, and must sample the same tokens.
+    make the same calls in the same order, and must sample the same tokens. A pass is only queued
+    on the device: the host waits for it in `Pending.result`, by when the next may be queued too.
     """
 
+    device: "torch.device"  # from `load` on
     # Whether `leave` and `rejoin` work. If not, mending the mesh takes a new process.
     can_rejoin = False
     # From `load` on, if it takes LoRA adapters.
@@ -87,17 +91,30 @@ class Backend(ABC):
     def agree(self, tokens: int) -> bool:
         """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.
 
-        Returns whether any has tokens. If so, `forward` follows, or `forward_dummy` after a 0.
+        It does not wait for the device. Returns whether any has tokens. If so, `forward` follows,
+        or `forward_dummy` after a 0.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot span DP groups")
 
     @abstractmethod
-    def forward(self, rows: list[Row]) -> Sampled:
-        """One batched pass over at least one row. Writes their KV, and changes no Sequence."""
+    def forward(self, rows: list[Row], feedback: "Feedback | None" = None) -> None:
+        """Queues the model over at least one row. Writes their KV, and changes no Sequence.
+
+        The rows in `feedback` take their token from it, and write no KV if that is a stop token.
+        """
+
+    @abstractmethod
+    def sample(self, sequences: list[Sequence]) -> "Pending":
+        """Follows each `forward`, with the sequences that sample. All their tokens are known."""
+
+    def run(self, rows: list[Row]) -> Sampled:
+        """A whole pass, and the wait for it."""
+        self.forward(rows)
+        return self.sample([row.sequence for row in rows if row.samples]).result()
 
     @abstractmethod
     def forward_dummy(self) -> None:
-        """A real pass, collectives included, that changes no block and no sequence."""
+        """Queues a real pass, collectives included, that changes no block and no sequence."""
 
     @abstractmethod
     def release(self, sequence_ids: list[int]) -> None:

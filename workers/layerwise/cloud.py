@@ -1,5 +1,6 @@
 """A cloud's worker. The body of each request is a Pass, and its answer a CloudMessage."""
 
+from collections.abc import Callable
 from itertools import islice
 from time import perf_counter_ns
 
@@ -27,7 +28,7 @@ class CloudHandlers(Handlers):
         self._blank = [0] * (self._spec.max_model_len + 1)
         return reply
 
-    def _run(self, request: Round.Request, skip: bool) -> Reply:
+    def _run(self, request: Round.Request, skip: bool) -> Callable[[], Reply]:
         started = perf_counter_ns()
         try:
             answer = (
@@ -44,7 +45,7 @@ class CloudHandlers(Handlers):
         if not self._rank_in_group:
             reply.run, reply.stepped = answer.SerializeToString(), answer.HasField("hidden")
             reply.computed_tokens = len(answer.hidden) // self._backend.token_bytes
-        return reply
+        return lambda: reply
 
     def _compute(self, forward: Pass) -> bytes:
         moves = Step(swap_out=forward.swap_out, swap_in=forward.swap_in, copy=forward.copy)
@@ -56,6 +57,7 @@ class CloudHandlers(Handlers):
 
         self._mover.move(moves)
         if not rows:
+            self._runner.launcher.mark()
             return b""
         self._runner.lockstep.announce(tokens)
         with self._profiler.slice(f"pass (rows: {len(rows)}, tokens: {tokens})"):

@@ -23,7 +23,7 @@ from workers.backends.torch.split import SplitBackend, Stage
 from workers.layerwise.turns import Turns
 from workers.profiler import Profiler
 from workers.runner import Passes, Runner
-from workers.sequence import Row, Sampled
+from workers.sequence import Row, Sequence
 
 MOVES = ("swap_out", "swap_in", "copy")
 
@@ -40,7 +40,7 @@ class _Blocks(NamedTuple):
 class _Job:
     id: int
     request: pb.RunRequest
-    passes: Passes[pb.RunResponse]
+    passes: Passes
     sequences: set[int]
     moves: dict[str, pb.BlockPairs]  # those that the cloud has yet to be sent
     blocks: _Blocks | None = None  # of a step with several passes
@@ -85,7 +85,8 @@ class Pipeline:
             rows, batch = job.waiting
             self._turns.take(Stage.BACK, sum(row.count for row in rows))
             with self._profiler.step(job.request):
-                self._advance(job, self._backend.back(rows, batch, hidden))
+                self._backend.back(rows, batch, hidden)
+                self._advance(job, self._runner.launcher.sample(rows))
         elif job.waiting is not None:
             self.finished[job.id] = job.waiting
         self._start_what_may()
@@ -130,13 +131,13 @@ class Pipeline:
             blocks.written.update(table[computed // self._block_size :])
         return blocks
 
-    def _advance(self, job: _Job, sampled: Sampled | None) -> None:
+    def _advance(self, job: _Job, sampling: list[Sequence] | None) -> None:
         """Runs the job until it needs the cloud, or has finished."""
         try:
-            rows = next(job.passes) if sampled is None else job.passes.send(sampled)
+            rows = next(job.passes) if sampling is None else job.passes.send(sampling)
             while not rows:
                 self._turns.run_dummy()
-                rows = job.passes.send(Sampled([]))
+                rows = job.passes.send([])
         except StopIteration as end:
             if job.moves and not end.value.HasField("error"):
                 job.waiting = end.value

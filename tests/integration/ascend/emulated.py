@@ -69,7 +69,7 @@ def generate(backend, sequences, count, chunk=100):
     """Batches whatever is unfinished, so short prompts decode while long ones still prefill."""
     while waiting := [s for s in sequences if len(s.token_ids) < s.prompt_length + count]:
         rows = [Row(s, min(chunk, len(s.token_ids) - s.computed)) for s in waiting]
-        tokens = iter(backend.forward(rows).token_ids)
+        tokens = iter(backend.run(rows).token_ids)
         for row in rows:
             if row.samples:
                 row.sequence.token_ids.append(next(tokens))

@@ -89,7 +89,7 @@ def test_blocks_hold_the_reference_kv_in_the_layout_that_is_reported(started, ti
 
 def test_a_dummy_pass_changes_no_block_and_no_sequence(backend, reference):
     running = sequence(1, prompt(30), [0])
-    backend.forward([Row(running, 20)])
+    backend.run([Row(running, 20)])
     running.computed = 20
     before = backend.read_blocks(list(range(12)))
     backend.forward_dummy()

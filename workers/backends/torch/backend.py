@@ -28,8 +28,10 @@ from workers.backends.torch.replay import GRAPH_BYTES, Replays, graph_sizes
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
 from workers.errors import ConfigError
+from workers.feedback import Feedback
 from workers.groups import Groups
-from workers.sequence import Row, Sampled, Sequence
+from workers.pending import Pending
+from workers.sequence import Row, Sequence
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_BLOCK_SIZE = 16
@@ -39,6 +41,8 @@ class TorchBackend(Backend):
     can_rejoin = True
     lora: TorchSlots
     _cache: KvCache  # from `allocate` on
+    _sampler: sampling.Sampler
+    _logits: Tensor | None = None  # from `forward` until `sample`
     _paged: PagedKernel | None = None
     _replays: CpuReplays | Replays | None = None
 
@@ -75,19 +79,19 @@ class TorchBackend(Backend):
     def load(self) -> KvInfo:
         spec, model_dir, dtype = self.spec, Path(self.spec.model_dir), DTYPES[self.spec.dtype]
         place = self.placement
-        self._device = device.select(spec.device, place.device_id, place.local_world_size)
+        self.device = device.select(spec.device, place.device_id, place.local_world_size)
         # First, so that no rank fails while another waits for it, and all measure memory at once.
         self.groups = Groups(spec, place)
-        self.groups.connect(spec.rendezvous, self._device)
+        self.groups.connect(spec.rendezvous, self.device)
 
         self.config = config = read_config(model_dir)
         self._part = part = self._choose_part(config)
-        weights = Weights(model_dir, dtype, self._device)
+        weights = Weights(model_dir, dtype, self.device)
         shard = Shard.of(config, self.groups)
         self._attention = self._make_attention(config, shard, dtype)
         self._windows = set(config.windows)
-        self._has_kernels = kernels.serve(self._device, dtype)
-        self._dispatcher = Dispatcher(self.groups, self._device)
+        self._has_kernels = kernels.serve(self.device, dtype)
+        self._dispatcher = Dispatcher(self.groups)
 
         budget = self._budget(config, shard)
         self.lora, weights.lora.room = weights.lora, budget.spare
@@ -104,7 +108,7 @@ class TorchBackend(Backend):
                 flush=True,
             )
         if spec.device != "cpu":  # its allocator rounds up
-            blocks = budget.blocks(max(size, budget.free - device.memory_info(self._device)[0]))
+            blocks = budget.blocks(max(size, budget.free - device.memory_info(self.device)[0]))
         return self._attention.kv.info(blocks)
 
     def _choose_part(self, config: ModelConfig) -> Part:
@@ -129,11 +133,11 @@ class TorchBackend(Backend):
             apart=bool(paged and paged.keeps_apart),
         )
         if pools == 1:
-            return Attention(heads, kv, self._device, scale)
+            return Attention(heads, kv, self.device, scale)
         sources = [shard.heads]
         if self.spec.sp > 1:
             sources = split_heads(config.num_attention_heads, config.kv_heads, self.spec.sp)
-        return PoolAttention(sources, kv, self.groups, self._device, scale)
+        return PoolAttention(sources, kv, self.groups, self.device, scale)
 
     def _budget(self, config: ModelConfig, shard: Shard) -> Budget:
         kv, tokens = self._attention.kv, self.spec.limits.max_step_tokens
@@ -150,7 +154,7 @@ class TorchBackend(Backend):
         if sizes := self._graph_sizes():  # their pool, which no other pass can use
             step += activation_bytes(config, shard, self.groups, sum(sizes))
             step += experts.joined_bytes(config, shard) + len(sizes) * GRAPH_BYTES
-        free, total = device.memory_info(self._device)
+        free, total = device.memory_info(self.device)
         workers = self.placement.local_world_size
         return Budget(self.spec, free, total, workers, step, kv.block_bytes, kv.pools)
 
@@ -170,21 +174,26 @@ class TorchBackend(Backend):
         self._drop_replays()
         if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
             vars(self).pop("_cache", None)  # there is no room for two
-            self._cache = KvCache(self._attention.kv, device_blocks, self._device)
+            self._cache = KvCache(self._attention.kv, device_blocks, self.device)
         alone = self.groups.dp.size == 1 and not self.config.sparse_layers
         if self._has_kernels and alone and self._may_replay():
             self._replays = CpuReplays(self._model, self._cache, self._attention)
         elif paged := kernel_for(self.spec):
             print(self._try_fast_decode(paged(self._attention)), flush=True)
+        vocab_size, most_rows = self.config.vocab_size, self.spec.limits.max_step_sequences
+        self._sampler = sampling.Sampler(self.device, vocab_size, most_rows)
+        if self._part.has_ends and self.groups.dp.index == 0:
+            print(self._sampler.warm_up(self._attention.kv.dtype), flush=True)
         if self.spec.dp > 1:
             self.agree(1)
         self.forward_dummy()
+        device.synchronize(self.spec.device)
         return self._attention.kv.info(device_blocks)
 
     def _try_fast_decode(self, paged: PagedKernel) -> str:
         """Keeps what gives the right results on every rank's device. Returns a line for the log."""
         self._paged, self.lora.in_pass, longest = None, [], self.spec.max_model_len
-        fails = partial(trials.everywhere, self.groups.mesh, self._device)
+        fails = partial(trials.everywhere, self.groups.mesh, self.device)
         has_window = any(window and window < longest for window in self._windows)
         replays = Replays(self._model, self._cache, paged, self._graph_sizes(), longest)
         check = partial(trials.check_kernel, paged, has_window)
@@ -212,21 +221,22 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def rejoin(self) -> None:
         self._drop_replays()
-        self.groups.connect(self.spec.rendezvous, self._device)
+        self.groups.connect(self.spec.rendezvous, self.device)
 
     @torch.inference_mode()
     def agree(self, tokens: int) -> bool:
         return self._dispatcher.agree(tokens)
 
     @torch.inference_mode()
-    def forward(self, rows: list[Row]) -> Sampled:
+    def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
         if self._replays and _decodes(rows) and not any(row.sequence.adapter for row in rows):
             self.lora.in_pass = []
-            if (hidden := self._replays.run(rows)) is not None:
-                return self._sample(self._model.logits(hidden), [row.sequence for row in rows])
-        batch = self._make_batch(rows)
+            if (hidden := self._replays.run(rows, feedback)) is not None:
+                self._logits = self._model.logits(hidden)
+                return
+        batch = self._make_batch(rows).fed(feedback, self._cache.spare_block)
         self.lora.begin_pass(rows, batch.own)
-        return self._conclude(rows, batch, self._model.run(batch, self._cache))
+        self._conclude(rows, batch, self._model.run(batch, self._cache))
 
     def _make_batch(self, rows: list[Row]) -> Batch:
         spare = self._cache.spare_block
@@ -236,22 +246,25 @@ class TorchBackend(Backend):
             return PooledBatch(rows, self._attention, self._windows)
         return (KernelBatch if self._has_kernels else Batch)(rows, self._attention, self._windows)
 
-    def _conclude(self, rows: list[Row], batch: Batch, hidden: Tensor) -> Sampled:
-        sequences = [row.sequence for row in rows if row.samples]
-        if not sequences:
-            return Sampled([])
-        return self._sample(self._model.logits(batch.sampling_rows(hidden)), sequences)
+    def _conclude(self, rows: list[Row], batch: Batch, hidden: Tensor) -> None:
+        samples = any(row.samples for row in rows)
+        self._logits = self._model.logits(batch.sampling_rows(hidden)) if samples else None
 
-    def _sample(self, logits: Tensor, sequences: list[Sequence]) -> Sampled:
+    @torch.inference_mode()
+    def sample(self, sequences: list[Sequence]) -> Pending:
         """One rank decides for its DP group, since another's hardware may round differently."""
-        group = self.groups.dp
+        logits, self._logits, group = self._logits, None, self.groups.dp
+        if logits is None:
+            return Pending(self.device)
         if group.index == 0:
-            return sampling.sample(logits, sequences, share=group.broadcast)
-        token_ids = torch.empty(len(sequences), dtype=torch.int64, device=self._device)
-        return Sampled(group.broadcast(token_ids).tolist())
+            draw = self._sampler.draw(logits, sequences)
+            return Pending(self.device, group.broadcast(draw.tokens), draw)
+        tokens = torch.empty(len(sequences), dtype=torch.int64, device=self.device)
+        return Pending(self.device, group.broadcast(tokens))
 
     def forward_dummy(self) -> None:
         self.forward(self._dummy_rows())
+        self._logits = None
 
     def _dummy_rows(self) -> list[Row]:
         nobody = Sequence(
@@ -266,7 +279,7 @@ class TorchBackend(Backend):
         return [Row(nobody, 1)]
 
     def release(self, sequence_ids: list[int]) -> None:
-        """This backend keeps nothing about a sequence."""
+        self._sampler.release(sequence_ids)
 
     def read_blocks(self, block_ids: list[int]) -> Tensor:
         return self._cache.read(block_ids)

@@ -1,5 +1,7 @@
 """Lays the rows of a forward pass end to end as tensors."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from workers import kernels
 from workers.backends.torch.attention import Attention, Plan
 from workers.backends.torch.kv_cache import store
 from workers.device import upload
+from workers.feedback import Feedback
 from workers.sequence import Row
 
 
@@ -32,11 +35,19 @@ class Batch:
         self.token_ids, self.positions, self._slots, self._sampling = packed.split_with_sizes(
             [len(token_ids)] * 3 + [len(sampling)]
         )
-        self._heads = attention.heads
+        self._heads, self._per_block = attention.heads, per_block
         self._plan(rows, attention, windows)
 
     def _plan(self, rows: list[Row], attention: Attention, windows: set[int | None]) -> None:
         self._plans = {window: Plan(attention, rows, window) for window in windows}
+
+    def fed(self, feedback: Feedback | None, spare_block: int) -> Self:
+        """With the tokens that only the device has as yet."""
+        if feedback:
+            feedback.put_tokens(self.token_ids)
+            if feedback.may_stop:
+                feedback.void_slots(self._slots, feedback.offsets, spare_block * self._per_block)
+        return self
 
     def own(self, by_token: Tensor) -> Tensor:
         """The part for the tokens that this rank takes through the layers."""

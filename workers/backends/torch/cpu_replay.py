@@ -11,6 +11,7 @@ from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
+from workers.feedback import Feedback
 from workers.sequence import Row
 
 MOST_ROWS = 32  # beyond it, Python's share is small
@@ -24,11 +25,11 @@ class CpuReplays:
         self._model, self._cache, self._attention = model, cache, attention
         self._by_rows: dict[int, _Recorded] = {}
 
-    def run(self, rows: list[Row]) -> Tensor | None:
+    def run(self, rows: list[Row], feedback: Feedback | None) -> Tensor | None:
         """The last layer's hidden states, good until the next call. None for too many rows."""
         if len(rows) > MOST_ROWS:
             return None
-        batch = KernelBatch(rows, self._attention, set())
+        batch = KernelBatch(rows, self._attention, set()).fed(feedback, self._cache.spare_block)
         recorded, blocks = self._by_rows.get(len(rows)), batch.pages.tables.shape[1]
         if recorded and blocks <= recorded.batch.pages.tables.shape[1]:
             recorded.batch.become(batch)

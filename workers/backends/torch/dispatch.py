@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 
 from workers.backends.torch.linear import padded
-from workers.device import upload
 from workers.groups import Groups
 
 
 class Dispatcher:
-    def __init__(self, groups: Groups, device: torch.device) -> None:
-        self._groups, self._device = groups, device
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self._busiest = 0  # the most tokens that a DP group has in this pass
 
     def agree(self, tokens: int) -> bool:
-        """Waits for the device, since the host must know whether to start a pass."""
-        counts = self._groups.mesh.gather(upload([tokens], self._device))
+        counts = self._groups.hosts.gather(torch.tensor([tokens]))
         self._busiest = int(counts.max())
         return self._busiest > 0
 

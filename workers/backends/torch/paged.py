@@ -134,6 +134,7 @@ class PagedBatch(Batch):
     def __init__(self, kernel: PagedKernel, size: int, blocks: int, spare_block: int) -> None:
         self._kernel, self._spare_block = kernel, spare_block
         self._heads, device = kernel.attention.heads, kernel.attention.device
+        self._per_block = kernel.attention.kv.slots
         self._inputs = torch.zeros(3, size, dtype=torch.int64, device=device)
         self.token_ids, self.positions, self._slots = self._inputs
         starts = torch.arange(size + 1, dtype=torch.int32, device=device)

@@ -8,6 +8,7 @@ their log-sum-exp. That gives the softmax over all keys, with no approximation.
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -88,7 +89,11 @@ class PooledBatch(Batch):
         positions = np.concatenate([row.sequence.computed + np.arange(row.count) for row in rows])
         stored = np.flatnonzero(positions % attention.kv.pools == attention.kv.pool)
         self._stored = upload(stored, attention.device)
-        self._stored_slots = self._slots.index_select(0, self._stored)
+
+    @cached_property
+    def _stored_slots(self) -> Tensor:
+        """Not before `fed` has had its say."""
+        return self._slots.index_select(0, self._stored)
 
     def own(self, by_token: Tensor) -> Tensor:
         return padded(by_token[self._first :][: self._each], self._each)

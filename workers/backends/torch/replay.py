@@ -10,6 +10,7 @@ from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
 from workers.backends.torch.paged import PagedBatch, PagedKernel
 from workers.device import Graphs
+from workers.feedback import Feedback
 from workers.sequence import Row
 
 # Few, since each takes a while to capture, and an NPU has streams for only so many.
@@ -38,12 +39,12 @@ class Replays:
         self._probes: list[Row] = []
         self._expected: dict[int, Tensor] = {}
 
-    def run(self, rows: list[Row]) -> Tensor | None:
+    def run(self, rows: list[Row], feedback: Feedback | None) -> Tensor | None:
         """The last layer's hidden states, good until the next call. None without a graph."""
         size = next((size for size in self.batches if size >= len(rows)), 0)
         if not size or not self._kernel.takes(rows, size, self._cache.spare_block):
             return None
-        batch = self.batches[size].fill(rows)
+        batch = self.batches[size].fill(rows).fed(feedback, self._cache.spare_block)
         return batch.sampling_rows(self._graphs.replay(size, batch.contexts.host_lengths))
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.model import Part
 from workers.device import staged, upload
-from workers.sequence import Row, Sampled
+from workers.sequence import Row
 
 
 class Stage(IntEnum):
@@ -60,9 +60,10 @@ class SplitBackend(TorchBackend):
         return self._packed(self._run(Stage.MIDDLE, self._unpacked(data, batch), batch), batch)
 
     @torch.inference_mode()
-    def back(self, rows: list[Row], batch: Batch, data: bytes) -> Sampled:
+    def back(self, rows: list[Row], batch: Batch, data: bytes) -> None:
+        """`sample` follows."""
         hidden = self._run(Stage.BACK, self._unpacked(data, batch), batch)
-        return self._conclude(rows, batch, hidden)
+        self._conclude(rows, batch, hidden)
 
     @torch.inference_mode()
     def dummy(self, stage: Stage) -> None:
@@ -73,7 +74,7 @@ class SplitBackend(TorchBackend):
     @torch.inference_mode()
     def latest(self, stage: int) -> int:
         """Of the stages that the mesh's ranks name."""
-        return int(self.groups.mesh.gather(upload([stage], self._device)).max())
+        return int(self.groups.mesh.gather(upload([stage], self.device)).max())
 
     def forward_dummy(self) -> None:
         """Through this side's layers alone."""
@@ -103,7 +104,7 @@ class SplitBackend(TorchBackend):
     def _unpacked(self, data: bytes, batch: Batch) -> Tensor:
         flat = torch.frombuffer(bytearray(data), dtype=DTYPES[self.spec.dtype])
         hidden = flat.view(len(batch.token_ids), self.config.hidden_size)
-        return batch.own(staged(hidden, self._device))
+        return batch.own(staged(hidden, self.device))
 
 
 def _token_bytes(config: ModelConfig, spec: Spec) -> int:

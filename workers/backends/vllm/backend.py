@@ -11,7 +11,10 @@ from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import Blocks
 from workers.backends.vllm.failures import explained
-from workers.sequence import Row, Sampled, Sequence
+from workers.feedback import Feedback
+from workers.pending import Pending
+from workers.sampling import Sampler
+from workers.sequence import Row, Sequence
 
 if TYPE_CHECKING:
     from workers.backends.vllm.host import Host
@@ -47,6 +50,7 @@ class VllmBackend(Backend):
 
         with explained("load the model"):
             self._host = Host(self.spec, self.placement)
+            self.device = self._host.device
             if self.spec.max_loras:
                 self.lora = VllmSlots(self._host.worker)
             return self._host.measure()
@@ -56,9 +60,13 @@ class VllmBackend(Backend):
 
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._host.allocate(device_blocks)
-            self._steps = Steps(self._host.worker, kv.block_size)
+            sampler = Sampler(
+                self.device, self.spec.vocab_size, self.spec.limits.max_step_sequences
+            )
+            print(sampler.warm_up(getattr(torch, self.spec.dtype)), flush=True)
+            self._steps = Steps(self._host.worker, sampler, self.device, kv.block_size)
             # vLLM's own warm-up can leave out attention, whose kernels may refuse the model.
-            self.forward([Row(Sequence(0, [0], 1, 0, [0], Sampling(), 2), 1)])
+            self.run([Row(Sequence(0, [0], 1, 0, [0], Sampling(), 2), 1)])
             self.release([0])
         self._host.settle()
         return kv
@@ -66,12 +74,14 @@ class VllmBackend(Backend):
     def agree(self, tokens: int) -> bool:
         return self._host.any_group_has(tokens)
 
-    def forward(self, rows: list[Row]) -> Sampled:
-        return self._steps.run(rows)
+    def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
+        self._steps.forward(rows, feedback)
+
+    def sample(self, sequences: list[Sequence]) -> Pending:
+        return self._steps.sample(sequences)
 
     def forward_dummy(self) -> None:
-        self._host.worker.execute_dummy_batch()
-        torch.get_device_module(self.spec.device).synchronize()
+        self._steps.forward_dummy()
 
     def release(self, sequence_ids: list[int]) -> None:
         self._steps.release(sequence_ids)

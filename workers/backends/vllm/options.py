@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stepring.v1.worker_pb2 import Spec
+from workers.launcher import overlaps
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
@@ -30,7 +31,7 @@ _REFUSED = {
     "stepring cannot drive pipeline parallelism": "pipeline_parallel_size",
     "stepring cannot drive vLLM's context parallelism": "*_context_parallel_size",
     "stepring cannot drive speculative decoding": "speculative_config spec_*",
-    "stepring pipelines its steps itself": "async_scheduling",
+    "use --overlap or --no-overlap": "async_scheduling",
     "the scheduler decides this, and vLLM's does not run": (
         "enable_prefix_caching prefix_caching_* enable_chunked_prefill schedul* "
         "*_partial_prefills long_prefill_token_threshold kv_events_config"
@@ -116,7 +117,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         # No executor is made. Under this name a worker takes its rank, device and rendezvous as
         # they are given, and does not expect the other ranks to be on its node.
         "distributed_executor_backend": "external_launcher",
-        "async_scheduling": False,
+        "async_scheduling": overlaps(spec),
         "enable_chunked_prefill": True,
         "disable_hybrid_kv_cache_manager": True,
         "runner": "generate",

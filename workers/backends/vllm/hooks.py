@@ -1,0 +1,83 @@
+"""Where stepring reaches into a pass of vLLM's model runner, the same on cpu, cuda and npu."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.outputs import SamplerOutput
+
+from workers.device import upload
+from workers.feedback import Feedback
+from workers.sampling import Draw, Sampler
+from workers.sequence import Sequence
+
+
+class SamplerHook:
+    """Puts stepring's sampler in the place of vLLM's.
+
+    vLLM's seeded generators restart when a request is added again, and so would change its tokens
+    after a preemption. The runner keeps the tokens that this returns as the next step's input.
+    """
+
+    def __init__(self, model_runner: Any, sampler: Sampler) -> None:
+        self._runner, self._sampler = model_runner, sampler
+        self.wanted: tuple[list[Sequence], list[str]] = [], []  # in the next call, and their names
+        self.draw: Draw | None = None  # of the latest call
+        model_runner.sampler = self
+
+    def __call__(self, logits: Tensor, sampling_metadata: object) -> SamplerOutput:
+        """`logits` has the whole vocabulary on every rank, and its rows in the runner's order."""
+        batch, (sequences, names) = self._runner.input_batch, self.wanted
+        places = [batch.req_id_to_index[name] for name in names]
+        if places == list(range(len(logits))):
+            column = self._pick(logits, sequences)
+        else:
+            # The runner discards the tokens of unfinished prompts.
+            column, self.draw = logits.new_zeros(batch.num_reqs, dtype=torch.int32), None
+            if places:
+                index = upload(places, logits.device)
+                column.index_copy_(0, index, self._pick(logits.index_select(0, index), sequences))
+        return SamplerOutput(sampled_token_ids=column[:, None], logprobs_tensors=None)
+
+    def _pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        self.draw = draw = self._sampler.draw(logits, sequences)
+        tokens, group = draw.tokens.int(), get_tp_group()
+        # The ranks' logits are equal to the bit, but a draw involves sums that need not be.
+        if group.world_size > 1 and any(each.sampling.temperature for each in sequences):
+            draw.tokens.copy_(group.broadcast(tokens))
+        return tokens
+
+
+class SlotHook:
+    """Keeps a row that was launched past its stop token from writing KV, as padding is kept."""
+
+    def __init__(self, model_runner: Any) -> None:
+        self._runner, tables = model_runner, model_runner.input_batch.block_table
+        self.watched: tuple[Feedback, list[str]] | None = None  # with its sequences' names
+        self._compute, tables.compute_slot_mapping = tables.compute_slot_mapping, self
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._compute(*arguments, **options)
+        if self.watched:
+            (feedback, names), batch = self.watched, self._runner.input_batch
+            offsets = self._runner.query_start_loc.np[[batch.req_id_to_index[n] for n in names]]
+            for table in batch.block_table.block_tables:
+                feedback.void_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
+            self.watched = None
+
+
+class _NoOutput:
+    sampled_token_ids_cpu = async_copy_ready_event = None
+
+    def __init__(self, **_: object) -> None:
+        pass
+
+
+def skip_output_copy(model_runner: Any) -> None:
+    """With async scheduling, vLLM would bring the tokens to the host too, on a further stream."""
+    for each in type(model_runner).__mro__:
+        if hasattr(module := sys.modules[each.__module__], "AsyncGPUModelRunnerOutput"):
+            module.AsyncGPUModelRunnerOutput = _NoOutput  # type: ignore[attr-defined]

@@ -1,0 +1,82 @@
+"""Launches forward passes, each before the one ahead of it has been read.
+
+The model's part of pass n+1 is queued first, and takes its input tokens on the device. Only then
+does the host wait for pass n, and it queues the sampler of n+1 while that model runs. So the device
+always has work, and the sampler still sees every token.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from stepring.v1.worker_pb2 import Spec
+from workers.backends.base import Backend
+from workers.feedback import Feedback
+from workers.pending import Pending
+from workers.sequence import Row, Sampled, Sequence
+
+
+def overlaps(spec: Spec) -> bool:
+    """A cpu computes as it is called, and a layerwise pair's passes go through the host."""
+    wanted = spec.overlap if spec.HasField("overlap") else spec.device != "cpu"
+    return wanted and not spec.HasField("split")
+
+
+class Launcher:
+    """At most one pass is unread. When it is read differs by rank, and so must decide nothing."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.overlaps = overlaps(backend.spec)
+        self._backend = backend
+        self._unread: Pending | None = None
+        self._readers: list[Callable[[Sampled], None]] = []
+        self._latest: tuple[list[Sequence], Tensor] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._unread is not None
+
+    def launch(self, rows: list[Row]) -> list[Sequence]:
+        """Returns those that sample, and has then read all earlier passes. No rows make a dummy."""
+        backend, latest, self._latest = self._backend, self._latest, None
+        if not rows:
+            backend.forward_dummy()
+            self.mark()
+            return []
+        feedback = Feedback(rows, *latest) if latest else None
+        backend.forward(rows, feedback if feedback and feedback.sequences else None)
+        return self.sample(rows)
+
+    def sample(self, rows: list[Row]) -> list[Sequence]:
+        """The second half of `launch`, once the backend has queued the model."""
+        self.wait()
+        sequences = [row.sequence for row in rows if row.samples]
+        self._unread = pending = self._backend.sample(sequences)
+        if self.overlaps and pending.tokens is not None:
+            self._latest = sequences, pending.tokens
+        return sequences
+
+    def mark(self) -> None:
+        """Treats what else has been queued, such as block moves, as a pass with no tokens."""
+        self.wait()
+        self._unread = Pending(self._backend.device)
+
+    def then(self, reader: Callable[[Sampled], None]) -> None:
+        """Calls it, in turn, once all that is launched is done. Without overlap, that is now."""
+        self._readers.append(reader)
+        if not (self.overlaps and self.is_busy):
+            self.wait()
+
+    def poll(self) -> None:
+        if self._unread and self._unread.is_done():
+            self.wait()
+
+    def wait(self) -> None:
+        sampled = self._unread.result() if self._unread else Sampled([])
+        readers, self._unread, self._readers = self._readers, None, []
+        for reader in readers:
+            reader(sampled)
+
+    def abandon(self) -> None:
+        """After a failure, when what is queued may never finish."""
+        self._unread, self._readers, self._latest = None, [], None

@@ -1,0 +1,36 @@
+"""Puts a step's result together from its passes."""
+
+from itertools import product
+
+from stepring.v1 import executor_pb2 as pb
+from workers.sequence import Sampled, Sequence
+
+
+class Report:
+    def __init__(self) -> None:
+        self.response = pb.RunResponse()
+        self.ids: list[int] = []  # of the step's rows
+        self.skipped: set[int] = set()
+        self.passes: list[tuple[list[Sequence], Sampled]] = []  # who sampled, and what
+
+    def complete(self) -> None:
+        """Passes give their tokens one after another, and a result has them row by row."""
+        ids, passes, result = self.ids, self.passes, self.response.result
+        if len(passes) == 1 and len(passes[0][0]) == len(ids):
+            counts, tokens = [1] * len(ids), passes[0][1].token_ids
+        else:
+            by_id: dict[int, list[int]] = {id_: [] for id_ in ids}
+            for sequences, sampled in passes:
+                for sequence, token in zip(sequences, sampled.token_ids, strict=True):
+                    by_id[sequence.id].append(token)
+            counts = [len(by_id[id_]) for id_ in ids]
+            tokens = [token for id_ in ids for token in by_id[id_]]
+        result.token_counts.extend(counts)
+        result.token_ids.extend(tokens)
+        if self.skipped:
+            result.skipped_ids.extend(id_ for id_ in ids if id_ in self.skipped)
+        if logprobs := [sampled.logprobs for _, sampled in passes if sampled.logprobs]:
+            for id_, entries in product(ids, logprobs):
+                if id_ in entries:
+                    entries[id_].sequence_id = id_
+                    result.logprobs.append(entries[id_])
