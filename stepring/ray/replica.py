@@ -23,6 +23,7 @@ from stepring.ray.remote import TARGET_TIMEOUT, Description, answering
 from stepring.v1 import executor_pb2 as pb
 
 STOP_TIMEOUT = 10.0
+VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 
 log = logging.getLogger("ray.serve")
 
@@ -107,7 +108,16 @@ def _start_daemon(settings: Options) -> subprocess.Popen[bytes]:
     python = [sys.executable, "-P"]
     tether = [*python, str(Path(__file__).with_name("tether.py")), str(os.getpid())]
     command = [*tether, *python, "-m", "executor", "serve", *_flags(settings)]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment())
+
+
+def _environment() -> dict[str, str]:
+    """Ray lists a replica's NPUs in any order, and torch_npu sees none unless they ascend."""
+    environment = dict(os.environ)
+    ids = environment.get(VISIBLE_NPUS, "").split(",")
+    if all(map(str.isdecimal, ids)):
+        environment[VISIBLE_NPUS] = ",".join(sorted(ids, key=int))
+    return environment
 
 
 def _flags(settings: Options) -> Iterator[str]:

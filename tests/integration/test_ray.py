@@ -210,13 +210,15 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
 
 
 def test_the_plain_builder(cluster, model):
-    serve.run(build_openai_app({"llm_configs": [config(model.folder)]}), name="plain")
+    npus = {"runtime_env": {"env_vars": {"ASCEND_RT_VISIBLE_DEVICES": "3,10,0,2"}}}
+    serve.run(build_openai_app({"llm_configs": [config(model.folder) | npus]}), name="plain")
     api = Api(ADDRESS)
     assert_gives_reference_text(api, model)
     status_code, answer = api.fetch("/v1/completions", {"model": NAME, "prompt": [512]})
     assert (status_code, answer["error"]["param"]) == (400, "prompt")
 
     (daemon,) = daemons("standard")
+    assert daemon.environ()["ASCEND_RT_VISIBLE_DEVICES"] == "0,2,3,10"
     before = status(daemon).groups[0].steps
     api.complete("a", 4000, stream=True).close()
     wait_for(lambda: api.requests == 0)
