@@ -14,10 +14,6 @@ BUILT_IN = {
 SPLIT = "workers.backends.torch.split:SplitBackend"
 
 
-def default_for(device: str) -> str:
-    return "vllm" if device == "npu" and find_spec("vllm_ascend") else "torch"
-
-
 def find(name: str) -> type[Backend]:
     """`name` is a built-in backend's, or `module:Class`."""
     try:
@@ -33,7 +29,7 @@ def of(spec: Spec) -> type[Backend]:
 
 def choose(findings: Findings) -> None:
     spec, is_split = findings.spec, findings.spec.HasField("split")
-    spec.backend = spec.backend or ("torch" if is_split else default_for(spec.device))
+    spec.backend = spec.backend or ("torch" if is_split else _default(findings))
     if is_split and spec.backend != "torch":
         findings.problems.append(
             f"the {spec.backend} backend cannot run a layerwise "
@@ -46,3 +42,22 @@ def check(findings: Findings) -> None:
     # On a device stack that is broken, a backend would only fail less clearly.
     if not findings.problems:
         of(findings.spec).check(findings)
+
+
+def _default(findings: Findings) -> str:
+    spec = findings.spec
+    if spec.device == "npu" and find_spec("vllm_ascend"):
+        return "vllm"
+    if spec.device != "cuda":
+        return "torch"
+    from workers.backends.vllm import checks
+
+    if not checks.is_installed():
+        return "torch"
+    # Without its GPUs the start ends here anyway, and they cannot be asked what they support.
+    if findings.problems or findings.faults:
+        return "vllm"
+    if obstacle := next(checks.obstacles_on_cuda(spec), ""):
+        findings.notes.append(f"using the torch backend, though vLLM is installed: {obstacle}")
+        return "torch"
+    return "vllm"

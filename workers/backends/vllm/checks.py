@@ -2,20 +2,25 @@
 
 import dataclasses
 import json
+import os
+import re
+import shutil
+import sysconfig
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from stepring.v1.worker_pb2 import Findings
+import torch
+
+from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import environment, layout, options
 
 TESTED_RELEASE = "0.23"
 
 
 def check(findings: Findings) -> None:
-    spec = findings.spec
-    config = json.loads(Path(spec.model_dir, "config.json").read_bytes())
-    config |= config.get("text_config") or {}
+    spec, config = findings.spec, _config(findings.spec)
     spec.dtype = spec.dtype or _default_dtype(spec.device, config)
     if spec.block_size and (forced := options.block_size(spec)) != spec.block_size:
         findings.notes.append(
@@ -33,6 +38,37 @@ def check(findings: Findings) -> None:
     findings.problems.extend(layout.problems(spec, config))
 
 
+def is_installed() -> bool:
+    try:
+        metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
+    """What would keep the installed vLLM from starting with `spec`. It is not imported."""
+    config = _config(spec)
+    if problem := _installation_problem("cuda"):
+        yield problem
+    yield from layout.problems(spec, config)
+    pins = re.findall(r"^torch ?==([\d.]+)", "\n".join(metadata.requires("vllm") or []), re.M)
+    if pins and torch.__version__.partition("+")[0] not in pins:
+        yield f"vLLM was built for torch {pins[0]}, but torch is {torch.__version__}"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (has_compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()):
+        yield "vLLM's Triton kernels need gcc or clang, and Python's headers"
+    if (spec.dtype or _default_dtype("cuda", config)) == "bfloat16" and any(
+        torch.cuda.get_device_capability(each) < (8, 0) for each in spec.device_ids
+    ):
+        yield "vLLM takes bfloat16 only from compute capability 8.0 on"
+
+
+def _config(spec: Spec) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(Path(spec.model_dir, "config.json").read_bytes())
+    return config | (config.get("text_config") or {})
+
+
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
     if device == "cpu":
         return "float32"
@@ -41,13 +77,12 @@ def _default_dtype(device: str, config: dict[str, Any]) -> str:
 
 
 def _installation_problem(device: str) -> str:
-    try:
-        version = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
+    if not is_installed():
         return (
             f"--backend vllm needs vLLM {TESTED_RELEASE}, which is not installed. "
             "Install stepring into an environment that has it, or use --backend torch"
         )
+    version = metadata.version("vllm")
     if not version.startswith(f"{TESTED_RELEASE}."):
         return (
             f"vLLM {version} is untested: stepring drives interfaces of its worker that change "

@@ -1,10 +1,17 @@
 """The environment variables that vLLM reads, some of them as it is imported."""
 
 import os
+import shutil
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
 
 from stepring.v1.worker_pb2 import Spec
 from workers import ascend
 from workers.backends.base import Placement
+
+USUAL_TOOLKIT = "/usr/local/cuda"
 
 
 def prepare(device: str) -> None:
@@ -16,6 +23,29 @@ def prepare(device: str) -> None:
         ascend.load()
     else:
         ascend.hide()
+    if device == "cuda":
+        _fit_compilers()
+
+
+def _fit_compilers() -> None:
+    """FlashInfer and DeepGEMM compile on first use, and vLLM picks them even if they cannot."""
+    # Only vLLM's warm-up would use it. stepring draws with its own sampler.
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    # vLLM brings ninja, but a service does not activate its environment.
+    path, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
+    if scripts not in path:
+        os.environ["PATH"] = os.pathsep.join([*path, scripts])
+    if not _has_nvcc():
+        os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
+        if not find_spec("flashinfer_jit_cache"):  # which has the kernels ready built
+            sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
+
+
+def _has_nvcc() -> bool:
+    """Where FlashInfer looks for it."""
+    if toolkit := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(toolkit, "bin/nvcc").exists()
+    return bool(shutil.which("nvcc")) or Path(USUAL_TOOLKIT, "bin/nvcc").exists()
 
 
 def join(spec: Spec, placement: Placement) -> None:
