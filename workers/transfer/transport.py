@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from stepring.v1.worker_pb2 import Findings, TransferSpec
+from workers.transfer import protocols
 
 # Chunks that a reader may have asked for and not yet taken.
 WINDOW = 3
@@ -51,3 +52,5 @@ def check(findings: Findings) -> None:
                 "stepring[mooncake] or Mooncake's wheel for your device, and the system's "
                 "libibverbs1 and librdmacm1"
             )
+        else:
+            protocols.choose(findings, protocols.loaded_libraries())
