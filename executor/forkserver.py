@@ -36,7 +36,7 @@ class ForkServer:
         """Gives the spec with its choices made, or its problems. Touches no weights."""
         async with self._turn:
             findings = (await self._order(Order(choose=spec), self._timeout)).findings
-            if findings.problems:
+            if findings.problems or findings.faults:
                 return findings
             if preload:
                 await self._preload(findings.spec)

@@ -41,7 +41,9 @@ async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -
     for note in findings.notes:
         log.warning(note)
     if findings.problems:
-        raise ConfigError(*findings.problems)
+        raise ConfigError(*findings.problems, *findings.faults)
+    if findings.faults:
+        raise Fault("\n".join(findings.faults))
     return Plan(settings, model, topology, findings.spec)
 
 

@@ -13,11 +13,13 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 
 from stepring.v1.worker_pb2 import Failure, Findings
-from workers import ascend, memory
+from workers import ascend, cuda, memory
 from workers.ascend import graphs, recovery
 from workers.errors import WorkerError
 
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+# Enough to load weights and regroup KV. More would take turns with the thread that feeds a device.
+ACCELERATOR_THREADS = 4
 
 # torch raises most of these as a plain RuntimeError. The first match counts.
 _FAILURE_TEXTS = (
@@ -28,43 +30,24 @@ _FAILURE_TEXTS = (
 
 
 def check(findings: Findings) -> None:
-    """Chooses the spec's device if it is empty, and adds a problem if it is absent."""
+    """Chooses the spec's device if it is empty, and adds what keeps it from being used."""
     spec = findings.spec
     if not spec.device:
-        spec.device = "npu" if ascend.present() else "cuda" if torch.cuda.is_available() else "cpu"
+        spec.device = "npu" if ascend.present() else "cuda" if cuda.present() else "cpu"
     if spec.device == "npu":
         ascend.check(findings)
     elif spec.device == "cuda":
-        findings.problems.extend(_cuda_problems(spec.device_ids))
+        cuda.check(findings)
     elif spec.device != "cpu":
         findings.problems.append(f"there is no device {spec.device!r}: use cpu, cuda or npu")
 
 
-def _cuda_problems(device_ids: Sequence[int]) -> list[str]:
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        return [
-            f"device cuda is absent: torch {torch.__version__} was built without CUDA. "
-            "Install a CUDA build of torch, or use --device cpu"
-        ]
-    if not torch.cuda.is_available():
-        return [
-            "device cuda is absent: torch finds no GPU. "
-            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
-        ]
-    count = torch.cuda.device_count()
-    return [
-        f"cuda device {device_id} is absent: the visible ones are 0 to {count - 1}. "
-        "Change --device-ids, --tp or CUDA_VISIBLE_DEVICES"
-        for device_id in device_ids
-        if device_id >= count
-    ]
-
-
 def select(device: str, device_id: int, local_workers: int = 1) -> torch.device:
-    """Makes the device this process's own. Of the cpu, it takes one worker's share."""
+    """Makes the device this process's own, with one worker's share of the cores."""
+    if not os.environ.get("OMP_NUM_THREADS"):
+        cores = memory.usable_cores(workers=local_workers)
+        torch.set_num_threads(cores if device == "cpu" else min(cores, ACCELERATOR_THREADS))
     if device == "cpu":
-        if not os.environ.get("OMP_NUM_THREADS"):
-            torch.set_num_threads(memory.usable_cores(workers=local_workers))
         # oneDNN and torch each keep a kernel for every batch size that they meet. At their default
         # of 1024 that holds gigabytes of heap, and making a kernel anew takes about a millisecond.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

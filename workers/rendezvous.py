@@ -10,6 +10,7 @@ import psutil
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stepring.v1.worker_pb2 import Spec, Store
+from workers.ascend import hccl
 from workers.errors import ConfigError
 
 STORE_TIMEOUT = timedelta(seconds=60)
@@ -48,7 +49,7 @@ class Rendezvous:
     def init_method(self, rendezvous: str) -> str:
         """`rendezvous` is one that `host` gave, or `MESH-TOKEN` for a mesh on this node alone."""
         if (url := urlsplit(rendezvous)).hostname:
-            _use_route_to(url.hostname)
+            hccl.use_address(_use_route_to(url.hostname))
             return rendezvous
         _use_route_to("127.0.0.1")
         # A cleaner of /tmp may have removed it, and torch would wait for it to appear.
@@ -62,14 +63,18 @@ class Rendezvous:
         return f"file://{self._folder / rendezvous}"
 
 
-def _use_route_to(peer: str) -> None:
-    """gloo would go by the host name, which may be loopback, or a network that others can reach."""
+def _use_route_to(peer: str) -> str:
+    """gloo would go by the host name, which may be loopback, or a network that others can reach.
+
+    Returns this node's address on that route.
+    """
     family = socket.AF_INET6 if ":" in peer else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect((peer, 9))  # sends nothing
-        own = route.getsockname()[0]
+        own: str = route.getsockname()[0]
     os.environ.setdefault("VLLM_HOST_IP", own)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == own for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    return own

@@ -115,6 +115,8 @@ class Inspection:
             self.spec = findings.spec
             draft.notes += findings.notes
             draft.problems += map(draft.explain, findings.problems)
+            if findings.faults:
+                raise Fault("\n".join(findings.faults))
 
     def report(self) -> dict[str, Any]:
         """What is not known is None, or empty."""

@@ -464,6 +464,7 @@ class TransferSpec(google.protobuf.message.Message):
     TLS_CA_FIELD_NUMBER: builtins.int
     transport: builtins.str
     mooncake_protocol: builtins.str
+    """If it is empty, a check chooses the one that the installed build follows."""
     host: builtins.str
     port: builtins.int
     """Of local rank 0; 0 for any."""
@@ -1024,6 +1025,7 @@ class Findings(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
     @property
     def spec(self) -> global___Spec:
         """The spec, with the backend, the device and the dtype chosen."""
@@ -1036,14 +1038,19 @@ class Findings(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Worth knowing, but no obstacle."""
 
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Like problems, but they may pass by themselves, as when a driver is not up yet."""
+
     def __init__(
         self,
         *,
         spec: global___Spec | None = ...,
         problems: collections.abc.Iterable[builtins.str] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        faults: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["notes", b"notes", "problems", b"problems", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["faults", b"faults", "notes", b"notes", "problems", b"problems", "spec", b"spec"]) -> None: ...
 
 global___Findings = Findings

@@ -6,13 +6,16 @@ import sys
 
 import pytest
 
+from stepring.v1.worker_pb2 import Spec
 from workers import ascend
 from workers.ascend import devices
+from workers.rendezvous import Rendezvous
 
 
 def test_a_sound_machine_has_no_problem(machine):
     assert ascend.present()
-    assert not machine.check(tp=4, device_ids=[3, 2, 1, 0]).problems
+    findings = machine.check(tp=4, device_ids=[3, 2, 1, 0])
+    assert [*findings.problems, *findings.faults] == []
 
 
 def test_a_bare_machine_hears_of_everything_at_once(machine):
@@ -31,8 +34,10 @@ def test_a_bare_machine_hears_of_everything_at_once(machine):
 def test_a_container_without_some_nodes(machine, nodes):
     for node in devices.DEV.glob(nodes):
         node.unlink()
-    (problem,) = machine.check().problems
-    assert "a container needs --device" in problem
+    findings = machine.check()
+    assert not findings.problems, "after a boot the nodes may yet come, so this is worth a restart"
+    (fault,) = findings.faults
+    assert "a container needs --device" in fault
 
 
 def test_only_the_nodes_in_use_must_be_accessible(machine, monkeypatch):
@@ -126,6 +131,21 @@ def test_hccl_settings_count_with_several_ranks(machine, name, good, bad):
 def test_ranks_wait_longer_for_each_other_than_hccl_would(machine):
     ascend.load()
     assert int(os.environ["HCCL_CONNECT_TIMEOUT"]) > 120
+
+
+@pytest.mark.parametrize(
+    ("rendezvous", "given", "address"),
+    [
+        ("tcp://127.0.0.2:1", {}, "127.0.0.1"),  # this node's end of the route
+        ("tcp://127.0.0.2:1", {"HCCL_IF_IP": "127.0.0.3"}, "127.0.0.3"),
+        ("tcp://127.0.0.2:1", {"HCCL_SOCKET_IFNAME": "lo"}, None),
+        ("0-alone", {}, None),
+    ],
+)
+def test_hccl_takes_the_route_to_the_master_unless_told(machine, rendezvous, given, address):
+    os.environ.update(given)
+    Rendezvous(Spec(scratch_dir=str(machine.root)), 1).init_method(rendezvous)
+    assert os.environ.get("HCCL_IF_IP") == address
 
 
 def test_vllm_ascend_does_not_bind_unasked(machine):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,13 +14,15 @@ from executor.errors import ConfigError
 from tests.daemon import ROOT
 
 UNIT = (ROOT / "systemd/stepring@.service").read_text()
+UNITS = ("stepring@example.service", "stepring-nvidia.service")
 
 
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "stepring@.service"
     unit.write_text(UNIT.replace("/opt/stepring/bin", str(Path(sys.executable).parent)))
+    shutil.copy(ROOT / "systemd/stepring-nvidia.service", tmp_path)
     verified = subprocess.run(
-        ["systemd-analyze", "verify", tmp_path / "stepring@example.service"],
+        ["systemd-analyze", "verify", *(tmp_path / name for name in UNITS)],
         capture_output=True,
         text=True,
         timeout=60,
@@ -33,6 +36,19 @@ def test_the_unit_agrees_with_the_daemon():
     settings = load_settings({}, {}, str(ROOT / "systemd/example.toml"))
     assert int(keys["RestartPreventExitStatus"]) == ConfigError.exit_code
     assert int(keys["TimeoutStopSec"]) > settings.drain_timeout
+
+
+def test_the_daemon_starts_after_the_unit_that_may_load_nvidias_modules():
+    def values(unit, key):
+        lines = (line.partition("=") for line in unit.splitlines())
+        return [word for name, _, value in lines if name == key for word in value.split()]
+
+    assert UNITS[1] in set(values(UNIT, "Wants")) & set(values(UNIT, "After"))
+    loader = (ROOT / "systemd" / UNITS[1]).read_text()
+    assert "--unified-memory" in values(loader, "ExecStart")
+    # It must run at each start, with root's rights and nothing that the daemon can write.
+    for key in "RemainAfterExit", "User", "EnvironmentFile", "WorkingDirectory":
+        assert not values(loader, key)
 
 
 @pytest.fixture(params=["file", "abstract"])

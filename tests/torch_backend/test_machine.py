@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepring.v1.worker_pb2 import Failure, Findings, Spec
-from workers import ascend, device, memory
+from workers import ascend, cuda, device, memory
 from workers.errors import ConfigError
 
 MIB = 2**20
@@ -89,6 +89,17 @@ def test_threads_follow_the_usable_cores_unless_set(monkeypatch):
     assert torch.get_num_threads() == 2
 
 
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(192, 8, 4), (192, 1, 4), (16, 8, 2)])
+def test_an_accelerators_worker_takes_a_few_threads(monkeypatch, cores, workers, threads):
+    monkeypatch.setattr(memory, "usable_cores", lambda workers: cores // workers)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch, "set_num_threads", (asked := []).append)
+    device.select("cuda", 0, workers)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    device.select("cuda", 0, workers)
+    assert asked == [threads]
+
+
 @pytest.mark.parametrize(
     ("gpus", "spec", "chosen", "named"),
     [
@@ -101,6 +112,7 @@ def test_threads_follow_the_usable_cores_unless_set(monkeypatch):
 )
 def test_choice_of_device(monkeypatch, gpus, spec, chosen, named):
     monkeypatch.setattr(ascend, "present", lambda: False)
+    monkeypatch.setattr(cuda, "LIBRARY", "libabsent.so")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)

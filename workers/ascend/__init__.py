@@ -12,6 +12,7 @@ __all__ = ["check", "failure_kind", "hide", "load", "present"]
 def check(findings: Findings) -> None:
     """Adds all that keeps `findings.spec` from running on this machine's NPUs."""
     spec = findings.spec
+    findings.faults.extend(devices.faults())
     findings.problems.extend(devices.problems(spec.device_ids))
     findings.problems.extend(software.problems(with_vllm=software.uses_vllm(spec)))
     if spec.dp * spec.cp * spec.tp > 1:

@@ -29,6 +29,17 @@ def present() -> bool:
     return bool(_nodes()) or (DEV / _MANAGER).exists() or DRIVER.exists()
 
 
+def faults() -> Iterator[str]:
+    """After a boot, the driver's service takes a while to make the nodes."""
+    nodes = _nodes()
+    if present() and not (nodes and (DEV / _MANAGER).exists()):
+        yield (
+            f"{DEV / (_MANAGER if nodes else 'davinci0')} is missing. See that `npu-smi info` "
+            f"lists the NPUs; a container needs --device for each {DEV}/davinciN and for "
+            f"{', '.join(_SHARED_NODES)}."
+        )
+
+
 def problems(device_ids: Sequence[int]) -> Iterator[str]:
     nodes = _nodes()
     if not present():
@@ -37,12 +48,7 @@ def problems(device_ids: Sequence[int]) -> Iterator[str]:
             "driver and firmware, pass them into the container, or use --device cpu."
         )
         return
-    if not nodes or not (DEV / _MANAGER).exists():
-        yield (
-            f"{DEV / (_MANAGER if nodes else 'davinci0')} is missing. See that `npu-smi info` "
-            f"lists the NPUs; a container needs --device for each {DEV}/davinciN and for "
-            f"{', '.join(_SHARED_NODES)}."
-        )
+    if any(faults()):
         return
     needed = [DEV / name for name in _SHARED_NODES if (DEV / name).exists()]
     try:

@@ -19,6 +19,13 @@ def set_defaults() -> None:
     os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")
 
 
+def use_address(own: str) -> None:
+    """HCCL would take the first interface by name, which the other nodes may not reach."""
+    # An address would override the user's choice of interface.
+    if not os.environ.get("HCCL_IF_IP") and not os.environ.get("HCCL_SOCKET_IFNAME"):
+        os.environ["HCCL_IF_IP"] = own
+
+
 def problems() -> Iterator[str]:
     for name, (low, high, unit) in _RANGES.items():
         text = os.environ.get(name)
