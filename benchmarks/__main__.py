@@ -14,6 +14,8 @@ from benchmarks import machine, report
 from benchmarks.catalog import BENCHMARKS, collect, unwind_on_sigterm
 from executor.cli.table import print_table
 
+NATIVE_FOLDERS = ("shm", "workers/kernels")
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -25,6 +27,7 @@ def main() -> int:
         default=machine.ROOT / "build/bench",
         help="the folder for the results, which keeps those of the benchmarks that are not run",
     )
+    parser.add_argument("--baseline", type=Path, help="another checkout, which `tokens` also races")
     flags = parser.parse_args()
     if unknown := set(flags.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
@@ -32,6 +35,14 @@ def main() -> int:
         if flags.rounds < 1:
             parser.error("--rounds starts at 1")
         os.environ["BENCH_ROUNDS"] = str(flags.rounds)
+    if flags.baseline:
+        # What it lacks would come from the stepring that is installed, and nobody would notice.
+        if not all(any((flags.baseline / each).glob("*.so")) for each in NATIVE_FOLDERS):
+            parser.error(
+                f"{flags.baseline} is not a built checkout of stepring; "
+                f"in one, run {sys.executable} setup.py build_ext --inplace"
+            )
+        os.environ["BENCH_BASELINE"] = str(flags.baseline.resolve())
 
     unwind_on_sigterm()
     results = {}
@@ -58,7 +69,7 @@ def _draw_chart(folder: Path) -> bool:
 
 def _run(name: str) -> report.Result:
     """In a process of its own, so that neither its threads nor a crash reach the next one."""
-    versions, started = machine.versions(), time.monotonic()
+    versions, started = machine.versions() | machine.peer_versions(), time.monotonic()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), unwind_on_sigterm) as pool:
         try:
             figures, error = pool.submit(collect, BENCHMARKS[name]).result()

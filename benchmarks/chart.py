@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from benchmarks import report
 
 OURS = ("stepring", "ring", "sleeping ring")
+NOT_DRAWN = ("baseline",)
 OUR_COLOUR, PEER_COLOUR, INK = "#1f6fd0", "#aab2bd", "#24292f"
 COLUMNS = 2
 
@@ -41,13 +42,19 @@ def main(folder: Path) -> None:
         (folder / f"chart.{suffix}").unlink(missing_ok=True)
     if not filled:
         return
+    used = {
+        name: results[name] for panel, _ in filled for name in panel.benchmarks if name in results
+    }
+    try:
+        hardware = report.shared_hardware(used)
+    except ValueError as error:
+        sys.exit(f"There is no chart: {error}")
     matplotlib.rcParams.update({"font.size": 10, "text.color": INK, "svg.hashsalt": "stepring"})
     rows = -(-len(filled) // COLUMNS)
-    chart = Figure(figsize=(9, 2.1 * rows + 0.4), layout="constrained")
+    chart = Figure(figsize=(9, 2.3 * rows + 0.4), layout="constrained")
     chart.get_layout_engine().set(hspace=0.1, wspace=0.06, w_pad=0.12, h_pad=0.08)
     for index, (panel, bars) in enumerate(filled, 1):
         _draw(chart.add_subplot(rows, COLUMNS, index), panel, bars)
-    hardware = next(results[name] for name in filled[0][0].benchmarks if name in results).hardware
     note = (
         f"{hardware['cores']} cores of {hardware['cpu']}. Medians, with the lowest and highest run."
     )
@@ -65,7 +72,8 @@ def _bars(panel: Panel, results: dict[str, report.Result]) -> dict[str, list[flo
             if figure.measure.startswith(panel.measure) or figure.measure.endswith(panel.measure):
                 runs |= figure.runs
         for contender, values in runs.items():
-            bars.setdefault(contender, []).extend(values)
+            if contender not in NOT_DRAWN:
+                bars.setdefault(contender, []).extend(values)
     return dict(sorted(bars.items(), key=lambda bar: bar[0] != "stepring"))
 
 
@@ -77,7 +85,7 @@ def _draw(axes: Axes, panel: Panel, bars: dict[str, list[float]]) -> None:
         place = {"xytext": (5, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(report.number(median), (max(runs), row), **place)
     axes.set_yticks(range(len(bars)), list(bars))
-    margin = max(0, 4 - len(bars)) / 2  # so that bars are equally thick in every panel
+    margin = max(0, 5 - len(bars)) / 2  # so that bars are equally thick in every panel
     axes.set_ylim(len(bars) - 0.5 + margin, -0.5 - margin)
     axes.set_xlim(0, 1.18 * max(map(max, bars.values())))
     axes.set_title(panel.title, loc="left", fontweight="bold", fontsize=11)

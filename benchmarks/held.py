@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-TIMEOUT = 900
+TIMEOUT = 1800  # vLLM compiles for minutes at its first start
 
 Prompts = list[list[int]]
 # Runs prompts together for so many greedy tokens each. Gives the seconds taken and the tokens.

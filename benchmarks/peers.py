@@ -1,46 +1,72 @@
-"""Tokens/s on SmolLM2 in float32: the daemon against vLLM for the CPU, and against llama.cpp."""
+"""Tokens/s on SmolLM2: the daemon against vLLM, llama.cpp and another checkout of itself."""
 
 import json
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from benchmarks import machine
 from benchmarks.figures import Figure, amount, rounds
 from benchmarks.held import Engine, held
-from benchmarks.machine import CORES, ROOT, TOOLS_PYTHON, VLLM_ENVIRONMENT, VLLM_PYTHON
-from benchmarks.race import BATCHES, TOKENS_OUT, compare, race, through_daemon
-from executor.cli.generate import STREAM_INTERVAL
+from benchmarks.machine import CORES, NEWEST_VLLM_PYTHON, ROOT, TOOLS_PYTHON, VLLM_ENVIRONMENT
+from benchmarks.race import BATCHES, TOKENS_OUT, compare, race
 from tests.checkpoints import smollm2
-from tests.daemon import run_daemon
 
 ROUNDS = 5
-OURS = "stepring"
+OURS, BASELINE = "stepring", "baseline"
 TEXT = "The three primary colours are red, yellow and blue. When a painter mixes"
 # Rounding may part two engines at a close call. A wrong model parts from the first few tokens.
 MIN_AGREEMENT = 16
 VLLM_SIZES = {"max_model_len": 256, "max_num_batched_tokens": 2048, "max_num_seqs": max(BATCHES)}
+VLLM_TARGETS = {"float32": (3, 1.6), "bfloat16": (None, None)}
+
+# An engine to start, and the least that stepring should reach against it at each batch size.
+Peer = tuple[AbstractContextManager[Engine], tuple[float | None, ...]]
 
 
 def against_vllm() -> Iterator[Figure]:
     """vLLM compiles the model, which beats its eager mode. Only its first start is slow for it."""
-    with vllm() as engine:
-        yield from _race({"vLLM": engine}, 3, 1.6)
+    name = machine.vllm_name(NEWEST_VLLM_PYTHON)
+    peers: dict[str, Peer] = {
+        f"{name} {dtype}": (vllm(NEWEST_VLLM_PYTHON, _fastest_vllm(), dtype=dtype), targets)
+        for dtype, targets in VLLM_TARGETS.items()
+    }
+    if checkout := machine.baseline():
+        peers[BASELINE] = _stepring(checkout), (1, 1)
+    return _race(peers)
 
 
 def against_llama_cpp() -> Iterator[Figure]:
     """Neither is float32 arithmetic throughout: it rounds the activations to the weights' type."""
-    with _llama_cpp("F16") as f16, _llama_cpp("BF16") as bf16:
-        yield from _race({"llama.cpp F16": f16, "llama.cpp BF16": bf16}, 1, 1)
+    return _race({f"llama.cpp {each}": (_llama_cpp(each), (1, 1)) for each in ("F16", "BF16")})
 
 
-def vllm(**options: object) -> AbstractContextManager[Engine]:
-    environment = VLLM_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"}
+def vllm(
+    python: Path, variables: dict[str, str] | None = None, **options: object
+) -> AbstractContextManager[Engine]:
+    environment = VLLM_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"} | (variables or {})
     arguments = smollm2(), json.dumps(VLLM_SIZES | options)
-    return held(VLLM_PYTHON, "benchmarks.vllm_engine", *arguments, environment=environment)
+    return held(python, "benchmarks.vllm_engine", *arguments, environment=environment)
+
+
+def _fastest_vllm() -> dict[str, str]:
+    """In one process, so no spinning queue takes a core, and with the libraries that it advises."""
+    openmp = NEWEST_VLLM_PYTHON.parents[1] / "lib/libiomp5.so"
+    libraries = machine.TCMALLOC, openmp.exists() and str(openmp)
+    return {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "LD_PRELOAD": ":".join(filter(None, libraries)),
+        "KMP_BLOCKTIME": "5",  # as vLLM sets it for its own workers
+    }
+
+
+def _stepring(checkout: Path) -> AbstractContextManager[Engine]:
+    return held(Path(sys.executable), "benchmarks.stepring_engine", checkout, smollm2())
 
 
 @contextmanager
@@ -53,14 +79,13 @@ def _llama_cpp(weights: str) -> Iterator[Engine]:
             yield engine
 
 
-def _race(peers: dict[str, Engine], *targets: float) -> Iterator[Figure]:
-    folder = smollm2()
-    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
-    with run_daemon(folder, device="cpu", dtype="float32") as daemon:
-        # As in `stepring generate`. The peers run in process, and do not stream at all.
-        ours = through_daemon(daemon.address, STREAM_INTERVAL)
+def _race(peers: dict[str, Peer]) -> Iterator[Figure]:
+    prompt = Tokenizer.from_file(str(smollm2() / "tokenizer.json")).encode(TEXT).ids
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(engine) for name, (engine, _) in peers.items()}
+        ours = stack.enter_context(_stepring(ROOT))
         _, [expected] = ours([prompt], TOKENS_OUT)
-        for name, engine in peers.items():
+        for name, engine in engines.items():
             _, [tokens] = engine([prompt], TOKENS_OUT)
             same = next(
                 (at for at, token in enumerate(tokens) if token != expected[at]), len(tokens)
@@ -68,6 +93,6 @@ def _race(peers: dict[str, Engine], *targets: float) -> Iterator[Figure]:
             yield amount(f"greedy tokens of {TOKENS_OUT} until {name} differs", [same], "")
             if same < MIN_AGREEMENT:
                 raise RuntimeError(f"{name} does not seem to run the same model")
-        rates = race({OURS: ours} | peers, rounds(ROUNDS))
-    for name in peers:
+        rates = race({OURS: ours} | engines, rounds(ROUNDS))
+    for name, (_, targets) in peers.items():
         yield from compare(rates, OURS, name, *targets)

@@ -44,6 +44,15 @@ def record(folder: Path, name: str, result: Result) -> None:
     (folder / TABLE_FILE).write_text(markdown(results))
 
 
+def shared_hardware(results: dict[str, Result]) -> dict[str, Any]:
+    """Runs may be pooled, or drawn under one caption, only if they are from one kind of machine."""
+    (first, result), *others = results.items()
+    for name, other in others:
+        if other.hardware != result.hardware:
+            raise ValueError(f"`{first}` and `{name}` ran on different hardware; run one again")
+    return result.hardware
+
+
 def rows(results: dict[str, Result]) -> list[dict[str, str]]:
     found = []
     for name, result in results.items():

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figures import Figure, ratio, rounds
-from benchmarks.machine import VLLM_ENVIRONMENT, VLLM_PYTHON
+from benchmarks.machine import VLLM_ENVIRONMENT, VLLM_PYTHON, vllm_name
 from tests.checkpoints import smollm2
 from tests.daemon import COMMAND, START_TIMEOUT, environment, free_address, run_daemon, wait_for
 
@@ -31,7 +31,7 @@ def figures() -> Iterator[Figure]:
         ours.append(_start_stepring(folder))
         theirs.append(start_vllm(folder))
     measure = "start to first token, vLLM / stepring"
-    yield ratio(measure, ("vLLM", theirs), ("stepring", ours), "s", at_least=10)
+    yield ratio(measure, (vllm_name(VLLM_PYTHON), theirs), ("stepring", ours), "s", at_least=10)
 
 
 def _start_stepring(folder: Path) -> float:

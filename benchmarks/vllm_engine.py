@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, SamplingParams, envs
 
 from benchmarks.held import Prompts, serve
 
@@ -15,8 +15,6 @@ SPIN_SECONDS = 1.2
 def main(fd: str, model: str, options: str) -> None:
     engine = LLM(
         model,
-        distributed_executor_backend="mp",
-        dtype="float32",
         kv_cache_memory_bytes=1 << 30,
         enable_prefix_caching=False,
         skip_tokenizer_init=True,
@@ -29,7 +27,7 @@ def main(fd: str, model: str, options: str) -> None:
         started = time.perf_counter()
         results = engine.generate(requests, sampling, use_tqdm=False)
         seconds = time.perf_counter() - started
-        time.sleep(SPIN_SECONDS)
+        time.sleep(SPIN_SECONDS if envs.VLLM_ENABLE_V1_MULTIPROCESSING else 0)
         return seconds, [list(result.outputs[0].token_ids) for result in results]
 
     serve(fd, run)

@@ -34,7 +34,12 @@ def figures() -> Iterator[Figure]:
         ) as daemon,
         # vLLM keeps one block for itself.
         vllm(
-            enforce_eager=True, block_size=BLOCK_SIZE, num_gpu_blocks_override=KV_BLOCKS + 1
+            VLLM_PYTHON,
+            dtype="float32",
+            distributed_executor_backend="mp",
+            enforce_eager=True,
+            block_size=BLOCK_SIZE,
+            num_gpu_blocks_override=KV_BLOCKS + 1,
         ) as mp,
     ):
         engines = {"vllm backend": through_daemon(daemon.address), "vLLM's mp executor": mp}

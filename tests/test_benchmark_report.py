@@ -1,8 +1,10 @@
 """The benchmarks' arithmetic and their report. Nothing here is timed."""
 
+import dataclasses
 import json
 import math
 
+import pytest
 from safetensors import safe_open
 
 from benchmarks import report
@@ -43,6 +45,14 @@ def test_a_run_replaces_its_own_result_and_keeps_the_others(tmp_path):
         "| wait | fresh | 2 ms | 1 to 9 in 3 | <= 2 ms | met |  |",
     ]
     assert lines[-2:] == ["- `ring`: cores 2; commit abc.", "- `wait`: cores 2; commit def."]
+
+
+def test_results_from_different_machines_are_not_pooled():
+    here, later = result(), result(commit="def")
+    assert report.shared_hardware({"ring": here, "llama": later}) == {"cores": 2}
+    elsewhere = dataclasses.replace(here, hardware={"cores": 4})
+    with pytest.raises(ValueError, match="`ring` and `tokens` ran on different hardware"):
+        report.shared_hardware({"ring": here, "llama": later, "tokens": elsewhere})
 
 
 def test_a_failure_is_reported_with_the_figures_that_came_before_it():

@@ -1,0 +1,1 @@
+"""`make bench-device`: stepring against `vllm serve`, on a GPU or an NPU."""

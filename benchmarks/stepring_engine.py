@@ -1,0 +1,21 @@
+"""The program that holds a checkout's daemon and scheduler: CHECKOUT MODEL."""
+
+import sys
+
+from benchmarks.held import serve
+
+
+def main(fd: str, checkout: str, model: str) -> None:
+    sys.path.insert(0, checkout)
+    # Only now, so that the scheduler and the helper that starts the daemon are the checkout's.
+    from benchmarks.race import through_daemon
+    from executor.cli.generate import STREAM_INTERVAL
+    from tests.daemon import run_daemon
+
+    with run_daemon(model, device="cpu", dtype="float32") as daemon:
+        # As in `stepring generate`. The peers run in process, and do not stream at all.
+        serve(fd, through_daemon(daemon.address, STREAM_INTERVAL))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
