@@ -50,8 +50,8 @@ def environment(**extra):
 
 def as_flags(settings):
     for key, value in settings.items():
-        yield "--" + key.replace("_", "-")
-        if value is not True:
+        yield ("--no-" if value is False else "--") + key.replace("_", "-")
+        if not isinstance(value, bool):
             yield json.dumps(value) if isinstance(value, dict) else str(value)
 
 

@@ -31,7 +31,8 @@ def made(model, tmp_path_factory):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_adapters_in_every_slot_share_a_batch_with_the_base_model(model, made, tp, tmp_path):
     references = {"": Reference(model)} | {name: each.reference for name, each in made.items()}
-    with run_daemon(model, tp=tp, max_loras=3, max_lora_rank=20, **VLLM) as daemon:
+    settings = {"tp": tp, "overlap": tp > 1, "max_loras": 3, "max_lora_rank": 20}
+    with run_daemon(model, **settings, **VLLM) as daemon:
         for name, each in made.items():
             load(daemon, name, shutil.copytree(each.folder, tmp_path / name))
         assert_mixed_batch(daemon, references)

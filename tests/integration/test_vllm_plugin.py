@@ -54,7 +54,7 @@ def _vllm_environment():
 
 @pytest.fixture(scope="module")
 def daemon(tiny_llama):
-    with run_daemon(tiny_llama, **TINY) as daemon:
+    with run_daemon(tiny_llama, overlap=True, **TINY) as daemon:
         yield daemon
 
 

@@ -14,6 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from workers.backends.vllm.lora_metadata import HostMetadata
 from workers.lora.files import Contents, Shape
 from workers.lora.slots import Slots
 
@@ -31,6 +32,9 @@ class VllmSlots(Slots[Lora]):
         self.modules = dict(_modules(manager._adapter_manager))
         if manager.device.type != "cuda":
             _spare_the_gather(manager._adapter_manager)
+        if manager.device.type != "cpu":
+            for wrapper in manager._adapter_manager.punica_wrapper_mapping.values():
+                wrapper.update_metadata = HostMetadata(wrapper)
         # The ids up to the number of slots are those of a dummy batch's adapters.
         self._ids = itertools.count(manager.lora_config.max_loras + 1)
         # A dummy batch drops all adapters. The next step would read their folders again, and take
