@@ -8,4 +8,11 @@ PORT = Extension(
     py_limited_api=True,
 )
 
-setup(cffi_modules=["shm/build.py:ffi", "workers/kernels/build.py:ffi"], ext_modules=[PORT])
+setup(
+    cffi_modules=[
+        "shm/build.py:ffi",
+        "workers/kernels/build.py:ffi",
+        "workers/kernels/build.py:draw",
+    ],
+    ext_modules=[PORT],
+)

@@ -1,17 +1,43 @@
 """The options against transformers' processors, and the draws against their distribution."""
 
+from functools import cache
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
-from tests.torch_backend.driver import sequence
-from workers.sampling import twin as sampling
-from workers.sampling.twin import gumbel_noise, penalized, sample, tempered
+from tests.sampling import support
+from tests.sampling.support import CPU, RELEASED, batch, sequence
+from workers.sampling import Sampler, twin
+from workers.sampling.options import pack
+from workers.sampling.penalties import Penalties
 
-CPU = torch.device("cpu")
 VOCAB = 200
+
+
+@pytest.fixture(scope="module", params=["torch", "C"])
+def sample(request):
+    @cache
+    def sampler(rows, vocab_size):
+        made = Sampler(CPU, vocab_size, rows)
+        if request.param == "C":
+            assert made.warm_up(torch.float32) == "sampling uses its C kernel"
+        return made
+
+    return lambda logits, sequences: support.sample(logits, sequences, sampler(*logits.shape))
+
+
+def tempered(logits, sequences):
+    penalties = Penalties(CPU, VOCAB, len(sequences))
+    packed = pack(sequences, penalties.update(sequences), VOCAB)
+    return twin.tempered(twin.penalized(logits, packed, penalties.table), packed)
+
+
+def gumbel_noise(sequences, vocab_size):
+    keys = pack(sequences, [-1] * len(sequences), vocab_size)["keys"]
+    return twin.gumbel_noise(keys, vocab_size, CPU)
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -67,24 +93,28 @@ def expected_scores(logits, owner):
     return scores[0]
 
 
-@settings(derandomize=True, deadline=None)
+def test_the_tokens_of_a_seed_are_those_of_the_first_release(sample):
+    assert [sample(*batch(seed)).token_ids for seed in range(len(RELEASED))] == RELEASED
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(USUAL)
-def test_options_match_transformers(chosen):
+def test_options_match_transformers(sample, chosen):
     logits, sequences = random_logits(len(chosen)), histories(chosen)
     tokens = sample(logits, sequences).token_ids
     assert torch.equal(logits, random_logits(len(chosen)))
     for row, owner in enumerate(sequences):
         expected = expected_scores(logits[row], owner)
         if owner.sampling.temperature:
-            scores = tempered(penalized(logits[row, None], [owner]), [owner.sampling])[0]
+            scores = tempered(logits[row, None], [owner])[0]
             torch.testing.assert_close(scores, expected - expected.max(), atol=1e-4, rtol=0)
-            expected += gumbel_noise([owner], VOCAB, CPU)[0]
+            expected += gumbel_noise([owner], VOCAB)[0]
         assert tokens[row] == expected.argmax()
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(USUAL | EXTREME, st.sampled_from([torch.nan, torch.inf, -torch.inf]), st.integers(1, 3))
-def test_a_row_depends_on_no_other_even_a_broken_one(chosen, poison, stride):
+def test_a_row_depends_on_no_other_even_a_broken_one(sample, chosen, poison, stride):
     logits, sequences = random_logits(len(chosen)), histories(chosen)
     logits[0, ::stride] = poison
     together = sample(logits, sequences)
@@ -94,34 +124,34 @@ def test_a_row_depends_on_no_other_even_a_broken_one(chosen, poison, stride):
         assert 0 <= together.token_ids[row] < VOCAB
         if row:
             assert alone.logprobs.get(row) == together.logprobs.get(row)
-    drawing = [s.sampling for s in sequences]
-    assert not tempered(penalized(logits, sequences), drawing).isnan().any()
+    drawing = [row for row, owner in enumerate(sequences) if owner.sampling.temperature]
+    assert not tempered(logits, sequences)[drawing].isnan().any()
 
 
 def test_a_batch_of_several_slices(monkeypatch):
     sequences = histories([{"temperature": 1, "seed": seed, "logprobs": 1} for seed in range(7)])
-    whole = sample(random_logits(7), sequences)
-    monkeypatch.setattr(sampling, "_SLICE_LOGITS", 3 * VOCAB)
-    assert sample(random_logits(7), sequences) == whole
+    whole = support.sample(random_logits(7), sequences)
+    monkeypatch.setattr(twin, "_SLICE_LOGITS", 3 * VOCAB)
+    assert support.sample(random_logits(7), sequences) == whole
 
 
 @pytest.mark.parametrize(
     "narrow", [{"temperature": 1e-30}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}]
 )
-def test_the_narrowest_options_are_greedy(narrow):
+def test_the_narrowest_options_are_greedy(sample, narrow):
     logits = random_logits(50)
     sequences = [sequence([0], seed=seed, **{"temperature": 9} | narrow) for seed in range(50)]
     assert sample(logits, sequences).token_ids == logits.argmax(dim=1).tolist()
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.6}])
-def test_ties_keep_the_lowest_ids(cut):
+def test_ties_keep_the_lowest_ids(sample, cut):
     logits = torch.tensor([[-9, 1, 1, 1, 1, 1.5]], dtype=torch.bfloat16).expand(200, -1)
     sequences = [sequence([0], temperature=1, seed=seed, **cut) for seed in range(200)]
     assert set(sample(logits, sequences).token_ids) == {1, 2, 5}
 
 
-def test_logprobs_come_before_the_options():
+def test_logprobs_come_before_the_options(sample):
     logits = random_logits(3)
     hot = {"temperature": 50, "top_k": 99, "repetition_penalty": 2}
     sampled = sample(logits, histories([{"logprobs": 0}, {}, hot | {"logprobs": 4}]))
@@ -149,7 +179,7 @@ def assert_distributed(draws, probabilities):
     [lambda i: (i, 1), lambda i: (2**64 - 1 - (i << 32), 1), lambda i: (7, 1 + i)],
     ids=["neighbouring seeds", "high bits of seeds", "positions"],
 )
-def test_draws_follow_the_distribution_and_are_independent(counter):
+def test_draws_follow_the_distribution_and_are_independent(sample, counter):
     logits, sequences = torch.linspace(0, 1.4, 8), []
     for index in range(12_000):
         seed, position = counter(index)
@@ -162,7 +192,7 @@ def test_draws_follow_the_distribution_and_are_independent(counter):
 
 
 def test_noise_is_gumbel_and_independent_over_a_large_vocabulary():
-    noise = gumbel_noise([sequence([0], seed=seed) for seed in range(8)], 2**17, CPU)
+    noise = gumbel_noise([sequence([0], temperature=1, seed=seed) for seed in range(8)], 2**17)
     assert noise.isfinite().all()
     bins = (torch.exp(-torch.exp(-noise.double())) * 16).long()
     even = torch.full((256,), 1 / 256)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stepring.v1.executor_pb2 import Sampling, Thinking
-from workers.sampling import sample
+from tests.sampling.support import sample
 from workers.sequence import Sequence
 from workers.thinking import Budget
 

@@ -1,4 +1,4 @@
-"""Describes the extension `workers.kernels._native` to cffi. setup.py builds it."""
+"""Describes the extensions in `workers.kernels` to cffi. setup.py builds them."""
 
 import re
 from pathlib import Path
@@ -6,17 +6,25 @@ from pathlib import Path
 from cffi import FFI
 
 FOLDER = Path("workers/kernels")
+DRAW = FOLDER / "draw.c"
 
-ffi = FFI()
-ffi.cdef(re.sub(r"(?m)^#.*$", "", (FOLDER / "kernels.h").read_text()))
-ffi.set_source(
-    "workers.kernels._native",
-    '#include "kernels.h"',
-    sources=sorted(map(str, FOLDER.glob("*.c"))),
-    depends=sorted(map(str, FOLDER.glob("*.h"))),
-    include_dirs=[str(FOLDER)],
-    extra_compile_args=["-std=gnu11", "-O3", "-fopenmp", "-fno-math-errno"],
-    extra_link_args=["-fopenmp"],
-    libraries=["m"],
-    optional=True,  # a compiler without OpenMP leaves the work to torch
-)
+
+def _extension(name: str, header: str, sources: set[Path], *flags: str) -> FFI:
+    ffi = FFI()
+    ffi.cdef(re.sub(r"(?m)^#.*$", "", (FOLDER / header).read_text()))
+    ffi.set_source(
+        f"workers.kernels.{name}",
+        f'#include "{header}"',
+        sources=sorted(map(str, sources)),
+        depends=sorted(map(str, FOLDER.glob("*.h"))),
+        include_dirs=[str(FOLDER)],
+        extra_compile_args=["-std=gnu11", "-O3", "-fopenmp", "-fno-math-errno", *flags],
+        extra_link_args=["-fopenmp"],
+        libraries=["m"],
+        optional=True,  # a compiler without OpenMP leaves the work to torch
+    )
+    return ffi
+
+
+ffi = _extension("_native", "kernels.h", set(FOLDER.glob("*.c")) - {DRAW})
+draw = _extension("_draw", "draw.h", {DRAW}, "-ffp-contract=off", "-fno-trapping-math")

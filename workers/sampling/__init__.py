@@ -1,5 +1,9 @@
-"""Turns logits into tokens, as the Sampling message in executor.proto describes."""
+"""Turns logits into tokens, as the Sampling message in executor.proto describes.
 
-from workers.sampling.twin import Draw, Sampler, sample, scratch_bytes
+A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of (seed, position,
+token id). There is no generator state, so the batch, the device and a recompute change nothing.
+"""
+
+from workers.sampling.sampler import Draw, Sampler, sample, scratch_bytes
 
 __all__ = ["Draw", "Sampler", "sample", "scratch_bytes"]

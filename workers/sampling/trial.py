@@ -1,0 +1,56 @@
+"""Compares a kernel with plain torch on the device itself, before any request depends on it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepring.v1.executor_pb2 import Sampling
+from workers.device import upload
+from workers.sampling import twin
+from workers.sampling.options import Kernel, pack
+from workers.sampling.penalties import Penalties
+from workers.sequence import Sequence
+
+# Each is strong enough to change the token.
+_CASES: tuple[dict[str, Any], ...] = (
+    {},
+    {"repetition_penalty": 3},
+    {"temperature": 0.7},
+    {"temperature": 9},
+    {"temperature": 2, "top_k": 7},
+    {"temperature": 2, "top_p": 0.05},
+    {"temperature": 9, "min_p": 0.9},
+    {"temperature": 2, "top_k": 40, "top_p": 0.2},
+    {"temperature": 0.5, "top_k": 5, "frequency_penalty": 1.5, "presence_penalty": 2},
+)
+_CPU_VOCAB_SIZE = 3001  # nothing is compiled for a size there, and a start should be quick
+
+
+def check(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, vocab_size: int, max_rows: int
+) -> None:
+    """Raises unless both draw the same tokens."""
+    if device.type == "cpu":
+        vocab_size = min(vocab_size, _CPU_VOCAB_SIZE)
+    # Halves, so that the cuts go through ties.
+    values = np.round(np.random.default_rng(0).normal(0, 4, vocab_size)) / 2
+    history = (-values).argsort(kind="stable")[:40].tolist()
+    values[::97] = math.nan
+    row = upload(values, device, np.float32).to(dtype)
+    sequences = [
+        Sequence(0, history[::2] + history[:9], len(history[::2]), 0, [], Sampling(**case), 0)
+        for case in _CASES
+    ]
+    for seed, sequence in enumerate(sequences):
+        sequence.sampling.seed = seed
+    rows = min(max_rows, len(sequences))
+    penalties = Penalties(device, vocab_size, rows)
+    for start in range(0, len(sequences), rows):
+        some = sequences[start : start + rows]
+        options = pack(some, penalties.update(some), vocab_size)
+        arguments = row.repeat(len(some), 1), options, penalties.table
+        found, expected = kernel(*arguments).tolist(), twin.pick(*arguments).tolist()
+        if found != expected:
+            raise ArithmeticError(f"it draws {found} where torch draws {expected}")
