@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.queued.gpu import CUDA, doubled_gpu
 from tests.sampling.support import CPU, RELEASED, batch, sample, sequence
-from tests.torch_backend.gpu import CUDA, doubled_gpu
 from workers.sampling import Sampler, c_kernel, penalties, twin
 
 VOCAB = 12

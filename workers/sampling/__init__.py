@@ -4,6 +4,6 @@ A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of
 token id). There is no generator state, so the batch, the device and a recompute change nothing.
 """
 
-from workers.sampling.sampler import Draw, Sampler, sample, scratch_bytes
+from workers.sampling.sampler import Draw, Sampler, scratch_bytes
 
-__all__ = ["Draw", "Sampler", "sample", "scratch_bytes"]
+__all__ = ["Draw", "Sampler", "scratch_bytes"]

@@ -23,7 +23,7 @@ _USUAL_BLOCK, _USUAL_PROGRAMS = 4096, 1 << 16
 
 _WORDS = tl.constexpr(OPTIONS.itemsize // 4)
 _SLOT, _FORCED, _TOP_K, _TOP_P, _LOG_MIN_P, _TEMPERATURE, _REPETITION = (
-    tl.constexpr(OPTIONS.fields[name][1] // 4)
+    tl.constexpr(OPTIONS.fields[name][1] // 4)  # type: ignore[index]
     for name in ("slot", "forced", "top_k", "top_p", "log_min_p", "temperature", "repetition")
 )
 _INF = tl.constexpr(float("inf"))

@@ -1,6 +1,5 @@
 """A device's sampler: the penalties' state, and the kernel that has proved right there."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
-from workers.device import download
 from workers.sampling import logprobs, trial, twin
 from workers.sampling.options import Kernel, pack
 from workers.sampling.penalties import Penalties
-from workers.sequence import Sampled, Sequence
+from workers.sequence import Sequence
 
 
 @dataclass(slots=True)
@@ -78,16 +76,3 @@ def scratch_bytes(rows: int, vocab_size: int) -> int:
     """The most memory that a sampler takes on its device beside the logits."""
     temporaries = min(rows, twin.slice_rows(vocab_size)) * twin.BYTES_PER_LOGIT
     return (temporaries + rows * torch.float32.itemsize) * vocab_size
-
-
-def sample(
-    logits: Tensor, sequences: list[Sequence], share: Callable[[Tensor], object] | None = None
-) -> Sampled:
-    """Draws and waits. Before the wait, `share` gets the tokens on the device."""
-    if not sequences:
-        return Sampled([])
-    draw = Sampler(logits.device, logits.shape[1], len(sequences)).draw(logits, sequences)
-    if share:
-        share(draw.tokens)
-    token_ids, *values = download([draw.tokens, *draw.columns])
-    return Sampled(token_ids, draw.logprobs(values))
