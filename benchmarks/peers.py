@@ -62,6 +62,8 @@ def _fastest_vllm() -> dict[str, str]:
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "LD_PRELOAD": ":".join(filter(None, libraries)),
         "KMP_BLOCKTIME": "5",  # as vLLM sets it for its own workers
+        # On a CPU it cannot load what it compiled ahead of time, and would compile at every start.
+        "VLLM_USE_AOT_COMPILE": "0",
     }
 
 
