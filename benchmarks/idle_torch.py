@@ -1,0 +1,37 @@
+"""The torch backend on the timed device, with the host code of a GPU's graphs."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from benchmarks.idle_device import TimedModel, record_event
+from stepring.v1.executor_pb2 import KvInfo
+from workers import pending
+from workers.backends.torch import TorchBackend, backend, replay, trials
+from workers.backends.torch.paged import FlashAttention
+
+
+class Graphs:
+    """The model is one launch already."""
+
+    def __init__(self, device: Any) -> None:
+        self._captured: dict[int, Callable[[], Tensor]] = {}
+        self.capture, self.close = self._captured.__setitem__, self._captured.clear
+
+    def replay(self, key: int, lengths: list[int]) -> Tensor:
+        return self._captured[key]()
+
+
+class TimedBackend(TorchBackend):
+    def load(self) -> KvInfo:
+        pending.record_event = record_event
+        backend.kernel_for = lambda spec: FlashAttention
+        trials.check_kernel = lambda kernel, has_window: None
+        replay.Graphs = Graphs
+        with mock.patch("workers.kernels.serve", return_value=False):
+            kv = super().load()
+        model = TimedModel(self.config.hidden_size, self._attention.kv.dtype)
+        self._model.run = lambda batch, cache: model(len(batch.token_ids))
+        return kv
