@@ -7,7 +7,7 @@ device's memory waits for the stream, and is counted. The two memories cannot be
 
 import threading
 import time
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -234,8 +234,8 @@ def doubled_gpu(kernel=flash_attention, lull=LULL):
     destroy = torch.distributed.destroy_process_group
 
     def destroy_behind_the_stream(*args):
-        with suppress(RuntimeError):
-            gpu.stream.queue.drain()
+        for queue in gpu.queues:
+            queue.outlive_the_collectives()
         destroy(*args)
 
     # The real signature checks each call of these.

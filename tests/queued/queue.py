@@ -15,7 +15,7 @@ class Queue:
     """Holds work back until someone waits for it, or the host has queued nothing for `lull` s.
 
     A wait for one place runs nothing behind that place. A failure drops the work that follows it,
-    and is raised by the next wait: for good after a kernel, and once after a collective.
+    and every wait raises it: a kernel's for good, and a collective's until its group is destroyed.
     """
 
     def __init__(self, lull=math.inf):
@@ -59,14 +59,18 @@ class Queue:
         self.reach(self.queued)
 
     def check(self):
-        if not (failure := self._failure):
-            return
-        kind, text = failure
-        if kind is torch.distributed.DistBackendError:
-            with self._due:
-                self._progress.wait_for(lambda: not self._work, TIMEOUT)
+        if self._failure:
+            kind, text = self._failure
+            raise kind(text)
+
+    def outlive_the_collectives(self):
+        """Waits for all work, and forgets a failure of theirs."""
+        with self._due:
+            self._wanted = self.queued
+            self._due.notify()
+            self._progress.wait_for(lambda: not self._work, TIMEOUT)
+            if self._failure and self._failure[0] is torch.distributed.DistBackendError:
                 self._failure = None
-        raise kind(text)
 
     def close(self):
         with self._due:

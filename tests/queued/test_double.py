@@ -10,7 +10,8 @@ from tests.daemon import wait_for
 from tests.queued.gpu import CUDA, doubled_gpu
 from tests.reference import Reference
 from tests.torch_backend import driver
-from workers import device
+from workers import device, pending
+from workers.sequence import Row
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_a_kernels_error_comes_at_the_next_wait_and_stays(gpu):
 
 
 def read_too_early(patch):
-    patch.setattr(device, "synchronize", lambda device: None)
+    patch.setattr(pending, "record_event", lambda device: None)
 
 
 def reuse_a_staging_buffer(patch):
@@ -109,7 +110,9 @@ def test_a_race_gives_wrong_tokens(tiny_llama, reference, gpu, monkeypatch, race
         race(monkeypatch)
     prompt = list(range(100, 120))
     sequence = driver.sequence(prompt, [1])
-    # Chunks that sample nothing do not wait, so the second one's upload overtakes the first.
-    driver.generate(backend, [sequence], 4, chunk=lambda: 5)
+    for _ in range(3):  # each is launched behind the last, with no wait between them
+        backend.forward([Row(sequence, 5)])
+        sequence.computed += 5
+    driver.generate(backend, [sequence], 4)
     expected = reference.logits(sequence.token_ids[:-1])
     assert (sequence.token_ids[20:] == expected[19:].argmax(1).tolist()) == (race is None)

@@ -35,6 +35,7 @@ def install():
         start(thread)
 
     threading.Thread.start = start_with_the_device
+    return gpu
 
 
 def _append(path, line):

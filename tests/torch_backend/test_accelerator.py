@@ -1,4 +1,4 @@
-"""The accelerator path, on the doubled GPU of gpu.py."""
+"""The accelerator path, on the doubled GPU of tests/queued."""
 
 import random
 
