@@ -15,6 +15,8 @@ TOKENS_IN, TOKENS_OUT, WARM_UP_TOKENS = 128, 64, 4
 VOCAB_SIZE = 49152
 # OpenMP's threads spin after their last work, which would slow the next engine.
 PAUSE = 0.3
+# More rounds would take minutes and tell nothing, as with bfloat16 on a CPU that emulates it.
+FAR_BEHIND, LONG_ROUND_SECONDS = 3, 20
 
 # Each round's tokens/s, by engine and batch size.
 Rates = dict[tuple[str, int], list[float]]
@@ -29,11 +31,20 @@ def race(engines: dict[str, Engine], rounds: int) -> Rates:
             count = TOKENS_OUT if turn else WARM_UP_TOKENS
             names.append(names.pop(0))
             for name in names:
+                if turn > 1 and is_far_behind(rates, name, batch):
+                    continue
                 time.sleep(PAUSE)
                 rate = tokens_per_second(engines[name], prompts, count)
                 if turn:
                     rates.setdefault((name, batch), []).append(rate)
     return rates
+
+
+def is_far_behind(rates: Rates, name: str, batch: int) -> bool:
+    """By the first timed round."""
+    rate = rates[name, batch][0]
+    best = max(runs[0] for (_, size), runs in rates.items() if size == batch)
+    return rate * FAR_BEHIND < best and batch * TOKENS_OUT / rate > LONG_ROUND_SECONDS
 
 
 def tokens_per_second(engine: Engine, prompts: Prompts, count: int) -> float:

@@ -90,13 +90,13 @@ def _cells(figure: Figure) -> dict[str, str]:
         target = f">= {figure.at_least:g}{suffix}"
     elif figure.at_most is not None:
         target = f"<= {figure.at_most:g}{suffix}"
-    count = max(map(len, figure.runs.values()))
-    spread = f"{number(figure.low)} to {number(figure.high)} in {count}" if count > 1 else "one run"
+    counts = " and ".join(dict.fromkeys(str(len(runs)) for runs in figure.runs.values()))
+    spread = f"{number(figure.low)} to {number(figure.high)} in {counts}"
     medians = (f"{name} {number(statistics.median(runs))}" for name, runs in figure.runs.items())
     return {
         "measure": figure.measure,
         "median": number(figure.value) + suffix,
-        "spread": spread,
+        "spread": "one run" if counts == "1" else spread,
         "target": target,
         "verdict": {True: "met", False: "MISSED", None: ""}[figure.met],
         "from": f"{' / '.join(medians)} {figure.unit}" if figure.is_ratio else "",

@@ -7,7 +7,7 @@ import math
 import pytest
 from safetensors import safe_open
 
-from benchmarks import report
+from benchmarks import race, report
 from benchmarks.catalog import collect
 from benchmarks.figures import amount, ratio
 from benchmarks.scaling import multiply_adds
@@ -45,6 +45,17 @@ def test_a_run_replaces_its_own_result_and_keeps_the_others(tmp_path):
         "| wait | fresh | 2 ms | 1 to 9 in 3 | <= 2 ms | met |  |",
     ]
     assert lines[-2:] == ["- `ring`: cores 2; commit abc.", "- `wait`: cores 2; commit def."]
+
+
+def test_only_an_engine_that_is_slow_and_far_behind_sits_out_the_later_rounds(monkeypatch):
+    def engine(seconds_a_prompt):
+        return lambda prompts, n: (seconds_a_prompt * len(prompts), [[0] * n for _ in prompts])
+
+    monkeypatch.setattr(race, "PAUSE", 0)
+    rates = race.race({"ours": engine(1), "close": engine(2), "far": engine(4)}, rounds=3)
+    assert [key for key, runs in rates.items() if len(runs) != 3] == [("far", 16)]
+    rows = report.rows({"tokens": result(*race.compare(rates, "ours", "far", None, None))})
+    assert [row["spread"] for row in rows] == ["4 to 4 in 3", "4 to 4 in 3 and 1"]
 
 
 def test_results_from_different_machines_are_not_pooled():
