@@ -4,8 +4,11 @@ import faulthandler
 import os
 import time
 
+import torch
+
 from tests.chaos.mailbox import STACKS_SIGNAL, Mailbox
 from workers.backends.torch import TorchBackend
+from workers.device import upload
 
 LINGER_SECONDS = 0.3
 
@@ -64,3 +67,9 @@ class ChaosBackend(TorchBackend):
                 time.sleep(LINGER_SECONDS)
             case "hang":
                 time.sleep(3600)
+            case "spoil later":
+                torch.ones(1, device=self.device).index_select(0, upload([1], self.device))
+            case "hang later":
+                from tests.queued.worker import install
+
+                install().launch(lambda: time.sleep(3600))

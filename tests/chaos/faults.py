@@ -64,6 +64,8 @@ def kill_fork_server(instance, random):
 
 def raise_in_worker(instance, random, orders=("raise", "raise", "spoil")):
     worker = pick_worker(instance, random)
+    if instance.layout.is_queued and "spoil" in orders:
+        orders = (*orders, "spoil later", "hang later")
     order, stage = random.choice(orders), random.choice(["forward", "sampled"])
     instance.note(f"{order} at {stage} in {worker.pid}")
     link = instance.mailbox.post(order, stage, worker.pid)

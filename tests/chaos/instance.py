@@ -46,6 +46,10 @@ class Layout:
         return "role" in self.sizes
 
     @property
+    def is_queued(self):
+        return "device" in self.sizes
+
+    @property
     def parts(self):
         """What it has beside a master, of which some faults need one."""
         return {None, "slave" * self.has_slave, "prefill" * self.has_prefill}

@@ -27,7 +27,8 @@ class Job:
         request, count = self.request, len(self.tokens)
         if request.expected is not None and self.tokens != request.expected[:count]:
             raise Broken(f"the tokens {self.tokens} differ from the undisturbed run of {request}")
-        if finished != (count == request.sampling["max_tokens"]):
+        stopped = any(token in request.sampling["stop_token_ids"] for token in self.tokens[-1:])
+        if finished != (stopped or count == request.sampling["max_tokens"]):
             raise Broken(f"{'an' if finished else 'no'} end came after {count} tokens of {request}")
         if finished:
             request.expected = self.tokens

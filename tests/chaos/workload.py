@@ -26,7 +26,7 @@ class Request:
 
 
 def make_requests(random, count):
-    """Greedy and sampled, under each penalty. Many share a prefix of a few blocks."""
+    """Greedy and sampled, under each penalty. Some stop early. Many share a prefix."""
 
     def tokens(length):
         return [random.randrange(VOCABULARY) for _ in range(length)]
@@ -34,6 +34,8 @@ def make_requests(random, count):
     prefixes, requests = [[], tokens(20), tokens(50)], []
     for index in range(count):
         sampling = {"max_tokens": random.randint(8, 40), **PENALTIES[index % len(PENALTIES)]}
+        # With overlap, the row behind a stop token has been launched by the time that it is known.
+        sampling["stop_token_ids"] = tokens(random.choice([0, 0, 20]))
         if index % 2:
             sampling |= {"temperature": random.uniform(0.6, 1.4), "seed": random.getrandbits(64)}
         prompt = random.choice(prefixes) + tokens(random.randint(1, 40))
