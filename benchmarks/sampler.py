@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
+from ctypes.util import find_library
 
 from benchmarks.figures import Figure, ratio, rounds
 from benchmarks.machine import ROOT, VLLM_ENVIRONMENT, VLLM_PYTHON
@@ -16,9 +17,9 @@ SAME = 1.1  # leaves room for a timer's noise
 
 
 def figures() -> Iterator[Figure]:
-    # vLLM preloads this allocator into its CPU workers. Its large temporaries gain much by it.
-    [allocator, *_] = VLLM_PYTHON.parents[1].glob("lib/*/site-packages/vllm/libs/libtcmalloc*.so*")
-    environment = {"LD_PRELOAD": str(allocator), "VLLM_LOGGING_LEVEL": "ERROR"}
+    # vLLM's own builds preload this allocator, which suits its large temporaries.
+    allocator = find_library("tcmalloc_minimal") or ""
+    environment = {"LD_PRELOAD": allocator, "VLLM_LOGGING_LEVEL": "ERROR"}
     output = subprocess.run(
         [VLLM_PYTHON, "-m", "benchmarks.sampler_race", str(rounds(ROUNDS))],
         cwd=ROOT,
