@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     # This handler is C, so it prints the stacks even when no Python code can run.
     faulthandler.register(signal.SIGUSR1, flags.stack_fd)
 
-    from workers.serve import Lane, StepLane, serve
+    from workers.serve import Lane, serve
 
     spec = Spec.FromString(os.pread(flags.spec_fd, os.fstat(flags.spec_fd).st_size, 0))
     mesh_size = spec.dp * flags.npu_num_per_dp
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     kind = "workers.handlers:Handlers"
     if flags.layerwise_disaggregated == "true":
         kind = LAYERWISE[flags.layerwise_disaggregated_role_type]
-    lanes = {name: (StepLane if name == "step" else Lane)(*rings) for name, *rings in flags.lane}
+    lanes = {name: Lane(*rings) for name, *rings in flags.lane}
     serve(pkgutil.resolve_name(kind)(spec, placement), lanes)
     # Tearing down a device runtime can hang, and the kernel frees everything anyway.
     os._exit(0)

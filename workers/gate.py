@@ -7,7 +7,6 @@ from workers.errors import HaltedError
 
 HOLD_TIMEOUT = 60.0
 ABORT_SIGNAL = signal.SIGUSR2
-_ABORTED = "the forward pass was aborted"
 
 
 class Gate:
@@ -24,7 +23,7 @@ class Gate:
     def open(self) -> None:
         """Forgets all that it was told: the next call may come from a new master."""
         with self._lock:
-            self._held = self._halted = self._aborted = False
+            self._held = self._halted = False
             self._ended_epoch = self._skip_after = 0
 
     def enter(self, call_id: int) -> int:
@@ -40,11 +39,6 @@ class Gate:
         if self._halted:  # its signal may have come just too early
             self._abort()
         return ended_epoch
-
-    def check(self) -> None:
-        """Comes before reading a pass that has outlasted its call."""
-        if self._aborted:
-            raise HaltedError(_ABORTED)
 
     def hold(self) -> int:
         """Lets no step start until `release`. Returns the id of the last call that did."""
@@ -64,7 +58,6 @@ class Gate:
     def halt(self, abort: bool) -> None:
         with self._lock:
             self._halted = True
-            self._aborted |= abort
             self._changed.notify()
         if abort:
             signal.pthread_kill(threading.main_thread().ident or 0, ABORT_SIGNAL)
@@ -76,4 +69,4 @@ class Gate:
         """Python runs this on the main thread, as soon as the present kernel has returned."""
         if self.abortable and self._halted:
             self.abortable, self.broken = False, True
-            raise HaltedError(_ABORTED)
+            raise HaltedError("the forward pass was aborted")

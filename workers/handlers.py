@@ -1,7 +1,6 @@
 """One handler for each field of `Call.body` that a worker reads, under that field's name."""
 
 import gc
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -10,10 +9,12 @@ from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, Ru
 from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
 from workers import affinity, backends, device
 from workers.backends.base import Placement
+from workers.errors import HaltedError
 from workers.gate import Gate
 from workers.lora.shelf import Shelf
 from workers.profiler import Profiler
 from workers.rendezvous import Rendezvous
+from workers.replier import Replier
 from workers.runner import Runner
 from workers.swap import BlockMover
 from workers.transfer.desk import Desk
@@ -22,7 +23,9 @@ SKIPPED = RunResponse(error=Error(code=CODE_ABORTED, message="the request's epoc
 
 
 class Handlers:
-    _runner: Runner  # from `allocate` on
+    # From `allocate` on.
+    _runner: Runner
+    _replier: Replier
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
         self._spec = spec
@@ -36,24 +39,18 @@ class Handlers:
         self._desk = Desk(self._backend)
         self._capacity: KvInfo | None = None  # once the weights are loaded
         self._mover: BlockMover | None = None
-        self._owed: deque[Future[Reply]] = deque()  # to rounds whose last pass is still running
         self._epoch = 0
         self._joined = False  # from `allocate` until its collectives are closed
         self._spoilt = False
         self._device_stopped = False
 
-    @property
-    def owes_replies(self) -> bool:
-        return bool(self._owed)
-
-    def poll(self) -> None:
-        """Sends the replies that are owed, if the device has finished."""
-        self._catch_up(self._runner.launcher.poll)
-
     def drain(self) -> None:
         """Comes before every call on the step lane but `run`, so that none meets a running pass."""
-        if self._joined:
-            self._catch_up(self._runner.drain)
+        if self._joined and not self._gate.broken:
+            try:
+                self._runner.drain()
+            except Exception as error:
+                self._break(error)  # which the calls that are owed a reply report
 
     # The step lane
 
@@ -85,6 +82,8 @@ class Handlers:
         if not (self._mover and self._mover.host_blocks == kv.host_blocks):
             self._mover = BlockMover(self._backend, kv)
         self._runner = Runner(self._backend, self._mover, kv)
+        adopt = partial(device.adopt, self._spec.device, self._placement.device_id)
+        self._replier = Replier(self._runner.launcher, adopt, self._give_up)
         self._runner.rules.leased, self._desk.kv = self._desk.exports.leased, kv
         self._joined, self._gate.broken = True, False
         return Reply(capacity=kv, standing=self._standing())
@@ -95,24 +94,18 @@ class Handlers:
         answer: Callable[[], Reply] = Reply
         ended_epoch = self._gate.enter(call.id)
         try:
-            if self._owed:
-                launcher.poll()  # an answer that is ready does not wait behind this launch
             for request in round_.requests:
                 if request.group == self._group:
                     answer = self._run(request, skip=request.epoch <= ended_epoch)
             if self._runner.lockstep.is_needed:
                 self._runner.accompany(round_.passes)
             if not launcher.overlaps:
-                launcher.wait()
+                launcher.wait()  # for a dummy pass, or a cloud's moves
         except Exception as error:
             self._break(error)
             raise
         self._gate.abortable = False
-        if not launcher.is_busy:
-            return answer()
-        self._owed.append(owed := Future[Reply]())
-        launcher.then(lambda _: self._owed.popleft().set_result(answer()))
-        return owed
+        return self._replier.when_done(answer)
 
     def probe(self, call: Call) -> Reply:
         self._gate.enter(call.id)
@@ -190,6 +183,8 @@ class Handlers:
 
     def halt(self, call: Call) -> Reply:
         self._gate.halt(call.halt.abort)
+        if call.halt.abort and self._joined and self._replier.owes:
+            self._give_up(HaltedError("the forward pass was aborted"))
         if call.halt.abort and self._capacity and not self._device_stopped:
             self._device_stopped = device.stop(self._spec.device, self._placement.device_id)
         done = "paused, and the device is stopped" if self._device_stopped else "paused"
@@ -215,15 +210,6 @@ class Handlers:
             response = self._desk.apply(request.locks)
         return partial(self._reply_with, response)
 
-    def _catch_up(self, read: Callable[[], None]) -> None:
-        """A failure here is that of the calls that are owed a reply."""
-        try:
-            if self._owed:
-                self._gate.check()
-            read()
-        except Exception as error:
-            self._break(error)
-
     def _reply_with(self, response: RunResponse) -> Reply:
         result = response.result
         if self._rank_in_group:
@@ -245,10 +231,13 @@ class Handlers:
         )
 
     def _break(self, error: Exception) -> None:
-        self._gate.abortable, self._gate.broken = False, True
+        self._gate.abortable = False
+        self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """On any thread."""
+        self._gate.broken = True
         # A device fault stays with the process, and may have damaged the weights.
         self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
         if self._joined:
-            self._runner.launcher.abandon()
-        while self._owed:
-            self._owed.popleft().set_exception(error)
+            self._replier.fail(error)

@@ -5,12 +5,14 @@ does the host wait for pass n, and it queues the sampler of n+1 while that model
 always has work, and the sampler still sees every token.
 """
 
+import threading
 from collections.abc import Callable
 
 from torch import Tensor
 
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.base import Backend
+from workers.errors import HaltedError
 from workers.feedback import Feedback
 from workers.pending import Pending
 from workers.sequence import Row, Sampled, Sequence
@@ -27,14 +29,12 @@ class Launcher:
 
     def __init__(self, backend: Backend) -> None:
         self.overlaps = overlaps(backend.spec)
+        self.unread: Pending | None = None
+        self.lock = threading.RLock()  # held while the readers run
         self._backend = backend
-        self._unread: Pending | None = None
         self._readers: list[Callable[[Sampled], None]] = []
         self._latest: tuple[list[Sequence], Tensor] | None = None
-
-    @property
-    def is_busy(self) -> bool:
-        return self._unread is not None
+        self._is_abandoned = False
 
     def launch(self, rows: list[Row]) -> list[Sequence]:
         """Returns those that sample, and has then read all earlier passes. No rows make a dummy."""
@@ -51,7 +51,7 @@ class Launcher:
         """The second half of `launch`, once the backend has queued the model."""
         self.wait()
         sequences = [row.sequence for row in rows if row.samples]
-        self._unread = pending = self._backend.sample(sequences)
+        self.unread = pending = self._backend.sample(sequences)
         if self.overlaps and pending.tokens is not None:
             self._latest = sequences, pending.tokens
         return sequences
@@ -59,24 +59,38 @@ class Launcher:
     def mark(self) -> None:
         """Treats what else has been queued, such as block moves, as a pass with no tokens."""
         self.wait()
-        self._unread = Pending(self._backend.device)
+        self.unread = Pending(self._backend.device)
 
     def then(self, reader: Callable[[Sampled], None]) -> None:
         """Calls it, in turn, once all that is launched is done. Without overlap, that is now."""
-        self._readers.append(reader)
-        if not (self.overlaps and self.is_busy):
-            self.wait()
-
-    def poll(self) -> None:
-        if self._unread and self._unread.is_done():
+        with self.lock:
+            if self.unread is None:
+                reader(Sampled([]))
+                return
+            self._readers.append(reader)
+        if not self.overlaps:
             self.wait()
 
     def wait(self) -> None:
-        sampled = self._unread.result() if self._unread else Sampled([])
-        readers, self._unread, self._readers = self._readers, None, []
-        for reader in readers:
-            reader(sampled)
+        if pending := self.unread:
+            self.read(pending)
+        self.check()
+
+    def check(self) -> None:
+        if self._is_abandoned:
+            raise HaltedError("the pass before this one has failed")
+
+    def read(self, pending: Pending) -> None:
+        """On any thread. Of those that wait for a pass, the first to wake calls its readers."""
+        pending.wait()
+        with self.lock:
+            if self.unread is pending:
+                sampled = pending.result()
+                while self._readers:
+                    self._readers.pop(0)(sampled)
+                self.unread = None
 
     def abandon(self) -> None:
-        """After a failure, when what is queued may never finish."""
-        self._unread, self._readers, self._latest = None, [], None
+        """For good, after a failure: what is queued may never finish."""
+        with self.lock:
+            self.unread, self._readers, self._is_abandoned = None, [], True

@@ -31,13 +31,14 @@ class Pending:
         self._on_host = tensors if device.type == "cpu" else list(map(_download, tensors))
         self._event = record_event(device)
 
-    def is_done(self) -> bool:
-        return self._event is None or bool(self._event.query())
+    def wait(self) -> None:
+        """For this pass alone, and not for one that was queued behind it."""
+        if (event := self._event) is not None:
+            event.synchronize()
+            self._event = None
 
     def result(self) -> Sampled:
-        """Waits for this pass alone, and not for one that was queued behind it."""
-        if self._event is not None:
-            self._event.synchronize()
+        self.wait()
         if not self._on_host:
             return Sampled([])
         token_ids, *columns = (tensor.tolist() for tensor in self._on_host)

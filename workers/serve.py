@@ -14,8 +14,6 @@ from workers.handlers import Handlers
 
 IDLE_TIMEOUT = 3600.0
 REPORT_TIMEOUT = 5.0
-# No one call waits for both a ring and a device, so a running pass is looked at this often.
-POLL_SECONDS = 50e-6
 
 
 class Lane:
@@ -26,12 +24,16 @@ class Lane:
         self._replies = Writer(_attach(reply_fds))
         self._replying = threading.Lock()
 
-    def serve(self, handlers: Handlers) -> None:
+    def serve(self, handlers: Handlers, is_step_lane: bool = False) -> None:
         """Returns when the daemon closes the lane."""
         try:
             while True:
-                if (call := self._next_call(handlers)) is None:
+                try:
+                    call = Call.FromString(self._calls.recv(IDLE_TIMEOUT))
+                except TimeoutError:
                     continue
+                if is_step_lane and not call.HasField("run"):
+                    handlers.drain()
                 reply = _answer(handlers, call)
                 if isinstance(reply, Future):
                     reply.add_done_callback(partial(self._send_late, call))
@@ -45,17 +47,8 @@ class Lane:
         with self._replying:
             self._replies.send(reply.SerializeToString(), timeout)
 
-    def _next_call(self, handlers: Handlers) -> Call | None:
-        return self._receive(IDLE_TIMEOUT)
-
-    def _receive(self, timeout: float) -> Call | None:
-        try:
-            return Call.FromString(self._calls.recv(timeout))
-        except TimeoutError:
-            return None
-
     def _send_late(self, call: Call, done: Future[Reply]) -> None:
-        """A handler that would hold up its lane returns a future."""
+        """A handler that would hold up its lane returns a future, and works on another thread."""
         try:
             reply = done.result()
         except Exception as error:
@@ -63,19 +56,6 @@ class Lane:
         reply.id = call.id
         with suppress(PeerGone):
             self.send(reply, call.timeout)
-
-
-class StepLane(Lane):
-    """Its handlers leave a pass running on the device, and answer for it later."""
-
-    def _next_call(self, handlers: Handlers) -> Call | None:
-        is_running = handlers.owes_replies
-        call = self._receive(POLL_SECONDS if is_running else IDLE_TIMEOUT)
-        if call is None and is_running:
-            handlers.poll()
-        elif call is not None and not call.HasField("run"):
-            handlers.drain()
-        return call
 
 
 def serve(handlers: Handlers, lanes: dict[str, Lane]) -> None:
@@ -87,7 +67,7 @@ def serve(handlers: Handlers, lanes: dict[str, Lane]) -> None:
     for name, lane in lanes.items():
         if name != "step":
             threading.Thread(target=lane.serve, args=(handlers,), name=name, daemon=True).start()
-    lanes["step"].serve(handlers)
+    lanes["step"].serve(handlers, is_step_lane=True)
 
 
 def _attach(fds: str) -> Ring:

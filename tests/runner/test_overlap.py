@@ -36,7 +36,7 @@ class Rank:
         for request in requests:
             self.responses.append(self.runner.start(request))
             if chance.random() < self.eagerness:
-                self.runner.launcher.poll()
+                self.runner.launcher.wait()
         self.runner.drain()
         for response in self.responses:
             if response.HasField("result"):
