@@ -16,6 +16,8 @@ from workers.backends.torch.paged import FlashAttention
 class Graphs:
     """The model is one launch already."""
 
+    copies = 1
+
     def __init__(self, device: Any) -> None:
         self._captured: dict[int, Callable[[], Tensor]] = {}
         self.capture, self.close = self._captured.__setitem__, self._captured.clear

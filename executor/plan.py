@@ -62,7 +62,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         swap_bytes=int(settings.swap_gib * 2**30),
         transfer=TransferSpec(
             transport=settings.kv_transport,
-            mooncake_protocol=settings.mooncake_protocol,
+            mooncake_protocol=settings.mooncake_protocol or "",
             host=settings.kv_host or "",
             port=settings.kv_port or 0,
             tls_cert=settings.tls_cert or "",

@@ -95,7 +95,7 @@ class Settings(BaseModel):
     )
 
     backend: Annotated[str, AfterValidator(_known_backend)] | None = Field(
-        None, description="torch or vllm; by default vllm on an NPU with vllm-ascend, else torch"
+        None, description="torch or vllm; by default vllm on an accelerator, if it is installed"
     )
     backend_options: Annotated[dict[str, JsonValue], BeforeValidator(_parse_json)] = Field(
         {}, description="vLLM's own engine arguments, as a JSON object or a TOML table"
@@ -159,8 +159,8 @@ class Settings(BaseModel):
     kv_transport: Literal["grpc", "mooncake"] = Field(
         "grpc", description="grpc or mooncake: what carries KV from prefill to decode"
     )
-    mooncake_protocol: Literal["tcp", "rdma", "ascend"] = Field(
-        "tcp", description="tcp, rdma or ascend"
+    mooncake_protocol: Literal["tcp", "rdma", "ascend"] | None = Field(
+        None, description="tcp, rdma or ascend; by default tcp, unless the build has only ascend"
     )
     kv_host: str | None = Field(
         None, description="where this node's workers serve KV; by default the node's own address"

@@ -5,8 +5,7 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stepring.v1.worker_pb2 import Failure, Findings
 from workers import ascend, cuda, memory
-from workers.ascend import graphs, recovery
+from workers.ascend import recovery
 from workers.errors import WorkerError
 
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -130,55 +129,6 @@ def staged(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     # A copy from pageable memory would wait for the stream. torch keeps a pool of pinned buffers,
     # and hands this one out again only after an event that it records behind the copy.
     return tensor.pin_memory().to(device, non_blocking=True)
-
-
-def download(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
-    """The values of tensors on one device, for a single wait."""
-    if (device := tensors[0].device.type) != "cpu":
-        tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        synchronize(device)
-    return [tensor.tolist() for tensor in tensors]
-
-
-class Graphs:
-    """Kernel launches on cuda or npu, captured once and then replayed on the same memory.
-
-    They share a pool for their temporaries, so capture the largest first, and use one's output
-    before replaying another.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._module, self._is_npu = torch.get_device_module(device.type), device.type == "npu"
-        self._pool = None
-        self._captured: dict[int, tuple[Any, torch.Tensor]] = {}
-
-    def capture(self, key: int, compute: Callable[[], torch.Tensor]) -> None:
-        """`compute` must have run before, since libraries set themselves up on first use."""
-        module = self._module
-        self._pool = self._pool or module.graph_pool_handle()
-        graph = module.NPUGraph() if self._is_npu else module.CUDAGraph()
-        capturing = graphs.capturing if self._is_npu else module.graph
-        # A capture that fails leaves its own stream current. Other threads may use the device.
-        with (
-            module.stream(module.current_stream()),
-            capturing(graph, pool=self._pool, capture_error_mode="thread_local"),
-        ):
-            output = compute()
-        self._captured[key] = graph, output
-
-    def replay(self, key: int, lengths: list[int]) -> torch.Tensor:
-        """The replay before it must have ended. `lengths` has each row's number of keys."""
-        graph, output = self._captured[key]
-        if self._is_npu:
-            graphs.set_lengths(graph, lengths)
-        graph.replay()
-        return output
-
-    def close(self) -> None:
-        """Comes before closing the collectives, which would wait for graphs that hold them."""
-        while self._captured:
-            graph, _ = self._captured.popitem()[1]
-            graph.reset()
 
 
 def failure_kind(error: BaseException) -> Failure.Kind.ValueType:

@@ -122,7 +122,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read_blocks(self, block_ids: list[int]) -> "torch.Tensor":
-        """A copy of the blocks on the device, as uint8 of shape (blocks, block_bytes).
+        """Queues a copy of the blocks on the device, as uint8 of shape (blocks, block_bytes).
 
         Within a block come the layers in order, each laid out as `KvLayout.axes` says.
         """

@@ -1,5 +1,7 @@
 """The torch backend's paged attention and graphs, on the doubled torch_npu."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -38,6 +40,19 @@ def test_replays_give_transformers_tokens(tmp_path, capsys, monkeypatch, family,
     assert kv.block_size == BLOCK
     monkeypatch.delattr("torch_npu.npu_fused_infer_attention_score")  # only replays are left
     assert_serves(backend, tmp_path)
+
+
+def test_lengths_are_never_given_to_the_graph_that_was_replayed_last(tiny_llama, monkeypatch):
+    backend, updated, update = started(tiny_llama)[0], [], torch.npu.NPUGraph.update
+
+    def noted(graph, **changes):
+        updated.append(graph)
+        update(graph, **changes)
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "update", noted)
+    generate(backend, [sequence(0, [1, 2], [0])], 5)
+    assert len(updated) == 4
+    assert all(before is not after for before, after in pairwise(updated))
 
 
 def test_blocks_travel_in_the_layout_of_the_other_devices(tiny_llama):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling
 from stepring.v1.worker_pb2 import Findings
-from workers import device, kernels, memory, sampling
+from workers import device, graphs, kernels, memory, sampling
 from workers.backends.base import Backend
 from workers.backends.torch import experts, trials
 from workers.backends.torch.attention import Attention
@@ -151,7 +151,8 @@ class TorchBackend(Backend):
         step = layers + logits + sampling.scratch_bytes(rows, config.vocab_size)
         if self.spec.device != "cpu":
             step += experts.joined_bytes(config, shard)
-        if sizes := self._graph_sizes():  # their pool, which no other pass can use
+        if sizes := self._graph_sizes() * graphs.copies(self.spec.device):
+            # Their pool, which no other pass can use.
             step += activation_bytes(config, shard, self.groups, sum(sizes))
             step += experts.joined_bytes(config, shard) + len(sizes) * GRAPH_BYTES
         free, total = device.memory_info(self.device)

@@ -9,8 +9,8 @@ from workers.backends.torch import trials
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
 from workers.backends.torch.paged import PagedBatch, PagedKernel
-from workers.device import Graphs
 from workers.feedback import Feedback
+from workers.graphs import Graphs
 from workers.sequence import Row
 
 # Few, since each takes a while to capture, and an NPU has streams for only so many.
@@ -70,8 +70,10 @@ class Replays:
     def compare(self) -> None:
         errors = []
         for size in self.batches:  # to the end, or peers would wait in a graph's collectives
-            found = self._graphs.replay(size, self._probe(size).contexts.host_lengths)
-            errors.append(trials.error(found, self._expected.pop(size)))
+            expected = self._expected.pop(size)
+            for _ in range(self._graphs.copies):
+                found = self._graphs.replay(size, self._probe(size).contexts.host_lengths)
+                errors.append(trials.error(found, expected))
         trials.require_small(errors, "a replay differs from the same pass without a graph")
 
     def _probe(self, size: int) -> PagedBatch:
