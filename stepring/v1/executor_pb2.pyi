@@ -779,7 +779,8 @@ class StepResult(google.protobuf.message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     wait_ns: builtins.int
     """On the rank that answered: the time from the end of its previous request to the start of this
-    one, and the time that this one took.
+    one, and the time that this one took. A step that the rank launches while the device still runs
+    the one before counts as starting when that ends.
     """
     run_ns: builtins.int
     computed_tokens: builtins.int
