@@ -34,7 +34,7 @@ test-device:
 test-install: venv
 	$(BIN)/pytest tests/integration/test_install.py
 
-test-integration: venv test-ray test-gateway-vllm test-vllm test-ascend
+test-integration: venv test-queued test-ray test-gateway-vllm test-vllm test-ascend
 	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_vllm_plugin.py
 	$(BIN)/pytest tests/integration/test_granite.py
 
@@ -61,4 +61,4 @@ proto: .venv-proto/.installed
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
 include tests/integration/venvs.mk tests/integration/ascend.mk tests/integration/ray.mk
-include benchmarks/peers.mk
+include tests/integration/queued.mk benchmarks/peers.mk

@@ -11,6 +11,8 @@ from benchmarks.figures import Figure
 BENCHMARKS = {
     "ring": "benchmarks.ring:figures",
     "wait": "benchmarks.overhead:wait_between_steps",
+    "idle": "benchmarks.idle:figures",
+    "sampler": "benchmarks.sampler:figures",
     "empty": "benchmarks.empty_step:figures",
     "context": "benchmarks.context:figures",
     "throughput": "benchmarks.throughput:figures",

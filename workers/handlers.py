@@ -130,6 +130,9 @@ class Handlers:
             self._joined = False
             self._backend.leave()
             gc.collect()  # a failed pass's traceback can keep a connection open
+            if not self._spoilt:
+                # A pass that was given up may hang. Then so must this, for the rank to be replaced.
+                device.synchronize(self._spec.device)
         elif self._standing().intact:
             self._runner.reset()
         self._gate.open()

@@ -38,7 +38,7 @@ def test_the_main_job(scripts, source, tmp_path):
     run(scripts / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", requirement)
 
     where = "import executor, shm, stepring, workers; print(executor.__file__, shm.__file__)"
-    where += "; import workers.kernels._native"  # which the build may leave out without failing
+    where += "; from workers.kernels import _draw, _native"  # which a build may leave out
     found = run(scripts / "python", "-c", where, cwd=tmp_path, stdout=subprocess.PIPE)
     assert all(path.startswith(str(scripts.parent)) for path in found.split())
     env = {

@@ -31,6 +31,7 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(NATIVE)
 # The LoRA tests have the peft in .venv make their adapters.
 test-vllm: venv venv-vllm
 	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py features.py lora.py lora_metadata.py recovery.py)
+	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_triton_sampler.py
 	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm --overlap
 
 lock-vllm: | $(VLLM_VENV)/bin/uv

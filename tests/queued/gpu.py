@@ -217,7 +217,8 @@ class Event:
 
     def synchronize(self):
         self._gpu.events.append("wait")
-        self._queue.reach(self._place)
+        # That thread waits for every pass from the start, and nothing would ever be late.
+        self._queue.reach(self._place, not threading.current_thread().name.startswith("replier"))
         self._report()
 
     def _report(self):

@@ -44,11 +44,11 @@ class Queue:
         if len(self._work) > DEPTH:
             self.reach(self.queued - DEPTH // 2)
 
-    def reach(self, place):
+    def reach(self, place, hurries=True):
         """Waits until that many launches have run."""
         with self._due:
             while self.done < place:
-                if self._wanted < place:
+                if hurries and self._wanted < place:
                     self._wanted = place
                     self._due.notify()
                 if not self._progress.wait(TIMEOUT):
