@@ -5,6 +5,7 @@ stream every token. The layers are a timed pass on the device of idle_device.py.
 sampler run on the host, over a tiny vocabulary.
 """
 
+import gc
 import json
 import random
 import tempfile
@@ -49,8 +50,9 @@ def figures() -> Iterator[Figure]:
         for name in BLOCK_SIZES:
             engines[f"{name} backend"] = _ours(stack, model, environment, name, overlap=True)
             engines[f"{name} backend, --no-overlap"] = _ours(
-                stack, model, environment, name, no_overlap=True
+                stack, model, environment, name, overlap=False
             )
+        gc.freeze()  # as the gateway does, and `vllm serve`
         shares: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(rounds(ROUNDS)):
             for name, engine in engines.items():

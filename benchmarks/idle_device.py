@@ -38,9 +38,6 @@ class Event:
     def record(self) -> None:
         self._fires = DEVICE.busy_until
 
-    def query(self) -> bool:
-        return time.monotonic() >= self._fires
-
     def synchronize(self) -> None:
         if (left := self._fires - time.monotonic()) > 0:
             time.sleep(left)

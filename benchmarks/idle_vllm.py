@@ -4,6 +4,7 @@ The program holds the engine. Its arguments are the model and the engine's optio
 """
 
 import asyncio
+import gc
 import json
 import sys
 import time
@@ -93,6 +94,7 @@ async def main(fd: str, model: str, options: str) -> None:
         await asyncio.sleep(SPIN_SECONDS)
         return seconds, tokens
 
+    gc.freeze()
     loop = asyncio.get_running_loop()
     try:
         await asyncio.to_thread(

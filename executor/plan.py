@@ -123,6 +123,7 @@ def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
         kv=kv,
         limits=spec.limits,
         backend=spec.backend,
+        overlap=spec.overlap,
         device=spec.device,
         dp_groups=sizes["dp"],
         role=pb.Role.Value(f"ROLE_{settings.role.upper()}"),

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from stepring.v1.worker_pb2 import Spec
 from workers.backends.base import Backend
 from workers.errors import HaltedError
 from workers.feedback import Feedback
@@ -18,17 +17,11 @@ from workers.pending import Pending
 from workers.sequence import Row, Sampled, Sequence
 
 
-def overlaps(spec: Spec) -> bool:
-    """A cpu computes as it is called, and a layerwise pair's passes go through the host."""
-    wanted = spec.overlap if spec.HasField("overlap") else spec.device != "cpu"
-    return wanted and not spec.HasField("split")
-
-
 class Launcher:
     """At most one pass is unread. When it is read differs by rank, and so must decide nothing."""
 
     def __init__(self, backend: Backend) -> None:
-        self.overlaps = overlaps(backend.spec)
+        self.overlaps = backend.spec.overlap
         self.unread: Pending | None = None
         self.lock = threading.RLock()  # held while the readers run
         self._backend = backend

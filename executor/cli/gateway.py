@@ -1,4 +1,5 @@
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -142,4 +143,5 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
         bound = listener.getsockname()
         where = flags.listen if isinstance(bound, str) else Address(*bound[:2])
         logging.getLogger("stepring").info("listening on %s", where)
+        gc.freeze()  # a collection that scanned the imports would leave the devices without steps
         await server.serve([listener])

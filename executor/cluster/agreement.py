@@ -42,7 +42,7 @@ def facts_of(plan: Plan) -> dict[str, str]:
         "backend_options": json.dumps(settings.backend_options, sort_keys=True),
         "device": spec.device,
         "dtype": spec.dtype,
-        "overlap": spec.overlap if spec.HasField("overlap") else "the default",
+        "overlap": spec.overlap,
         "kv_transport": settings.kv_transport,
         "block_size": spec.block_size or "the default",
         "max_loras": spec.max_loras,

@@ -37,7 +37,7 @@ log = logging.getLogger("stepring")
 @dataclass(frozen=True)
 class Options:
     name: str
-    depth: int
+    depth: int | None
     step_timeout: float
     reconnect_timeout: float
     recovery_timeout: float
@@ -138,9 +138,8 @@ class Driver:
         planner = self.planner
         # A suspect runs alone on all the devices that it could take down.
         if next((each for each in self.partners if each.planner.has_suspects), self) is self:
-            depth = min(
-                self._options.depth * planner.batches, planner.info.limits.max_steps_in_flight
-            )
+            each = self._options.depth or planner.depth
+            depth = min(each * planner.batches, planner.info.limits.max_steps_in_flight)
             while planner.steps_in_flight < depth and (messages := planner.plan()):
                 for message in messages:
                     sent = await stream.send(message, self._options.step_timeout)

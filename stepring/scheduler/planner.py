@@ -29,6 +29,8 @@ REASONS: dict[int, Literal["stop", "length"]] = {
 SUSPECT_STRIKES = 2
 # Two, since a recompute gives one token without a decode step.
 TOKENS_TO_CLEAR = 2
+# A longer step leaves time to plan, send and launch the next. A third would only delay prompts.
+SHORT_STEP_NS = 20_000_000
 
 
 @dataclass
@@ -79,6 +81,7 @@ class Planner:
         self.counters = Counters()
         self.info = info
         self.steps_answered = 0
+        self.depth = 2  # the steps in flight that keep the device busy
         self._wanted_tokens = max_step_tokens
         self._wanted_iterations = iterations
         self._stream_interval = stream_interval
@@ -221,6 +224,7 @@ class Planner:
     def apply(self, result: pb.StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         self.steps_answered += 1
+        self.depth = 3 if self.info.overlap and result.run_ns < SHORT_STEP_NS else 2
         if self._stream_interval:
             self._choose_iterations(result)
         for error in result.refused:

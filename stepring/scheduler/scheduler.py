@@ -29,7 +29,8 @@ class Scheduler:
     `dp_groups` are the groups to use; by default all. Each keeps `depth` steps in flight, of up to
     `max_step_tokens` (by default the daemon's limit). While no prompt is waiting, a step decodes
     `iterations` tokens, or as many more as fit in `stream_interval` seconds. More than
-    `max_requests` at once are refused.
+    `max_requests` at once are refused. `depth` is 2 by default, and 3 while a daemon that overlaps
+    its passes takes under 20 ms for a step.
 
     After a fault, or a restart of the daemon, requests are recomputed and go on with the same
     tokens. They fail when the daemon has been out of reach for `reconnect_timeout` seconds, or not
@@ -46,7 +47,7 @@ class Scheduler:
         *,
         name: str = "stepring.Scheduler",
         dp_groups: Sequence[int] | None = None,
-        depth: int = 2,
+        depth: int | None = None,
         max_step_tokens: int | None = None,
         iterations: int = 1,
         stream_interval: float = 0,
@@ -58,7 +59,8 @@ class Scheduler:
         max_strikes: int = 4,
         advertise: str | None = None,
     ) -> None:
-        if min(depth, iterations, max_step_tokens or 1, max_requests, max_strikes) < 1:
+        least = min(iterations, max_step_tokens or 1, max_requests, max_strikes)
+        if least < 1 or (depth is not None and depth < 1):
             raise ValueError(
                 "depth, max_step_tokens, iterations, max_requests and max_strikes start at 1"
             )

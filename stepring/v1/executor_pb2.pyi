@@ -943,6 +943,7 @@ class Info(google.protobuf.message.Message):
     PARALLEL_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    OVERLAP_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
@@ -950,6 +951,10 @@ class Info(google.protobuf.message.Message):
     dp_groups: builtins.int
     """Each takes its own step stream, and has its own blocks, sequences and epoch."""
     role: global___Role.ValueType
+    overlap: builtins.bool
+    """Workers launch each step while the one before it runs. Where a step is as short as the way from
+    a response to the next request, a third step in flight then saves the device a wait.
+    """
     @property
     def model(self) -> global___ModelInfo: ...
     @property
@@ -974,9 +979,10 @@ class Info(google.protobuf.message.Message):
         parallel: global___ParallelInfo | None = ...,
         role: global___Role.ValueType = ...,
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
+        overlap: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role"]) -> None: ...
 
 global___Info = Info
 

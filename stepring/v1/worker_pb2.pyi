@@ -897,7 +897,7 @@ class Spec(google.protobuf.message.Message):
     profile_dir: builtins.str
     """Where this node's traces go. Empty if profiling is off."""
     overlap: builtins.bool
-    """Launch each pass before the one before it has finished. Unset: on an accelerator."""
+    """Launch each pass before the one before it has finished. Unset leaves it to the check."""
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""

@@ -69,7 +69,7 @@ def instances(tmp_path_factory):
         # With graphs and the paged kernel.
         "tp": (dense, "float16", {"tp": 2, "role": "prefill", "early_stopping_text": TEXT}),
         "experts": (sparse, "float32", {"dp": 2, "ep": 2, "block_size": 32}),
-        "in step": (dense, "float16", {"no_overlap": True, "role": "decode"}),
+        "in step": (dense, "float16", {"overlap": False, "role": "decode"}),
     }
     with ExitStack() as stack:
         started = {}
@@ -108,6 +108,7 @@ def test_without_overlap_no_pass_is_launched_early(instances):
     with served.daemon.client.open() as stream, served.watched() as ranks:
         ran = pipeline(stream, batch({}, {}), *decodes([0, 1], STEPS))
     [seen] = ranks
+    assert not served.daemon.client.info().overlap
     assert len(seen) > STEPS
     assert OVERLAPPED not in seen
     assert_greedy(served, ran, STEPS + 1, STEPS + 1)
@@ -115,6 +116,7 @@ def test_without_overlap_no_pass_is_launched_early(instances):
 
 def test_greedy_decoding_on_two_ranks(served):
     assert served.daemon.logged("and graphs up to 4 rows")
+    assert served.daemon.client.info().overlap
     ran = served.run(batch({}, {}, {}), *decodes([0, 1, 2], STEPS))
     assert_greedy(served, ran, *[STEPS + 1] * 3)
 

@@ -234,3 +234,14 @@ def test_decode_steps_fill_the_stream_interval_unless_a_prompt_waits():
     assert [iterations_at(each) for each in (0.01, 0.01, 0.1, 0.01)] == [1, 3, 3, 1]
     planner.add([3, 4], pb.Sampling(max_tokens=40), lambda _: None)
     assert [iterations_at(0.01) for _ in range(2)] == [1, 3]
+
+
+@pytest.mark.parametrize(("overlap", "ms", "depth"), [(True, 10, 3), (True, 30, 2), (False, 10, 2)])
+def test_a_third_step_is_in_flight_only_for_short_steps_that_overlap(overlap, ms, depth):
+    info = make_info(8)
+    info.overlap = overlap
+    planner = Planner(info)
+    planner.add([1], pb.Sampling(), lambda output: None)
+    planner.plan()
+    planner.apply(pb.StepResult(token_counts=[1], token_ids=[2], run_ns=ms * 10**6))
+    assert planner.depth == depth

@@ -30,6 +30,9 @@ def of(spec: Spec) -> type[Backend]:
 def choose(findings: Findings) -> None:
     spec, is_split = findings.spec, findings.spec.HasField("split")
     spec.backend = spec.backend or ("torch" if is_split else _default(findings))
+    if not spec.HasField("overlap"):
+        # A cpu computes as it is called, and a layerwise pair's passes go through the host.
+        spec.overlap = spec.device != "cpu" and not is_split
     if is_split and spec.backend != "torch":
         findings.problems.append(
             f"the {spec.backend} backend cannot run a layerwise "

@@ -21,7 +21,6 @@ from workers.backends.vllm import options, sizing
 from workers.backends.vllm.blocks import Blocks
 from workers.backends.vllm.cache import Cache, refuse_unpaged
 from workers.errors import ConfigError
-from workers.launcher import overlaps
 
 CPU_MEMORY_FRACTION = 0.9
 # vLLM zeroes its cache, so on the cpu all of it is resident from the start.
@@ -40,7 +39,7 @@ class Host:
         self._placement = placement
         self._config = EngineArgs(**options.engine_args(spec)).create_engine_config()
         # The cpu's platform turns it off, whatever was asked.
-        self._config.scheduler_config.async_scheduling = overlaps(spec)
+        self._config.scheduler_config.async_scheduling = spec.overlap
         refuse_unpaged(self._config.model_config)
         # Not sooner: the platform has just set variables that a device's allocator reads only once.
         self.device = device.select(spec.device, placement.device_id, placement.local_world_size)

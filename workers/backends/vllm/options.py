@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stepring.v1.worker_pb2 import Spec
-from workers.launcher import overlaps
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
@@ -117,7 +116,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         # No executor is made. Under this name a worker takes its rank, device and rendezvous as
         # they are given, and does not expect the other ranks to be on its node.
         "distributed_executor_backend": "external_launcher",
-        "async_scheduling": overlaps(spec),
+        "async_scheduling": spec.overlap,
         "enable_chunked_prefill": True,
         "disable_hybrid_kv_cache_manager": True,
         "runner": "generate",
