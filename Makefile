@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is a ring buffer? Answer in two sentences.
 DEVICE ?= cpu
-BACKEND ?= $(if $(filter npu,$(DEVICE)),vllm,torch)
+BACKEND ?= $(if $(filter cpu,$(DEVICE)),torch,vllm)
 FAULTS ?= 200
 SEED ?= 1
 export MODEL PROMPT

@@ -1,5 +1,6 @@
 """Streams a request from an OpenAI server, or from a daemon through the scheduler."""
 
+import gc
 import json
 import time
 from collections.abc import AsyncIterator
@@ -43,6 +44,7 @@ async def through_scheduler(address: str) -> AsyncIterator[Request]:
         counts = [len(output.token_ids) async for output in outputs]
         return Reply(first_token_at, len(first.token_ids) + sum(counts))
 
+    gc.freeze()  # as the gateway does
     async with AsyncClient(address) as client, Scheduler(client) as scheduler:
         yield request
 
