@@ -102,7 +102,10 @@ def _ours(
         max_step_sequences=BATCH,
         **settings,
     )
-    return through_daemon(stack.enter_context(daemon).address)
+    address = stack.enter_context(daemon).address
+    # The timed layers always give one token. Rows watch for two others, as for the end of a text.
+    _, [[token]] = through_daemon(address)([[0]], 1)
+    return through_daemon(address, stop_token_ids=[token ^ 1, token ^ 2])
 
 
 def _vllm(stack: ExitStack, model: Path, environment: dict[str, str]) -> Engine:

@@ -16,9 +16,7 @@ from workers.backends.torch.paged import FlashAttention
 class Graphs:
     """The model is one launch already."""
 
-    copies = 1
-
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, copies: int) -> None:
         self._captured: dict[int, Callable[[], Tensor]] = {}
         self.capture, self.close = self._captured.__setitem__, self._captured.clear
 

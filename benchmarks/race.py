@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.figures import Figure, ratio
 from benchmarks.held import Engine, Prompts
@@ -61,14 +62,14 @@ def compare(rates: Rates, ours: str, theirs: str, *targets: float | None) -> Ite
         yield ratio(f"{ours} / {theirs}, batch {batch}", over, under, "tokens/s", at_least=least)
 
 
-def through_daemon(address: str, stream_interval: float = 0) -> Engine:
+def through_daemon(address: str, stream_interval: float = 0, **sampling: Any) -> Engine:
     async def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         async with (
             AsyncClient(address) as client,
             Scheduler(client, prefix_caching=False, stream_interval=stream_interval) as scheduler,
         ):
             started = time.perf_counter()
-            jobs = (complete(scheduler, prompt, max_tokens=count) for prompt in prompts)
+            jobs = (complete(scheduler, prompt, max_tokens=count, **sampling) for prompt in prompts)
             tokens = await asyncio.gather(*jobs)
             return time.perf_counter() - started, tokens
 

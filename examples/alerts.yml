@@ -65,7 +65,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} waits {{ $value | humanizeDuration }} before most steps"
-          description: The scheduler should keep two or more steps in flight.
+          description: The scheduler should keep two steps in flight, or three if they are short.
 
       - alert: StepringKvPullsFail
         expr: >

@@ -40,7 +40,8 @@ class Feedback:
         `offsets` has each of the sequences' places in `slots`.
         """
         counts = [len(sequence.stop_ids) for sequence in self.sequences]
-        stop_ids = [token for sequence in self.sequences for token in sequence.stop_ids]
+        packed = b"".join([sequence.packed_stop_ids for sequence in self.sequences])
+        stop_ids = np.frombuffer(packed, np.int64)
         pairs = np.repeat([np.asarray(offsets), self._sources], counts, axis=1)
         places, sources, stops = upload(np.vstack([pairs, stop_ids]), self._tokens.device)
         # In float32, which every device adds natively.

@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 
+from stepring.v1.worker_pb2 import Spec
 from workers.ascend import graphs as npu
 
 
-def copies(device: str) -> int:
+def copies_for(spec: Spec) -> int:
     """An NPU's graph gets its lengths from the host, which must not change them under a replay.
 
     With two that take turns, the pass that is being launched never has the running one's graph.
     """
-    return 2 if device == "npu" else 1
+    return 2 if spec.device == "npu" and spec.overlap else 1
 
 
 class Graphs:
     """They share a pool: capture the largest first, and use an output before the next replay."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.copies = copies(device.type)
+    def __init__(self, device: torch.device, copies: int) -> None:
+        self._copies = copies
         self._module, self._is_npu = torch.get_device_module(device.type), device.type == "npu"
         self._pool = None
         self._captured: defaultdict[int, deque[tuple[Any, torch.Tensor]]] = defaultdict(deque)
@@ -31,7 +32,7 @@ class Graphs:
         module = self._module
         self._pool = self._pool or module.graph_pool_handle()
         capturing = npu.capturing if self._is_npu else module.graph
-        for _ in range(self.copies):
+        for _ in range(self._copies):
             graph = module.NPUGraph() if self._is_npu else module.CUDAGraph()
             # A capture that fails leaves its own stream current. Other threads may use the device.
             with (

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
@@ -102,6 +103,10 @@ class Handlers:
             if not launcher.overlaps:
                 launcher.wait()  # for a dummy pass, or a cloud's moves
         except Exception as error:
+            # After a failure on the host, the step before this one still gets its own answer.
+            if device.failure_kind(error) not in (Failure.KIND_DEVICE, Failure.KIND_NETWORK):
+                with suppress(Exception):
+                    launcher.wait()
             self._break(error)
             raise
         self._gate.abortable = False

@@ -1,5 +1,6 @@
 """What a worker remembers of a sequence between steps, and what a forward pass takes and gives."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,10 @@ class Sequence:
     budget: Budget | None = None  # for thinking
     adapter: Adapter | None = None
     block_set: set[int] = field(default_factory=set)  # `block_ids`, for the runner's checks
+    packed_stop_ids: bytes = field(init=False)  # as int64, so that a pass joins them at little cost
+
+    def __post_init__(self) -> None:
+        self.packed_stop_ids = array("q", self.stop_ids).tobytes()
 
 
 @dataclass(slots=True)

@@ -141,7 +141,8 @@ def _print(status: Fields, with_stacks: bool) -> None:
 def _describe(info: Fields) -> dict[str, str]:
     pairs = {
         "model": "{name} ({architecture}, up to {max_model_len} tokens)".format(**info["model"]),
-        "backend": f"{info['backend']} on {info['device']}, {info['model']['dtype']}",
+        "backend": f"{info['backend']} on {info['device']}, {info['model']['dtype']}"
+        + (", with overlap" if info.get("overlap") else ""),
     }
     if info["role"] != "standard":
         pairs["role"] = info["role"]

@@ -71,7 +71,8 @@ class ExecutorServicer(object):
 
     def Run(self, request_iterator, context):
         """The step stream. Every request gets exactly one response, in order, and requests run in that
-        order. Keep two or more steps in flight and the device never waits.
+        order. Keep two or more steps in flight, so that the next is there when the device wants it.
+        Info.overlap says when that takes three.
 
         The stream is the lease on a DP group. When it ends, or its connection misses the daemon's
         keepalive pings, its sequences are dropped, its queued steps are skipped and the contents of

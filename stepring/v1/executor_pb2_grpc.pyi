@@ -56,7 +56,8 @@ class ExecutorStub:
         stepring.v1.executor_pb2.RunResponse,
     ]
     """The step stream. Every request gets exactly one response, in order, and requests run in that
-    order. Keep two or more steps in flight and the device never waits.
+    order. Keep two or more steps in flight, so that the next is there when the device wants it.
+    Info.overlap says when that takes three.
 
     The stream is the lease on a DP group. When it ends, or its connection misses the daemon's
     keepalive pings, its sequences are dropped, its queued steps are skipped and the contents of
@@ -93,7 +94,8 @@ class ExecutorAsyncStub:
         stepring.v1.executor_pb2.RunResponse,
     ]
     """The step stream. Every request gets exactly one response, in order, and requests run in that
-    order. Keep two or more steps in flight and the device never waits.
+    order. Keep two or more steps in flight, so that the next is there when the device wants it.
+    Info.overlap says when that takes three.
 
     The stream is the lease on a DP group. When it ends, or its connection misses the daemon's
     keepalive pings, its sequences are dropped, its queued steps are skipped and the contents of
@@ -136,7 +138,8 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[stepring.v1.executor_pb2.RunResponse], collections.abc.AsyncIterator[stepring.v1.executor_pb2.RunResponse]]:
         """The step stream. Every request gets exactly one response, in order, and requests run in that
-        order. Keep two or more steps in flight and the device never waits.
+        order. Keep two or more steps in flight, so that the next is there when the device wants it.
+        Info.overlap says when that takes three.
 
         The stream is the lease on a DP group. When it ends, or its connection misses the daemon's
         keepalive pings, its sequences are dropped, its queued steps are skipped and the contents of

@@ -67,6 +67,7 @@ def test_nodes_that_differ_are_refused_with_the_field_and_both_values(tiny_llama
     other = tiny_checkpoint(tmp_path / "other", "llama", num_hidden_layers=1)
     cases = [
         ({"dtype": "bfloat16"}, "dtype is bfloat16 on node 1 and float32 on the master"),
+        ({"overlap": True}, "overlap is True on node 1 and False on the master"),
         ({"tp": 1, "dp": 2}, "tp is 1 on node 1 and 2 on the master; dp is 2 on node 1 and 1 on"),
         ({"model": other}, "the model's num_hidden_layers is 1 on node 1 and 2 on the master"),
         ({"model": tuned}, f"model is {tuned} on node 1 and {tiny_llama} on the master"),

@@ -32,7 +32,8 @@ $(VLLM_VENV)/.installed: $(VLLM_VENV)/.vllm pyproject.toml setup.py $(NATIVE)
 test-vllm: venv venv-vllm
 	$(VLLM_VENV)/bin/python -m pytest $(addprefix tests/integration/test_vllm_,backend.py daemon.py features.py lora.py lora_metadata.py recovery.py)
 	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_triton_sampler.py
-	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm --overlap
+	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm --overlap -k 'not qwen2'
+	$(VLLM_VENV)/bin/python -m pytest tests/conformance --backend vllm -k qwen2
 
 lock-vllm: | $(VLLM_VENV)/bin/uv
 	$(VLLM_UV) compile --quiet --python $(VLLM_VENV) --no-annotate --custom-compile-command 'make $@' \

@@ -18,6 +18,7 @@ from tests.conformance.test_steps import sequence
 from tests.daemon import Daemon, generate, prefill, run_daemon
 from tests.lora.support import ATTENTION, load, make_adapter
 from tests.pipelines import assert_logprobs, collect, decodes, pipeline
+from tests.queued.backend import DOOMED
 from tests.reference import Reference
 from tests.thinking.support import START, TEXT, assert_cut_at, encode, reasoning_checkpoint
 from tests.transfer.support import complete, schedulers
@@ -69,6 +70,7 @@ def instances(tmp_path_factory):
         # With graphs and the paged kernel.
         "tp": (dense, "float16", {"tp": 2, "role": "prefill", "early_stopping_text": TEXT}),
         "experts": (sparse, "float32", {"dp": 2, "ep": 2, "block_size": 32}),
+        "failing": (dense, "float32", {"backend": "tests.queued.backend:FailingBackend"}),
         "in step": (dense, "float16", {"overlap": False, "role": "decode"}),
     }
     with ExitStack() as stack:
@@ -116,7 +118,7 @@ def test_without_overlap_no_pass_is_launched_early(instances):
 
 def test_greedy_decoding_on_two_ranks(served):
     assert served.daemon.logged("and graphs up to 4 rows")
-    assert served.daemon.client.info().overlap
+    assert "on cuda, float16, with overlap" in served.daemon.cli("status").stdout
     ran = served.run(batch({}, {}, {}), *decodes([0, 1, 2], STEPS))
     assert_greedy(served, ran, *[STEPS + 1] * 3)
 
@@ -211,6 +213,17 @@ def test_an_export_right_behind_the_pass_that_computes_it(instances, served):
     assert all(OVERLAPPED in seen for seen in ranks)
     for each, output in zip([*prompts, prompt(9)], outputs, strict=True):
         served.reference.assert_greedy(each, output)
+
+
+def test_a_launch_that_fails_is_not_blamed_on_the_step_that_is_running(instances):
+    served = instances["failing"]
+    steps = batch({}), *decodes([0], 1), prefill(sequence(DOOMED, [1], [1])), *decodes([0], 1)
+    with served.daemon.client.open() as stream:
+        for step in steps:
+            stream.send(step)
+        answers = [stream.receive() for _ in steps]
+    assert [each.error.code for each in answers] == [0, 0, pb.CODE_INTERNAL, pb.CODE_ABORTED]
+    served.reference.assert_greedy(prompt(0), [each.result.token_ids[0] for each in answers[:2]])
 
 
 def test_a_worker_that_is_killed_with_passes_in_flight(served):

@@ -151,7 +151,7 @@ class TorchBackend(Backend):
         step = layers + logits + sampling.scratch_bytes(rows, config.vocab_size)
         if self.spec.device != "cpu":
             step += experts.joined_bytes(config, shard)
-        if sizes := self._graph_sizes() * graphs.copies(self.spec.device):
+        if sizes := self._graph_sizes() * graphs.copies_for(self.spec):
             # Their pool, which no other pass can use.
             step += activation_bytes(config, shard, self.groups, sum(sizes))
             step += experts.joined_bytes(config, shard) + len(sizes) * GRAPH_BYTES
@@ -196,7 +196,7 @@ class TorchBackend(Backend):
         self._paged, self.lora.in_pass, longest = None, [], self.spec.max_model_len
         fails = partial(trials.everywhere, self.groups.mesh, self.device)
         has_window = any(window and window < longest for window in self._windows)
-        replays = Replays(self._model, self._cache, paged, self._graph_sizes(), longest)
+        replays = Replays(self._model, self._cache, paged, self._graph_sizes(), self.spec)
         check = partial(trials.check_kernel, paged, has_window)
         if failure := fails(check) or fails(partial(replays.rehearse, self.config.vocab_size)):
             return f"warning: decode runs without {paged.name} and graphs: {failure}"

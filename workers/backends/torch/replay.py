@@ -5,12 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
+from stepring.v1.worker_pb2 import Spec
 from workers.backends.torch import trials
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
 from workers.backends.torch.paged import PagedBatch, PagedKernel
 from workers.feedback import Feedback
-from workers.graphs import Graphs
+from workers.graphs import Graphs, copies_for
 from workers.sequence import Row
 
 # Few, since each takes a while to capture, and an NPU has streams for only so many.
@@ -26,16 +27,17 @@ class Replays:
     """A graph for each size holds the embedding and all layers. Smaller batches are padded."""
 
     def __init__(
-        self, model: Model, cache: KvCache, kernel: PagedKernel, sizes: list[int], max_length: int
+        self, model: Model, cache: KvCache, kernel: PagedKernel, sizes: list[int], spec: Spec
     ) -> None:
         self._model, self._cache, self._kernel = model, cache, kernel
-        blocks = math.ceil(max_length / kernel.attention.kv.block_size)
+        blocks = math.ceil(spec.max_model_len / kernel.attention.kv.block_size)
         self.batches = {
             size: PagedBatch(kernel, size, blocks, cache.spare_block)
             for size in sizes
             if kernel.takes([], size, cache.spare_block)
         }
-        self._graphs = Graphs(kernel.attention.device)
+        self._copies = copies_for(spec)
+        self._graphs = Graphs(kernel.attention.device, self._copies)
         self._probes: list[Row] = []
         self._expected: dict[int, Tensor] = {}
 
@@ -71,7 +73,7 @@ class Replays:
         errors = []
         for size in self.batches:  # to the end, or peers would wait in a graph's collectives
             expected = self._expected.pop(size)
-            for _ in range(self._graphs.copies):
+            for _ in range(self._copies):
                 found = self._graphs.replay(size, self._probe(size).contexts.host_lengths)
                 errors.append(trials.error(found, expected))
         trials.require_small(errors, "a replay differs from the same pass without a graph")
