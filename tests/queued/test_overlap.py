@@ -78,6 +78,7 @@ def instances(tmp_path_factory):
         for name, (folder, dtype, settings) in layouts.items():
             (journal := root / name).touch()
             env = {"PYTHONPATH": queued.search_path(), "QUEUED_JOURNAL": str(journal)}
+            env["QUEUED_LULL"] = "0.1"  # or under load, passes would end before the next step
             daemon = run_daemon(folder, wait=False, env=env, dtype=dtype, **SMALL, **settings)
             reference = rounded_reference(folder, dtype)
             started[name] = Served(stack.enter_context(daemon), reference, folder, journal)
@@ -192,9 +193,10 @@ def test_dp_groups_that_share_experts(instances):
             long, short = (collect(stream, requests) for stream, requests in work)
     assert_greedy(served, long, STEPS + 1, STEPS + 1)
     assert_greedy(served, short, 4, 4)
-    for seen, (_, requests) in zip(ranks, work, strict=True):
+    for seen in ranks:
         assert not [what for what in seen if what.startswith("wait")]
-        assert seen.count(OVERLAPPED) >= len(requests) - 2, seen
+        # Both enter every pass. A round also waits for the last when a group comes or goes.
+        assert seen.count(OVERLAPPED) >= len(steps) - 4, seen
 
 
 def test_an_export_right_behind_the_pass_that_computes_it(instances, served):

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from tests.queued.gpu import doubled_gpu
+from tests.queued.gpu import LULL, doubled_gpu
 
 _for_good = ExitStack()
 
 
 @functools.cache
 def install():
-    gpu = _for_good.enter_context(doubled_gpu())
+    gpu = _for_good.enter_context(doubled_gpu(lull=float(os.environ.get("QUEUED_LULL", LULL))))
     gpu.events = deque(maxlen=0)
     torch.backends.cuda.is_built = torch.cuda.is_available = lambda: True
     torch.cuda.is_initialized = lambda: any(queue.is_started for queue in gpu.queues)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepring.v1.executor_pb2 import Limits
 from stepring.v1.worker_pb2 import Spec
 from tests.checkpoints import tiny_checkpoint
 from tests.torch_backend.driver import sequence, start
@@ -105,7 +106,8 @@ def test_pools_see_each_key_once_and_no_stale_slot(spans, window, pools, pairs):
 @pytest.mark.parametrize("chunk", [[], [(0, 200)]])
 def test_operations_do_not_grow_with_the_batch(tmp_path, chunk):
     eager = '{"enforce_eager": true}'  # or the smaller batch would count a graph's recording
-    backend = start(tiny_checkpoint(tmp_path, "llama"), kv_blocks=1024, backend_options=eager)
+    settings = {"limits": Limits(max_step_tokens=1024, max_step_sequences=51), "kv_blocks": 1024}
+    backend = start(tiny_checkpoint(tmp_path, "llama"), backend_options=eager, **settings)
 
     class Counter(torch.overrides.TorchFunctionMode):
         calls = 0
