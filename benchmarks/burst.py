@@ -17,7 +17,7 @@ from benchmarks.race import VOCAB_SIZE
 from stepring import Sampling
 from tests.checkpoints import smollm2
 from tests.daemon import COMMAND
-from tests.transfer.support import complete, run_all, schedulers
+from tests.executor.transfer.support import complete, run_all, schedulers
 
 ROUNDS = 3
 PROMPTS, PROMPT_TOKENS = 6, 1024

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from benchmarks.idle_device import TimedModel, record_event
 from stepring.v1.executor_pb2 import KvInfo
-from workers import pending
-from workers.backends.torch import TorchBackend, backend, replay, trials
+from workers.backends.torch import TorchBackend, backend, graphs, self_test
 from workers.backends.torch.paged import FlashAttention
+from workers.sampling import pending
 
 
 class Graphs:
@@ -28,8 +28,8 @@ class TimedBackend(TorchBackend):
     def load(self) -> KvInfo:
         pending.record_event = record_event
         backend.kernel_for = lambda spec: FlashAttention
-        trials.check_kernel = lambda kernel, has_window: None
-        replay.Graphs = Graphs
+        self_test.check_kernel = lambda kernel, has_window: None
+        graphs.Graphs = Graphs
         with mock.patch("workers.kernels.serve", return_value=False):
             kv = super().load()
         model = TimedModel(self.config.hidden_size, self._attention.kv.dtype)

@@ -17,8 +17,8 @@ import torch
 from benchmarks.held import Prompts, serve
 from benchmarks.idle_device import Event, TimedModel, record_event
 from stepring.v1.executor_pb2 import KvInfo
-from workers import pending
 from workers.backends.vllm import VllmBackend
+from workers.sampling import pending
 
 # Its queues spin for a second after their last message, which would slow the next engine.
 SPIN_SECONDS = 1.2

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.held import Engine, Prompts, serve
-from executor.model import read_model
+from executor.config.settings import Settings
+from executor.config.topology import make_topology
+from executor.model.config import read_model
 from executor.plan import Plan, make_info, make_spec
-from executor.settings import Settings
-from executor.topology import make_topology
 from stepring import Output
 from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Placement
 from workers.backends.torch import TorchBackend
-from workers.runner import Runner
-from workers.swap import BlockMover
+from workers.engine.runner import Runner
+from workers.engine.swap import BlockMover
 
 SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 256}
 

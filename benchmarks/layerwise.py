@@ -14,7 +14,7 @@ from benchmarks.race import through_daemon, tokens_per_second
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smollm2
 from tests.daemon import prefill
-from tests.layerwise.pair import Pair, run_pair
+from tests.executor.layerwise.pair import Pair, run_pair
 
 BATCH, TOKENS_IN, TOKENS_OUT, ROUNDS = 16, 8, 48, 3
 SETTINGS = {"device": "cpu", "dtype": "float32", "kv_blocks": 256, "max_step_sequences": BATCH}

@@ -1,4 +1,4 @@
-"""From SIGKILL to the next token on SmolLM2: stepring mends itself, and vLLM is started again."""
+"""From SIGKILL to the next token on SmolLM2: stepring recovers, and vLLM is started again."""
 
 import asyncio
 import contextlib

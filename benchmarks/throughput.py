@@ -17,7 +17,7 @@ from executor.cli.generate import STREAM_INTERVAL
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smollm2
 from tests.daemon import prefill, run_daemon
-from workers.process import SHORT_SPIN
+from workers.platform.process import SHORT_SPIN
 
 ROUNDS = 5
 

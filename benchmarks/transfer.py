@@ -25,7 +25,7 @@ from benchmarks.figures import Figure, ratio, rounds
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import PullItem
 from tests.checkpoints import tiny_checkpoint
-from tests.transfer.support import run_all
+from tests.executor.transfer.support import run_all
 from workers.transfer.plan import CHUNK_BYTES
 
 # A token's KV takes 128 KiB, as Llama-3-8B's does, so the usual prompt takes 128 MiB.

@@ -38,10 +38,10 @@ def figures() -> Iterator[Figure]:
 
 
 def _make_spec(folder: Path, tp: int) -> Spec:
-    from executor.model import read_model
+    from executor.config.settings import Settings
+    from executor.config.topology import make_topology
+    from executor.model.config import read_model
     from executor.plan import make_spec
-    from executor.settings import Settings
-    from executor.topology import make_topology
 
     given = {"model": str(folder), "device": "cpu", "dtype": "float32", "kv_blocks": 1, "tp": tp}
     settings = Settings.model_validate(given)

@@ -4,18 +4,18 @@ import asyncio
 import itertools
 import signal
 
-from executor import notify
-from executor.cluster.slave import Slave
+from executor import systemd
+from executor.config.settings import Settings
 from executor.errors import Fault
 from executor.layerwise.cloud import Cloud
 from executor.layerwise.edge import Edge
 from executor.lifecycle import Lifecycle
 from executor.logs import log
-from executor.master import Master
 from executor.metrics.listener import serving_metrics
-from executor.node import Node
-from executor.server import listening
-from executor.settings import Settings
+from executor.node.base import Node
+from executor.node.master import Master
+from executor.node.slave import Slave
+from executor.server.server import listening
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
 from stepring.v1 import executor_pb2 as pb
@@ -29,8 +29,8 @@ async def serve(settings: Settings) -> int:
     node = Slave(settings, lifecycle) if settings.node_rank else master(settings, lifecycle)
 
     async with background_tasks() as spawn:
-        spawn(notify.report_states(lifecycle))
-        spawn(notify.feed_watchdog())
+        spawn(systemd.report_states(lifecycle))
+        spawn(systemd.feed_watchdog())
         try:
             async with (
                 listening(settings, node),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from executor.config.settings import Settings
+from executor.config.topology import Topology
 from executor.errors import Fault
-from executor.model import Model
-from executor.settings import Settings
-from executor.topology import Topology
+from executor.model.config import Model
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Partition, Spec, Split, TransferSpec
@@ -41,7 +41,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             kind: Partition(groups=[Partition.Group(ranks=g) for g in groups if g[0] in mesh])
             for kind, groups in topology.groups.items()
         },
-        nodes=len({topology.seats[rank].node for rank in mesh}),
+        nodes=len({topology.rank_infos[rank].node for rank in mesh}),
         model_dir=str(model.folder),
         thinking=model.thinking,
         eos_token_ids=model.eos_token_ids,
@@ -50,7 +50,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         backend=settings.backend or "",
         backend_options=json.dumps(settings.backend_options, sort_keys=True),
         device=settings.device or "",
-        device_ids=[seat.device_id for seat in topology.on_node(settings.node_rank)],
+        device_ids=[rank_info.device_id for rank_info in topology.on_node(settings.node_rank)],
         bind_cpus=settings.bind_cpus,
         overlap=settings.overlap,
         profile_dir=settings.profile_dir or "",

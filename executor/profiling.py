@@ -11,11 +11,11 @@ import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
-from executor.lane import CallError, Outcomes
+from executor.config.settings import Settings
+from executor.dispatch.lane import CallError, Outcomes
+from executor.dispatch.mesh import Mesh
 from executor.lifecycle import Lifecycle
 from executor.logs import log
-from executor.mesh import Mesh
-from executor.settings import Settings
 from executor.tasks import Spawn
 from stepring.v1.profile_pb2 import StopProfileResponse, Trace
 from stepring.v1.worker_pb2 import Call, Nothing, Reply, TraceName
@@ -51,7 +51,7 @@ class Profiling:
         self._recordings: list[asyncio.Task[list[Trace]]] = []
 
     async def start(self, prefix: str, max_steps: int) -> None:
-        self._require_sound()
+        self._require_healthy()
         if self._is_recording:
             raise Refused("a profile is being recorded or written; stop it first")
         self._profile = profile = _Profile(max_steps or DEFAULT_MAX_STEPS)
@@ -66,7 +66,7 @@ class Profiling:
     async def stop(self) -> StopProfileResponse:
         profile, recordings = self._profile, self._recordings
         if self._is_recording or not profile:
-            self._require_sound()
+            self._require_healthy()
         if not profile or profile.failure:
             raise Refused("no profile is being recorded; start one first")
         profile.must_stop = True
@@ -80,10 +80,10 @@ class Profiling:
     def _is_recording(self) -> bool:
         return not all(task.done() for task in self._recordings)
 
-    def _require_sound(self) -> None:
+    def _require_healthy(self) -> None:
         if not self._settings.profile_dir:
             raise Refused("profiling is off; start the daemon with --profile-dir DIR to turn it on")
-        if not all(mesh.is_sound for mesh in self._meshes):
+        if not all(mesh.is_healthy for mesh in self._meshes):
             raise Refused(f"the daemon is {self._lifecycle}; try again when it is ready")
 
     async def _start(self, profile: _Profile, name: TraceName) -> None:
@@ -102,7 +102,7 @@ class Profiling:
         self, mesh: Mesh, profile: _Profile, starting: asyncio.Task[None]
     ) -> list[Trace]:
         await starting
-        steps, before = mesh.rounds.steps_done, list(mesh.rounds.steps_done)
+        steps, before = mesh.batcher.steps_done, list(mesh.batcher.steps_done)
         while not (profile.must_stop or profile.failure):
             if max(map(operator.sub, steps, before)) >= profile.max_steps:
                 profile.reached_max_steps = True
@@ -113,18 +113,18 @@ class Profiling:
             return []
         outcomes = await self._ask(mesh, Call(stop_trace=Nothing()))
         traces = []
-        for seat in mesh.seats:
-            if isinstance(outcome := outcomes[seat.rank], Reply):
-                log.info("wrote a trace", rank=seat.rank, path=outcome.message)
-                traces.append(Trace(rank=seat.rank, node=seat.node, path=outcome.message))
+        for rank_info in mesh.rank_infos:
+            if isinstance(outcome := outcomes[rank_info.rank], Reply):
+                log.info("wrote a trace", rank=rank_info.rank, path=outcome.message)
+                traces.append(Trace(rank=rank_info.rank, node=rank_info.node, path=outcome.message))
             else:
-                traces.append(Trace(rank=seat.rank, node=seat.node, error=str(outcome)))
+                traces.append(Trace(rank=rank_info.rank, node=rank_info.node, error=str(outcome)))
         return traces
 
     async def _ask(self, mesh: Mesh, call: Call) -> Outcomes:
-        with mesh.rounds.held():
-            # During a recovery, this call's long deadline would hold up those that mend the mesh.
-            while mesh.rounds.is_running or not mesh.is_sound:  # noqa: ASYNC110
+        with mesh.batcher.held():
+            # During a recovery, this call's long deadline would hold up the rebuild's calls.
+            while mesh.batcher.is_running or not mesh.is_healthy:  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
             try:
                 return await mesh.steps.poll(call, self._settings.profile_timeout)

@@ -14,14 +14,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from stepring.alarm import Timeout
 from stepring.channel import DEFAULT_ADDRESS, async_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translate, translated
-from stepring.ledger import (
+from stepring.stream_state import (
     CALL_TIMEOUT,
     PROFILE_TIMEOUT,
     RECOVER_TIMEOUT,
     RETRY_SECONDS,
     STEP_TIMEOUT,
-    Ledger,
     Message,
+    StreamState,
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from stepring.v1.transfer_pb2_grpc import KvTransferAsyncStub
 
 
-class AsyncStepStream(Ledger):
+class AsyncStepStream(StreamState):
     """A lease on a DP group. One task may send while another receives.
 
     Cancelling a send or a receive, or letting one time out, ends the stream and so the lease.

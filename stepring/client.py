@@ -14,14 +14,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.channel import DEFAULT_ADDRESS, blocking_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translated
-from stepring.ledger import (
+from stepring.stream_state import (
     CALL_TIMEOUT,
     PROFILE_TIMEOUT,
     RECOVER_TIMEOUT,
     RETRY_SECONDS,
     STEP_TIMEOUT,
-    Ledger,
     Message,
+    StreamState,
 )
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
@@ -32,7 +32,7 @@ from stepring.v1.profile_pb2_grpc import ProfilerStub
 from stepring.v1.transfer_pb2_grpc import KvTransferStub
 
 
-class StepStream(Ledger):
+class StepStream(StreamState):
     """A lease on a DP group. One thread may send while another receives."""
 
     def __init__(self, address: str, stub: ExecutorStub) -> None:

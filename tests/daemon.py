@@ -116,13 +116,13 @@ class Daemon:
     def wait_recovered(self, incidents=1):
         """Gives the last of them."""
 
-        def mended():
+        def recovered():
             assert self.process.poll() is None, self.log_file.read_text()
             status = self.client.status()
             done = len(status.incidents) >= incidents and status.state == pb.STATE_READY
             return done and status.incidents[-1]
 
-        return wait_for(mended, START_TIMEOUT)
+        return wait_for(recovered, START_TIMEOUT)
 
     def exit_code(self):
         return self.process.wait(60)

@@ -14,8 +14,8 @@ import torch
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
-from workers.groups import Groups
-from workers.pending import Pending
+from workers.distributed.groups import Groups
+from workers.sampling.pending import Pending
 
 
 class NullBackend(Backend):

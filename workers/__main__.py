@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.base import Placement
-from workers.process import prepare
+from workers.platform.process import prepare
 
 LAYERWISE = {
     "master": "workers.layerwise.edge:EdgeHandlers",
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     # This handler is C, so it prints the stacks even when no Python code can run.
     faulthandler.register(signal.SIGUSR1, flags.stack_fd)
 
-    from workers.serve import Lane, serve
+    from workers.rpc.serve import Lane, serve
 
     spec = Spec.FromString(os.pread(flags.spec_fd, os.fstat(flags.spec_fd).st_size, 0))
     mesh_size = spec.dp * flags.npu_num_per_dp
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         local_world_size=flags.local_world_size,
         device_id=flags.npu_device_id,
     )
-    kind = "workers.handlers:Handlers"
+    kind = "workers.rpc.handlers:Handlers"
     if flags.layerwise_disaggregated == "true":
         kind = LAYERWISE[flags.layerwise_disaggregated_role_type]
     lanes = {name: Lane(*rings) for name, *rings in flags.lane}

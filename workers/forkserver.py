@@ -22,7 +22,7 @@ from stepring.v1.worker_pb2 import Findings, Fork, Order, Outcome, Spec
 from workers import __main__ as worker
 from workers import backends
 from workers.errors import WorkerError
-from workers.process import die_with, prepare
+from workers.platform.process import die_with, prepare
 from workers.transfer import transport
 
 MAX_ORDER_BYTES = 1 << 18
@@ -53,7 +53,7 @@ class Orders:
             self._daemon.send(outcome.SerializeToString())
 
     def choose(self, spec: Spec) -> Outcome:
-        from workers import device
+        from workers.platform import device
 
         return _examine(spec, device.check, backends.choose)
 
@@ -61,7 +61,7 @@ class Orders:
         return _examine(spec, backends.check, transport.check)
 
     def preload(self, spec: Spec) -> Outcome:
-        from workers import device
+        from workers.platform import device
 
         # Optional imports of gRPC, such as OpenTelemetry's, then find nothing.
         sys.modules["grpc"] = None  # type: ignore[assignment]
@@ -145,7 +145,7 @@ def _renumber(fds: list[int], numbers: list[int]) -> None:
 def main(parent_pid: str, socket_fd: str) -> None:
     prepare(int(parent_pid))
     gc.disable()  # importing torch makes little garbage, and would scan its heap many times
-    importlib.import_module("workers.serve")
+    importlib.import_module("workers.rpc.serve")
     gc.freeze()
     gc.enable()
     Orders(socket.socket(fileno=int(socket_fd))).serve()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepring.v1.executor_pb2 import Logprobs, Sampling
-from workers.thinking import Budget
+from workers.thinking_budget import Budget
 
 PLACEHOLDER = -1  # the last of a sequence's tokens, while that is still on the device
 

@@ -13,15 +13,15 @@ from typing import Any
 import structlog
 import uvloop
 
-from executor.cli.flags import draft_from, parse_flags
+from executor.cli.flags import parse_flags, sources_from
 from executor.cli.table import print_pairs, print_table, print_wrapped
-from executor.draft import LAYOUT, Draft
+from executor.config.settings import Settings
+from executor.config.sources import LAYOUT, Sources
+from executor.config.topology import Topology, make_topology
 from executor.errors import ConfigError, Fault
-from executor.layerwise.terms import describe_split
-from executor.model import Model
-from executor.settings import Settings
-from executor.startup import probe, read_config
-from executor.topology import Topology, make_topology
+from executor.layerwise.compatibility import describe_split
+from executor.model.config import Model
+from executor.preflight import probe, read_config
 from stepring import StepringError
 from stepring.v1.worker_pb2 import Spec
 
@@ -34,7 +34,7 @@ class Inspection:
     """Each step adds what it learns, and is left out if it lacks what it needs."""
 
     settings: Settings
-    draft: Draft
+    sources: Sources
     elsewhere: bool = False  # this machine is not the node that would serve
     model: Model | None = None
     topology: Topology | None = None
@@ -48,27 +48,27 @@ class Inspection:
             try:
                 await step()
             except ConfigError as error:
-                self.draft.problems += map(self.draft.explain, error.problems)
+                self.sources.problems += map(self.sources.explain, error.problems)
             except Fault as fault:
                 self.fault = fault
 
     def _try_address(self) -> None:
-        draft, address = self.draft, self.settings.address
-        if draft.stranger:
+        sources, address = self.sources, self.settings.address
+        if sources.stranger:
             self.elsewhere = True
-            draft.notes.append(f"this is the master's view. `serve` {draft.stranger}")
-        elif "listen" not in draft.spoiled:
+            sources.notes.append(f"this is the master's view. `serve` {sources.stranger}")
+        elif "listen" not in sources.spoiled:
             try:
                 address.ensure_free()
             except ConfigError as error:
                 self.elsewhere = self.settings.nodes > 1 and not address.is_local
                 if self.elsewhere:
-                    draft.notes.append(f"if this machine is to be the node itself: {error}")
+                    sources.notes.append(f"if this machine is to be the node itself: {error}")
                 else:
-                    draft.problems += map(draft.explain, error.problems)
+                    sources.problems += map(sources.explain, error.problems)
             except Fault as in_use:
                 # No problem: it may be the very daemon that these settings are to replace.
-                draft.notes.append(str(in_use))
+                sources.notes.append(str(in_use))
 
     def _try_tls(self) -> None:
         # A set that lacks a file is among the problems already.
@@ -76,51 +76,55 @@ class Inspection:
             try:
                 tls.server_credentials()
             except StepringError as error:
-                entries = [self.draft.entries[key] for key in sorted(TLS)]
+                entries = [self.sources.entries[key] for key in sorted(TLS)]
                 named = [each.origin for each in entries if str(each.value) in str(error)]
-                self.draft.problems.append(f"{error} ({'; '.join(named)})" if named else str(error))
+                self.sources.problems.append(
+                    f"{error} ({'; '.join(named)})" if named else str(error)
+                )
 
     async def _read_model(self) -> None:
-        if "model" in self.draft.spoiled:
+        if "model" in self.sources.spoiled:
             return
-        name, entry = self.settings.model, self.draft.entries["model"]
+        name, entry = self.settings.model, self.sources.entries["model"]
         if (self.elsewhere or entry.translated) and _is_absent_folder(name):
-            self.draft.notes.append(
+            self.sources.notes.append(
                 f"{name} ({entry.origin}) is not on this machine, and `serve` needs it. The "
                 "model's limits, its experts, the device and the backend were not checked"
             )
         else:
             self.model = await read_config(self.settings)
             if _lacks_weights(name, self.model):
-                self.draft.notes.append(f"{name} has no .safetensors weights, which `serve` needs")
+                self.sources.notes.append(
+                    f"{name} has no .safetensors weights, which `serve` needs"
+                )
 
     async def _lay_out(self) -> None:
-        if self.draft.spoiled & {*LAYOUT, "rank_table"}:
+        if self.sources.spoiled & {*LAYOUT, "rank_table"}:
             return
         layout = self.settings.layout
         if self.model:
             self.topology = make_topology(layout, self.model.shape)
         else:
-            etp = layout.etp or self.draft.etp_if_experts
+            etp = layout.etp or self.sources.etp_if_experts
             self.topology = make_topology(replace(layout, etp=etp), None)
 
     async def _ask_worker(self) -> None:
-        settings, draft = self.settings, self.draft
+        settings, sources = self.settings, self.sources
         if not (self.model and self.topology and settings.node_rank < settings.nodes):
             return
         if self.elsewhere:
-            draft.notes.append("the device and the backend can be checked only on a node")
-        elif not draft.spoiled & {"backend", "backend_options", "device", "dtype"}:
+            sources.notes.append("the device and the backend can be checked only on a node")
+        elif not sources.spoiled & {"backend", "backend_options", "device", "dtype"}:
             findings = await probe(settings, self.model, self.topology)
             self.spec = findings.spec
-            draft.notes += findings.notes
-            draft.problems += map(draft.explain, findings.problems)
+            sources.notes += findings.notes
+            sources.problems += map(sources.explain, findings.problems)
             if findings.faults:
                 raise Fault("\n".join(findings.faults))
 
     def report(self) -> dict[str, Any]:
         """What is not known is None, or empty."""
-        settings, draft, model, topology = self.settings, self.draft, self.model, self.topology
+        settings, sources, model, topology = self.settings, self.sources, self.model, self.topology
         chosen = self.spec or settings
         return {
             "model": settings.model or None,
@@ -129,21 +133,22 @@ class Inspection:
             "backend": chosen.backend or None,
             "device": chosen.device or None,
             "dtype": chosen.dtype or None,
-            "listen": None if "listen" in draft.spoiled else settings.listen,
+            "listen": None if "listen" in sources.spoiled else settings.listen,
             "nodes": topology and topology.nodes,
-            "node_rank": None if draft.stranger or not topology else settings.node_rank,
+            "node_rank": None if sources.stranger or not topology else settings.node_rank,
             "sizes": topology.sizes if topology else {},
             "lockstep": topology and topology.lockstep,
             "layerwise": describe_split(settings, model),
             "ranks": [
-                asdict(seat) | ({"host": draft.hosts.get(seat.node)} if draft.hosts else {})
-                for seat in (topology.seats if topology else ())
+                asdict(rank_info)
+                | ({"host": sources.hosts.get(rank_info.node)} if sources.hosts else {})
+                for rank_info in (topology.rank_infos if topology else ())
             ],
             "groups": topology.groups if topology else {},
             "settings": {
-                key: {"value": getattr(settings, key), "from": draft.entries[key].origin}
+                key: {"value": getattr(settings, key), "from": sources.entries[key].origin}
                 for key in Settings.model_fields
-                if key in settings.model_fields_set and key not in draft.spoiled
+                if key in settings.model_fields_set and key not in sources.spoiled
             },
             "files": [
                 {
@@ -153,10 +158,10 @@ class Inspection:
                     "unused": file.unused,
                     "overridden": file.overridden,
                 }
-                for file in draft.files
+                for file in sources.files
             ],
-            "notes": draft.notes,
-            "problems": [*draft.problems, *([str(self.fault)] if self.fault else [])],
+            "notes": sources.notes,
+            "problems": [*sources.problems, *([str(self.fault)] if self.fault else [])],
         }
 
 
@@ -164,14 +169,14 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     flags = parse_flags(parser, arguments)
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    inspection = Inspection(*draft_from(flags))
+    inspection = Inspection(*sources_from(flags))
     uvloop.run(inspection.run())
     report = inspection.report()
     if flags.json:
         print(json.dumps(report, indent=2))
     else:
         _print_report(report)
-    if inspection.draft.problems:
+    if inspection.sources.problems:
         return ConfigError.exit_code
     return inspection.fault.exit_code if inspection.fault else 0
 

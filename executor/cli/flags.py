@@ -4,11 +4,11 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from executor.config import approve, read_settings, suggestion
-from executor.draft import Draft, flag_of
+from executor.config.load import approve, read_settings, suggestion
+from executor.config.settings import Settings
+from executor.config.sources import Sources, flag_of
 from executor.errors import ConfigError
 from executor.logs import log, logging_to_stderr
-from executor.settings import Settings
 
 
 def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
@@ -39,17 +39,17 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     return flags
 
 
-def draft_from(flags: argparse.Namespace) -> tuple[Settings, Draft]:
+def sources_from(flags: argparse.Namespace) -> tuple[Settings, Sources]:
     given = {key: value for key, value in vars(flags).items() if key in Settings.model_fields}
     return read_settings(given, os.environ, flags.config)
 
 
 def settings_from(flags: argparse.Namespace) -> Settings:
     """For `serve`. Logs what a person might not expect, such as a rank table in use."""
-    settings, draft = draft_from(flags)
-    approve(settings, draft)
-    if draft.notes:
+    settings, sources = sources_from(flags)
+    approve(settings, sources)
+    if sources.notes:
         with logging_to_stderr(settings.log_format):
-            for note in draft.notes:
+            for note in sources.notes:
                 log.warning(note)
     return settings

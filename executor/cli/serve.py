@@ -2,7 +2,7 @@ import argparse
 import gc
 from collections.abc import Sequence
 
-from executor.launch import fork_server_head_start
+from executor.process.launch import fork_server_head_start
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:

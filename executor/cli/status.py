@@ -157,7 +157,7 @@ def _describe(info: Fields) -> dict[str, str]:
 
 def _print_incident(incident: Fields, with_stacks: bool) -> None:
     when, seconds = datetime.fromtimestamp(incident["time"]), incident["recovery_seconds"]
-    outcome = "not yet mended" if seconds is None else f"mended in {seconds:.1f} s"
+    outcome = "not yet recovered" if seconds is None else f"recovered in {seconds:.1f} s"
     print(f"\nfault at {when:%F %T}, {outcome}: {incident['cause']}")
     for report in incident["ranks"]:
         print("  rank {rank} is {activity}, and {last_step}".format(**report))

@@ -7,17 +7,17 @@ from functools import partial
 import grpc
 
 from executor.cluster.link import Link, LinkLost
+from executor.dispatch.dp_group import DpGroup
+from executor.dispatch.lane import CallError, Outcomes
+from executor.dispatch.mesh import Mesh
 from executor.errors import StreamEnd
-from executor.group import Group
-from executor.lane import CallError, Outcomes
-from executor.layerwise.terms import terms_of
+from executor.layerwise.compatibility import terms_of
 from executor.lifecycle import Lifecycle
-from executor.master import Master
-from executor.mesh import Mesh
-from executor.node import Node
-from executor.rpc import Context, abort, loaded, master_of, until_it_ends
-from executor.stream import DRAINED_AFTER_IDLE
-from executor.supervisor import Supervisor
+from executor.node.base import Node
+from executor.node.master import Master
+from executor.recovery.supervisor import Supervisor
+from executor.server.status_codes import Context, abort, loaded, master_of, until_it_ends
+from executor.server.step_stream import DRAINED_AFTER_IDLE
 from executor.tasks import background_tasks
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import Claim, CloudMessage, EdgeMessage, Terms
@@ -47,7 +47,7 @@ class Cloud(Master):
 
     async def serve_edge(self, context: Context, info: pb.Info) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the edge goes away."""
-        self._terms = terms = self._terms or terms_of(self._plan, self.roster.weights, info.kv)
+        self._terms = terms = self._terms or terms_of(self._plan, self.membership.weights, info.kv)
         link: Downlink = Link(context, self._heartbeat, 2 * self.settings.keepalive)
         try:
             await context.write(CloudMessage(terms=terms))
@@ -59,10 +59,10 @@ class Cloud(Master):
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this edge {lost}") from None
 
     def _heartbeat(self) -> CloudMessage:
-        is_holding = any(group.mesh.rounds.holds for group in self.groups)
+        is_holding = any(group.mesh.batcher.holds for group in self.groups)
         return CloudMessage(holding=True) if is_holding else CloudMessage()
 
-    def _grant(self, claim: Claim, terms: Terms, kv: pb.KvInfo) -> Group:
+    def _grant(self, claim: Claim, terms: Terms, kv: pb.KvInfo) -> DpGroup:
         if claim.dp_group >= len(self.groups) or claim.device_blocks > terms.most_blocks:
             message = f"it has {len(self.groups)} DP groups of at most {terms.most_blocks} blocks"
             raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, message)
@@ -82,7 +82,7 @@ class Cloud(Master):
 class _Tenancy:
     """Lasts as long as the epoch that the edge's lease began."""
 
-    def __init__(self, group: Group, link: Downlink, lifecycle: Lifecycle, window: int) -> None:
+    def __init__(self, group: DpGroup, link: Downlink, lifecycle: Lifecycle, window: int) -> None:
         self._group = group
         self._link = link
         self._lifecycle = lifecycle

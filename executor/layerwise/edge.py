@@ -1,4 +1,4 @@
-"""An edge's master. Its meshes are sound only while each DP group holds one of the cloud's."""
+"""An edge's master. Its meshes are healthy only while each DP group holds one of the cloud's."""
 
 import asyncio
 import time
@@ -10,14 +10,14 @@ from typing import Any, cast
 import grpc
 
 from executor.cluster.link import Link, LinkLost
-from executor.cluster.slave import REDIAL_SECONDS, channel_options
-from executor.lane import CallError
+from executor.dispatch.lane import CallError
+from executor.dispatch.mesh import Mesh
+from executor.layerwise.compatibility import disagreement, shortage, terms_of
 from executor.layerwise.relay import EdgeMesh
-from executor.layerwise.terms import disagreement, shortage, terms_of
 from executor.logs import log
-from executor.master import Master
-from executor.mesh import Mesh
-from executor.supervisor import Supervisor
+from executor.node.master import Master
+from executor.node.slave import REDIAL_SECONDS, channel_options
+from executor.recovery.supervisor import Supervisor
 from stepring.channel import async_channel
 from stepring.errors import explain
 from stepring.v1 import executor_pb2 as pb
@@ -56,11 +56,11 @@ class EdgeSupervisor(Supervisor):
     async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
         """The cloud counts as more ranks, so the edge offers the blocks that both sides have."""
         own = await super()._load(mesh)
-        terms = terms_of(self._plan, self._roster.weights, own[0])
+        terms = terms_of(self._plan, self._membership.weights, own[0])
         return own + await self._wait_for_cloud(cast(EdgeMesh, mesh), terms)
 
-    def _mark_sound(self, meshes: Sequence[Mesh]) -> None:
-        super()._mark_sound(meshes)
+    def _mark_healthy(self, meshes: Sequence[Mesh]) -> None:
+        super()._mark_healthy(meshes)
         for mesh in meshes:
             if error := self._lost.get(mesh):  # during the warm-up, when it was no fault yet
                 asyncio.get_running_loop().call_soon(mesh.lose, [], error)

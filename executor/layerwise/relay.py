@@ -7,9 +7,9 @@ reply to each at once, with the passes that it has started and the requests that
 from collections.abc import Callable
 from typing import Any
 
-from executor.lane import CallError, Lane, Outcomes
-from executor.mesh import Mesh
-from executor.rounds import Rounds
+from executor.dispatch.batcher import Batcher
+from executor.dispatch.lane import CallError, Lane, Outcomes
+from executor.dispatch.mesh import Mesh
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import Pass
 from stepring.v1.worker_pb2 import Call, Reply, Resume
@@ -22,7 +22,7 @@ class EdgeMesh(Mesh):
         self.hang_up: Callable[[], object] = lambda: None
         # A request's deadline runs on a lane of its own, and so covers its trips to the cloud.
         self._requests = self._lanes["requests"] = _Requests(self, self._submit)
-        self.rounds = Rounds(self._requests, self.leaders, self.step_timeout, self.on_step_error)
+        self.batcher = Batcher(self._requests, self.leaders, self.step_timeout, self.on_step_error)
 
     def resume(self, group: int, hidden: bytes) -> None:
         self._call(Call(resume=Resume(group=group, hidden=hidden)))
@@ -31,16 +31,16 @@ class EdgeMesh(Mesh):
         self._requests.reset_clock()
 
     def end_epochs(self, error: CallError) -> bool:
-        if was_sound := super().end_epochs(error):
+        if was_healthy := super().end_epochs(error):
             self.hang_up()  # so that no answer of this epoch can reach the next
             self._requests.fail_all(error)
-        return was_sound
+        return was_healthy
 
     def _submit(self, run: bytes) -> None:
         self._call(Call(submit=run))
 
     def _call(self, call: Call) -> None:
-        if self.is_sound:
+        if self.is_healthy:
             self.steps.send(call, self.step_timeout, self._pass_on)
 
     def _pass_on(self, result: Outcomes | CallError) -> None:

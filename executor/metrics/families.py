@@ -7,9 +7,9 @@ from itertools import accumulate
 from prometheus_client import Metric, ProcessCollector
 from prometheus_client.utils import floatToGoString
 
-from executor.master import Master
-from executor.metrics.tally import Histogram
-from executor.node import Node
+from executor.dispatch.histogram import Histogram
+from executor.node.base import Node
+from executor.node.master import Master
 from stepring.v1 import executor_pb2 as pb
 
 Labels = Mapping[str, object]
@@ -102,11 +102,15 @@ def _of_groups(status: pb.Status) -> Iterator[Metric]:
 def _of_ranks(master: Master, status: pb.Status) -> Iterator[Metric]:
     workers = {worker.rank: worker for worker in status.workers}
     ranks = [
-        ({"rank": seat.rank, "node": seat.node, "dp_group": seat.dp_group}, mesh, seat.rank)
+        (
+            {"rank": rank_info.rank, "node": rank_info.node, "dp_group": rank_info.dp_group},
+            mesh,
+            rank_info.rank,
+        )
         for mesh in dict.fromkeys(group.mesh for group in master.groups)
-        for seat in mesh.seats
+        for rank_info in mesh.rank_infos
     ]
-    times = [(k, mesh.rounds.times[rank]) for k, mesh, rank in ranks]
+    times = [(k, mesh.batcher.times[rank]) for k, mesh, rank in ranks]
     yield _histogram(
         "step_duration_seconds",
         "Time that a step took on a rank.",

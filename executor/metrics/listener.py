@@ -18,7 +18,7 @@ from executor.address import Address
 from executor.errors import ConfigError
 from executor.logs import log
 from executor.metrics.families import collect
-from executor.node import Node
+from executor.node.base import Node
 from executor.tasks import Spawn, background_tasks
 from stepring import Tls
 

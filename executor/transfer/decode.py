@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from executor.address import Address
-from executor.group import Group
-from executor.lane import CallError, Outcomes
+from executor.config.settings import Settings
+from executor.dispatch.block_leases import check_table, invalid, require_role
+from executor.dispatch.dp_group import DpGroup
+from executor.dispatch.lane import CallError, Outcomes
 from executor.logs import log
-from executor.settings import Settings
 from executor.tasks import Spawn
-from executor.transfer.leases import check_table, invalid, require_role
 from executor.transfer.link import Link
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.peer_pb2 import ClaimRequest, Description, Offer
@@ -24,10 +24,10 @@ GREET_SECONDS = 10.0
 class Decode:
     def __init__(
         self,
-        groups: Sequence[Group],
+        groups: Sequence[DpGroup],
         info: pb.Info,
         facts: dict[str, str],
-        hosts: Callable[[Group], Hosts],
+        hosts: Callable[[DpGroup], Hosts],
         settings: Settings,
         spawn: Spawn,
     ) -> None:
@@ -82,7 +82,7 @@ class Decode:
         tasks = [self._spawn(self._result(group, request.epoch, item)) for item in request.items]
         return [await asyncio.shield(task) for task in tasks]
 
-    async def _result(self, group: Group, epoch: pb.Epoch, item: PullItem) -> PullResult:
+    async def _result(self, group: DpGroup, epoch: pb.Epoch, item: PullItem) -> PullResult:
         group.pulls += 1
         try:
             size = await self._pull(group, epoch, item)
@@ -96,7 +96,7 @@ class Decode:
         self.totals.bytes += size
         return PullResult(bytes=size)
 
-    async def _pull(self, group: Group, epoch: pb.Epoch, item: PullItem) -> int:
+    async def _pull(self, group: DpGroup, epoch: pb.Epoch, item: PullItem) -> int:
         link, clearings = self._check(group, item), self._clearings
         seconds = self._settings.kv_pull_timeout
         async with link.turn():
@@ -123,7 +123,7 @@ class Decode:
             await link.settle(item.handle)
         return size
 
-    def _check(self, group: Group, item: PullItem) -> Link:
+    def _check(self, group: DpGroup, item: PullItem) -> Link:
         require_role(self._info, pb.ROLE_DECODE, "pull KV")
         if group.pulls > MAX_PULLS:
             raise CallError(pb.CODE_RESOURCE_EXHAUSTED, f"{MAX_PULLS} pulls are waiting already")
@@ -137,7 +137,7 @@ class Decode:
             raise CallError(pb.CODE_FAILED_PRECONDITION, message)
         return self.links[item.peer]
 
-    async def _enter(self, group: Group, epoch: pb.Epoch) -> None:
+    async def _enter(self, group: DpGroup, epoch: pb.Epoch) -> None:
         """Before an epoch's first pull, the ranks must be past the last epoch's steps."""
         group.require_epoch(epoch)
         if self._entered.get(group.number, (None,))[0] != epoch.number:
@@ -147,10 +147,10 @@ class Decode:
     async def _greet(self, peer: Description) -> None:
         for group in self._groups:
             for offer in peer.offers:
-                group.require_sound()
+                group.require_healthy()
                 await self._fetch(group, offer, Fetch(), GREET_SECONDS)
 
-    async def _fetch(self, group: Group, offer: Offer, fetch: Fetch, seconds: float) -> int:
+    async def _fetch(self, group: DpGroup, offer: Offer, fetch: Fetch, seconds: float) -> int:
         """Returns or raises only when every rank has answered, or the epoch has ended."""
         mesh = group.mesh
         fetch.group, fetch.seconds = mesh.dp_groups.index(group.number), seconds

@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from executor.address import Address
-from executor.lane import CallError
+from executor.config.settings import Settings
+from executor.dispatch.lane import CallError
 from executor.logs import log
-from executor.settings import Settings
-from executor.transfer.facts import require_same
+from executor.transfer.compatibility import require_same
 from stepring.channel import async_channel
 from stepring.errors import explain
 from stepring.v1 import executor_pb2 as pb

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from executor.group import Group
-from executor.lane import CallError
-from executor.transfer.leases import MAX_SECONDS, invalid, require_role
+from executor.dispatch.block_leases import MAX_SECONDS, invalid, require_role
+from executor.dispatch.dp_group import DpGroup
+from executor.dispatch.lane import CallError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.peer_pb2 import ClaimRequest, Description, Offer
 from stepring.v1.transfer_pb2 import LeaseEnd
@@ -16,10 +16,10 @@ OFFER_TIMEOUT = 30.0
 class Prefill:
     def __init__(
         self,
-        groups: Sequence[Group],
+        groups: Sequence[DpGroup],
         info: pb.Info,
         facts: dict[str, str],
-        hosts: Callable[[Group], Hosts],
+        hosts: Callable[[DpGroup], Hosts],
     ) -> None:
         self._groups = groups
         self._info = info
@@ -48,7 +48,7 @@ class Prefill:
         for group in self._groups:
             group.leases.end(handle, how)
 
-    def _holder_of(self, handle: str) -> Group:
+    def _holder_of(self, handle: str) -> DpGroup:
         for group in self._groups:
             if handle in group.leases.live:
                 return group
@@ -60,15 +60,15 @@ class Prefill:
                 )
         raise CallError(pb.CODE_NOT_FOUND, f"the handle is stale: {why}")
 
-    async def _offer(self, group: Group) -> Offer:
-        group.require_sound()
+    async def _offer(self, group: DpGroup) -> Offer:
+        group.require_healthy()
         epoch = group.epoch.number
         if self._offers.get(group.number, (None,))[0] != epoch:
             replies = await group.mesh.transfer.call(Call(offer=self._hosts(group)), OFFER_TIMEOUT)
             sources = [
                 reply.source
-                for seat, reply in zip(group.mesh.seats, replies, strict=True)
-                if seat.dp_group == group.number
+                for rank_info, reply in zip(group.mesh.rank_infos, replies, strict=True)
+                if rank_info.dp_group == group.number
             ]
             self._offers[group.number] = epoch, Offer(sources=sources)
         return self._offers[group.number][1]

@@ -12,9 +12,9 @@ import grpc
 
 from stepring.async_client import AsyncClient, AsyncStepStream
 from stepring.errors import StepringError
-from stepring.ledger import RETRY_SECONDS
-from stepring.scheduler.courier import Courier
 from stepring.scheduler.handover import HandoverPlanner
+from stepring.scheduler.transfer_client import TransferClient
+from stepring.stream_state import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -99,9 +99,11 @@ class Driver:
                 self.planner.adopt(await self._client.info())
                 self.is_up = True
                 self.has_tried.set()
-                courier = Courier(self._client, self._group, self.planner, self._has_news.set)
-                async with aclosing(courier):
-                    await self._drive(stream, courier)
+                transfer_client = TransferClient(
+                    self._client, self._group, self.planner, self._has_news.set
+                )
+                async with aclosing(transfer_client):
+                    await self._drive(stream, transfer_client)
         except StepringError as error:
             if stream is None and error.code == Code.INVALID_ARGUMENT:
                 self._leave_to_a_lower_group()
@@ -115,15 +117,15 @@ class Driver:
 
     async def _will_open(self, error: StepringError) -> bool:
         """A first lease is waited for only behind a recovery, which ends with no one's help."""
-        mending = (pb.STATE_RECOVERING, pb.STATE_READY)
-        return error.code == Code.UNAVAILABLE and (await self._client.status()).state in mending
+        recovering = (pb.STATE_RECOVERING, pb.STATE_READY)
+        return error.code == Code.UNAVAILABLE and (await self._client.status()).state in recovering
 
-    async def _drive(self, stream: AsyncStepStream, courier: Courier) -> None:
+    async def _drive(self, stream: AsyncStepStream, transfer_client: TransferClient) -> None:
         draining, planner, self._exports = False, self.planner, {}
         while not self.failure:
             self._has_news.clear()
             await self._fill_pipeline(stream)
-            courier.tend(stream.epoch)
+            transfer_client.tend(stream.epoch)
             if draining:
                 planner.turn_away_prefills("the daemon is stopping")
             if stream.in_flight:
@@ -246,5 +248,5 @@ class Driver:
 def _serves(event: pb.Event, dp_group: int, has_lease: bool) -> bool:
     if event.state == pb.STATE_RECOVERING:
         return dp_group not in event.recovering_groups
-    # A draining daemon still mends, and says so only by taking steps again.
+    # A draining daemon still recovers, and says so only by taking steps again.
     return event.state == pb.STATE_READY or (has_lease and event.state == pb.STATE_DRAINING)

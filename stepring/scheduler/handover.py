@@ -11,9 +11,9 @@ from typing import Any
 import grpc
 
 from stepring.errors import StepringError
-from stepring.ledger import Message
 from stepring.scheduler.planner import Planner
 from stepring.scheduler.request import Output, Request
+from stepring.stream_state import Message
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import PullItem
 

@@ -17,9 +17,9 @@ from typing import Any, Literal
 import grpc
 
 from stepring.errors import StepringError
-from stepring.ledger import Message
 from stepring.scheduler.blocks import BlockPool
 from stepring.scheduler.request import Output, Request, length_limit
+from stepring.stream_state import Message
 from stepring.v1 import executor_pb2 as pb
 
 REASONS: dict[int, Literal["stop", "length"]] = {

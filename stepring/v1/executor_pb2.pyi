@@ -158,13 +158,13 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """Downloading or loading the model."""
     STATE_READY: _State.ValueType  # 2
     STATE_RECOVERING: _State.ValueType  # 3
-    """Mending a fault. DP groups that share nothing with it go on taking steps."""
+    """Recovering from a fault. DP groups that share nothing with it go on taking steps."""
     STATE_DRAINING: _State.ValueType  # 4
     """Told to stop. Open streams may finish, and new ones are refused."""
     STATE_FAILED: _State.ValueType  # 5
     """About to exit on a fault."""
     STATE_PAUSED: _State.ValueType  # 6
-    """By a recovery command. It takes no steps, and mends nothing until it is told to."""
+    """By a recovery command. It takes no steps, and recovers nothing until it is told to."""
 
 class State(_State, metaclass=_StateEnumTypeWrapper):
     """---------------------------------------------------------------------------------------------
@@ -176,13 +176,13 @@ STATE_STARTING: State.ValueType  # 1
 """Downloading or loading the model."""
 STATE_READY: State.ValueType  # 2
 STATE_RECOVERING: State.ValueType  # 3
-"""Mending a fault. DP groups that share nothing with it go on taking steps."""
+"""Recovering from a fault. DP groups that share nothing with it go on taking steps."""
 STATE_DRAINING: State.ValueType  # 4
 """Told to stop. Open streams may finish, and new ones are refused."""
 STATE_FAILED: State.ValueType  # 5
 """About to exit on a fault."""
 STATE_PAUSED: State.ValueType  # 6
-"""By a recovery command. It takes no steps, and mends nothing until it is told to."""
+"""By a recovery command. It takes no steps, and recovers nothing until it is told to."""
 global___State = State
 
 class _LinkState:
@@ -262,7 +262,7 @@ class _RecoveryCommandEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper
     """
     RECOVERY_COMMAND_RESUME: _RecoveryCommand.ValueType  # 5
     """CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause.
-    DP groups that it could not mend go on recovering, or with --on-fault all stay paused.
+    DP groups that it could not recover go on recovering, or with --on-fault all stay paused.
     """
 
 class RecoveryCommand(_RecoveryCommand, metaclass=_RecoveryCommandEnumTypeWrapper):
@@ -283,7 +283,7 @@ workers that are dead or stuck. When paused, which the daemon stays.
 """
 RECOVERY_COMMAND_RESUME: RecoveryCommand.ValueType  # 5
 """CMD_START_ENGINE. When paused. Does a reinit first, unless one has succeeded since the pause.
-DP groups that it could not mend go on recovering, or with --on-fault all stay paused.
+DP groups that it could not recover go on recovering, or with --on-fault all stay paused.
 """
 global___RecoveryCommand = RecoveryCommand
 

@@ -86,7 +86,7 @@ class KvTransferServicer(object):
     def Link(self, request, context):
         """-- On a decode instance.
 
-        Returns at once, and goes on in the background: follow it with ListLinks. A link mends itself
+        Returns at once, and goes on in the background: follow it with ListLinks. A link recovers
         for as long as it is listed. Linking again is harmless, and retries a failed link at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

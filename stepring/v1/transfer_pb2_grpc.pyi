@@ -43,7 +43,7 @@ class KvTransferStub:
     ]
     """-- On a decode instance.
 
-    Returns at once, and goes on in the background: follow it with ListLinks. A link mends itself
+    Returns at once, and goes on in the background: follow it with ListLinks. A link recovers
     for as long as it is listed. Linking again is harmless, and retries a failed link at once.
     """
 
@@ -103,7 +103,7 @@ class KvTransferAsyncStub:
     ]
     """-- On a decode instance.
 
-    Returns at once, and goes on in the background: follow it with ListLinks. A link mends itself
+    Returns at once, and goes on in the background: follow it with ListLinks. A link recovers
     for as long as it is listed. Linking again is harmless, and retries a failed link at once.
     """
 
@@ -167,7 +167,7 @@ class KvTransferServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[stepring.v1.executor_pb2.LinkStatus, collections.abc.Awaitable[stepring.v1.executor_pb2.LinkStatus]]:
         """-- On a decode instance.
 
-        Returns at once, and goes on in the background: follow it with ListLinks. A link mends itself
+        Returns at once, and goes on in the background: follow it with ListLinks. A link recovers
         for as long as it is listed. Linking again is harmless, and retries a failed link at once.
         """
 

@@ -149,7 +149,7 @@ class Call(google.protobuf.message.Message):
     def clear_transfers(self) -> global___Nothing: ...
     @property
     def kill(self) -> global___Ranks:
-        """-- The keeper lane, which each node's daemon answers for its ranks.
+        """-- The process lane, which each node's daemon answers for its ranks.
 
         Answers once these are dead.
         """
@@ -624,7 +624,7 @@ class Standing(google.protobuf.message.Message):
     intact: builtins.bool
     """It could take steps again, if all its peers could."""
     reusable: builtins.bool
-    """It can join a new rendezvous. If not, mending its mesh takes a new process."""
+    """It can join a new rendezvous. If not, recovering its mesh takes a new process."""
     def __init__(
         self,
         *,

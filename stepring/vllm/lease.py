@@ -20,7 +20,7 @@ import grpc
 
 from stepring.client import Client, StepStream
 from stepring.errors import StepringError
-from stepring.ledger import CALL_TIMEOUT, MAX_UNANSWERED, STEP_TIMEOUT, Message
+from stepring.stream_state import CALL_TIMEOUT, MAX_UNANSWERED, STEP_TIMEOUT, Message
 from stepring.v1 import executor_pb2 as pb
 
 logger = logging.getLogger("vllm.stepring")

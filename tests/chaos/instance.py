@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from executor.child import inherit_orphans
+from executor.process.child import inherit_orphans
 from stepring import Client, StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.chaos.cable import Cable

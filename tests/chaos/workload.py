@@ -7,7 +7,7 @@ import torch
 from stepring import Sampling
 from tests.chaos.errors import Broken
 from tests.reference import TOLERANCE
-from tests.sampling.support import sample
+from tests.workers.sampling.support import sample
 from workers.sequence import Sequence
 
 VOCABULARY = 512

@@ -1,7 +1,7 @@
 """Compares a model that runs in any dtype with transformers in float32."""
 
 from tests import reference
-from tests.sampling.support import sample
+from tests.workers.sampling.support import sample
 from workers.sequence import Sequence
 
 # Two logits this close may swap places.

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from executor.config import load_settings
+from executor.config.load import load_settings
 from executor.errors import ConfigError
 from tests.daemon import ROOT
 

@@ -22,4 +22,4 @@ test-ray: venv-ray
 
 # With the older FastAPI that vLLM and vllm-ascend hold an environment to.
 test-gateway-vllm: venv-vllm
-	$(OFFLINE) $(VLLM_VENV)/bin/python -m pytest tests/gateway/test_api.py tests/integration/test_gateway_bench.py
+	$(OFFLINE) $(VLLM_VENV)/bin/python -m pytest tests/stepring/gateway/test_api.py tests/integration/test_gateway_bench.py

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.daemon import environment, run_daemon
-from tests.gateway.support import NAME, Model, run_gateway
 from tests.integration.vllm_plugin_support import PRIVATE
+from tests.stepring.gateway.support import NAME, Model, run_gateway
 
 
 @pytest.fixture(scope="module")

@@ -18,10 +18,10 @@ from stepring.ray import LLMConfig, build_openai_app, build_pd_openai_app
 from stepring.ray.config import deep_merge
 from tests.checkpoints import smollm2
 from tests.daemon import ROOT, START_TIMEOUT, environment, is_gone, wait_for
-from tests.gateway.support import NAME, Api, Model, assert_gives_reference_text
+from tests.executor.lora.support import KINDS, make_adapter
 from tests.integration.ray_classes import GreetingIngress
-from tests.lora.support import KINDS, make_adapter
 from tests.reference import Reference
+from tests.stepring.gateway.support import NAME, Api, Model, assert_gives_reference_text
 
 EXAMPLE = ROOT / "examples/ray_pd.yaml"
 ADDRESS = "127.0.0.1:8000"

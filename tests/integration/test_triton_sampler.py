@@ -11,7 +11,7 @@ from pathlib import Path
 import triton
 
 from tests.queued.gpu import CUDA, doubled_gpu
-from tests.sampling.support import RELEASED, batch, sample
+from tests.workers.sampling.support import RELEASED, batch, sample
 from workers.sampling import Sampler
 
 

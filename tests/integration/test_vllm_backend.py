@@ -29,10 +29,10 @@ from workers.backends.base import Placement
 from workers.backends.vllm import VllmBackend, sizing
 from workers.backends.vllm.cache import Cache
 from workers.backends.vllm.options import engine_args
+from workers.engine.runner import Runner
+from workers.engine.swap import BlockMover
 from workers.errors import ConfigError, OutOfMemoryError
-from workers.runner import Runner
 from workers.sequence import Row, Sequence
-from workers.swap import BlockMover
 
 BLOCK, BLOCKS, MAX_LEN = 16, 48, 256
 
@@ -217,7 +217,7 @@ def test_kv_that_does_not_fit_is_refused_with_the_numbers(settings, room, error,
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(model, monkeypatch):
-    monkeypatch.setattr("workers.memory.available_host_bytes", lambda: 1 << 20)
+    monkeypatch.setattr("workers.platform.memory.available_host_bytes", lambda: 1 << 20)
     with pytest.raises(OutOfMemoryError, match=r"the weights need 1\.\d MiB as float32"):
         start(model)
 

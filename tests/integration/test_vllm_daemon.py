@@ -10,10 +10,10 @@ import transformers
 from stepring import StepringError
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import run_daemon, run_nodes
+from tests.executor.transfer.support import assert_same_tokens, run_all
 from tests.integration.vllm_support import assert_closed, assert_serves, prompt
 from tests.reference import Reference
-from tests.transfer.support import assert_same_tokens, run_all
-from workers.memory import available_host_bytes
+from workers.platform.memory import available_host_bytes
 
 VLLM = {"backend": "vllm", "device": "cpu"}
 

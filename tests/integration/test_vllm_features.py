@@ -4,9 +4,9 @@ import pytest
 
 from tests.conformance.conftest import TINY
 from tests.daemon import run_daemon
-from tests.profiling.support import assert_profiles
+from tests.executor.profiling.support import assert_profiles
 from tests.reference import Reference
-from tests.thinking.support import START, TEXT, assert_cut_at, encode, reasoning_checkpoint, think
+from tests.thinking import START, TEXT, assert_cut_at, encode, reasoning_checkpoint, think
 
 VLLM = {"backend": "vllm", "backend_options": {"enforce_eager": True}, "dtype": "float32"}
 

@@ -10,8 +10,8 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import lora_pb2
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import prefill, run_daemon
-from tests.lora.merged import make_elsewhere
-from tests.lora.support import assert_mixed_batch, load, new_sequence
+from tests.executor.lora.merged import make_elsewhere
+from tests.executor.lora.support import assert_mixed_batch, load, new_sequence
 from tests.reference import Reference
 
 VLLM = {"backend": "vllm", "device": "cpu", "kv_blocks": 12, "max_step_tokens": 128}

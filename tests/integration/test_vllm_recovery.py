@@ -7,8 +7,8 @@ import pytest
 
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import generate, run_daemon
+from tests.executor.recovery.test_commands import recover
 from tests.integration.vllm_support import prompt
-from tests.recovery.test_commands import recover
 from tests.reference import Reference
 
 PROMPTS, TOKENS = [prompt(45), prompt(7, seed=1)], 300

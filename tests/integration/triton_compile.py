@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.sampling.support import sequence
+from tests.workers.sampling.support import sequence
 from workers.sampling import fused
 from workers.sampling.options import pack
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tests.sampling.support import CPU, RELEASED, batch, sequence
+from tests.workers.sampling.support import CPU, RELEASED, batch, sequence
 from workers.sampling import fused, trial, twin
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties

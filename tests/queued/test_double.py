@@ -9,8 +9,9 @@ from stepring.v1.worker_pb2 import Failure
 from tests.daemon import wait_for
 from tests.queued.gpu import CUDA, doubled_gpu
 from tests.reference import Reference
-from tests.torch_backend import driver
-from workers import device, pending
+from tests.workers.backends.torch import driver
+from workers.platform import device
+from workers.sampling import pending
 from workers.sequence import Row
 
 

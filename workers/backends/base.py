@@ -11,9 +11,9 @@ from workers.sequence import Adapter, Row, Sampled, Sequence
 if TYPE_CHECKING:
     import torch
 
-    from workers.feedback import Feedback
     from workers.lora.slots import Slots
-    from workers.pending import Pending
+    from workers.sampling.feedback import Feedback
+    from workers.sampling.pending import Pending
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Backend(ABC):
     """
 
     device: "torch.device"  # from `load` on
-    # Whether `leave` and `rejoin` work. If not, mending the mesh takes a new process.
+    # Whether `leave` and `rejoin` work. If not, recovering the mesh takes a new process.
     can_rejoin = False
     # From `load` on, if it takes LoRA adapters.
     lora: "Slots[Any] | None" = None
@@ -47,7 +47,7 @@ class Backend(ABC):
         """`spec` is the one from `check`."""
         self.spec = spec
         self.placement = placement
-        self.adapters: dict[str, Adapter] = {}  # by name; only the Shelf changes it
+        self.adapters: dict[str, Adapter] = {}  # by name; only the LoraManager changes it
 
     @classmethod
     @abstractmethod

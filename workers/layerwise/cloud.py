@@ -8,10 +8,10 @@ from stepring.v1.executor_pb2 import KvInfo, Sampling, Step
 from stepring.v1.layerwise_pb2 import CloudMessage, Pass
 from stepring.v1.worker_pb2 import Call, Reply, Round
 from workers.backends.torch.split import SplitBackend
-from workers.handlers import SKIPPED, Handlers
+from workers.engine.swap import BlockMover
+from workers.engine.validation import Refusal
+from workers.rpc.handlers import SKIPPED, Handlers
 from workers.sequence import Row, Sequence
-from workers.swap import BlockMover
-from workers.validation import Refusal
 
 
 class CloudHandlers(Handlers):

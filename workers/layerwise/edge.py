@@ -6,9 +6,9 @@ from functools import partial
 from stepring.v1.executor_pb2 import RunRequest
 from stepring.v1.worker_pb2 import Call, Progress, Reply, Resume
 from workers.backends.torch.split import SplitBackend
-from workers.handlers import SKIPPED, Handlers
 from workers.layerwise.pipeline import Pipeline
 from workers.layerwise.turns import Turns
+from workers.rpc.handlers import SKIPPED, Handlers
 
 
 class EdgeHandlers(Handlers):
@@ -48,14 +48,14 @@ class EdgeHandlers(Handlers):
             self._pipeline.resume(answer.hidden)
 
     def _progress(self, call: Call, work: Callable[[int], None]) -> Reply:
-        ended_epoch = self._gate.enter(call.id)
+        ended_epoch = self._control.enter(call.id)
         try:
             work(ended_epoch)
             self._turns.finish()
         except Exception as error:
             self._break(error)
             raise
-        self._gate.abortable = False
+        self._control.abortable = False
 
         pipeline, progress = self._pipeline, Progress()
         if not self._rank_in_group:

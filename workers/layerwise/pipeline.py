@@ -20,9 +20,9 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import Pass
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.split import SplitBackend, Stage
+from workers.engine.runner import Passes, Runner
 from workers.layerwise.turns import Turns
-from workers.profiler import Profiler
-from workers.runner import Passes, Runner
+from workers.rpc.profiler import Profiler
 from workers.sequence import Row, Sequence
 
 MOVES = ("swap_out", "swap_in", "copy")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
-from workers.device import upload
+from workers.platform.device import upload
 from workers.sampling.twin import slice_rows, without_nan
 from workers.sequence import Sequence
 

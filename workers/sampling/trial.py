@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from stepring.v1.executor_pb2 import Sampling
-from workers.device import upload
+from workers.platform.device import upload
 from workers.sampling import twin
 from workers.sampling.options import Kernel, pack
 from workers.sampling.penalties import Penalties

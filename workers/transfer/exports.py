@@ -11,7 +11,7 @@ from stepring.v1.executor_pb2 import CODE_INVALID_ARGUMENT, CODE_NOT_FOUND, KvIn
 from stepring.v1.peer_pb2 import Read
 from stepring.v1.worker_pb2 import Locks
 from workers.backends.base import Backend
-from workers.transfer import regroup
+from workers.transfer import reshard
 from workers.transfer.errors import TransferError
 
 
@@ -59,9 +59,9 @@ class Exports:
         # Steps write them only after the unlock, so if it still holds, the copy is right.
         self._find(read.handle)
         if read.whole_blocks:
-            regroup.clear_tail(blocks, kv, tokens.stop)
+            reshard.clear_tail(blocks, kv, tokens.stop)
             return blocks.flatten()
-        return regroup.gather(blocks, kv, first, tokens, range(read.heads.start, read.heads.stop))
+        return reshard.gather(blocks, kv, first, tokens, range(read.heads.start, read.heads.stop))
 
     def _find(self, handle: str) -> _Lease:
         if lease := self._leases.get(handle):

@@ -12,7 +12,7 @@ from torch import Tensor
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.peer_pb2 import Read, Span
 from stepring.v1.worker_pb2 import Fetch, Fetched, Reply
-from workers.transfer import regroup
+from workers.transfer import reshard
 from workers.transfer.errors import TransferError
 from workers.transfer.plan import Share, chunks, common_tokens, make_plan
 from workers.transfer.transport import WINDOW
@@ -101,7 +101,7 @@ class Pull:
                 return piece.view(shape)
             blocks = torch.zeros(shape, dtype=torch.uint8) if blocks is None else blocks
             first_block = tokens.start // self._kv.block_size
-            regroup.scatter(piece, blocks, self._kv, first_block, part, share.heads)
+            reshard.scatter(piece, blocks, self._kv, first_block, part, share.heads)
         return torch.zeros(shape, dtype=torch.uint8) if blocks is None else blocks
 
     def _parts(

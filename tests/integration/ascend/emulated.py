@@ -9,7 +9,7 @@ from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.integration.vllm_support import ALONE
 from workers import backends
-from workers.ascend import binding
+from workers.platform.ascend import binding
 from workers.sequence import Row, Sequence
 
 DOUBLE = Path(__file__).parent / "double"

@@ -12,10 +12,10 @@ import torch
 from stepring.v1.executor_pb2 import Step
 from tests.conformance.rounding import rounded_reference
 from tests.integration.ascend.emulated import BLOCK, checked, generate, sequence, start
-from workers import device
 from workers.backends.base import Placement
+from workers.engine.swap import BlockMover
+from workers.platform import device
 from workers.sequence import Row
-from workers.swap import BlockMover
 
 pytestmark = pytest.mark.usefixtures("double")
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.conformance.rounding import TOLERANCES, rounded_reference
 from tests.daemon import run_daemon
-from tests.lora.merged import make_elsewhere
-from tests.lora.support import assert_mixed_batch, load
+from tests.executor.lora.merged import make_elsewhere
+from tests.executor.lora.support import assert_mixed_batch, load
 
 pytestmark = pytest.mark.usefixtures("double")
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests.daemon import run_daemon
+from tests.executor.profiling.support import assert_profiles
 from tests.integration.ascend.test_layouts import NPU
 from tests.integration.ascend.test_torch_npu import REAL
-from tests.profiling.support import assert_profiles
-from workers.ascend.trace import TRACE_FILE
+from workers.platform.ascend.trace import TRACE_FILE
 
 
 @pytest.mark.usefixtures("double")

@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stepring.v1.worker_pb2 import Failure
 from tests.checkpoints import tiny_checkpoint
 from tests.integration.ascend.emulated import DOUBLE, checked, generate, sequence, start
-from workers import ascend, device
-from workers.ascend import devices
 from workers.backends.base import Placement
 from workers.backends.vllm.blocks import Blocks
 from workers.errors import ConfigError
+from workers.platform import ascend, device
+from workers.platform.ascend import devices
 
 REAL = Path(metadata.distribution("torch-npu").locate_file("torch_npu"))
 DOUBLED = DOUBLE / "torch_npu"

@@ -3,7 +3,7 @@
 import sys
 
 if "workers.forkserver" in sys.orig_argv:
-    from workers import process
+    from workers.platform import process
 
     prepare = process.prepare
 

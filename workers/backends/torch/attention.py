@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.torch.kv_cache import KvShape, fetch
-from workers.device import upload
+from workers.platform.device import upload
 from workers.sequence import Row
 
 _TILE_QUERIES = 256  # a long chunk's early tiles skip the keys that only its later ones see

@@ -10,27 +10,28 @@ from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, Sampling
 from stepring.v1.worker_pb2 import Findings
-from workers import device, graphs, kernels, memory, sampling
+from workers import kernels, sampling
 from workers.backends.base import Backend
-from workers.backends.torch import experts, trials
+from workers.backends.torch import experts, self_test
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch, KernelBatch
-from workers.backends.torch.budget import Budget
 from workers.backends.torch.config import ModelConfig, read_config
-from workers.backends.torch.cpu_replay import KEPT_TOKENS, CpuReplays
+from workers.backends.torch.context_parallel import PoolAttention, PooledBatch
+from workers.backends.torch.cpu_graphs import KEPT_TOKENS, CpuReplays
 from workers.backends.torch.dispatch import Dispatcher
+from workers.backends.torch.graphs import GRAPH_BYTES, Replays, graph_sizes
 from workers.backends.torch.kv_cache import KvCache, KvShape
 from workers.backends.torch.lora import TorchSlots, choose_slots
+from workers.backends.torch.memory_plan import Budget
 from workers.backends.torch.model import Model, Part, activation_bytes, weight_bytes
 from workers.backends.torch.paged import PagedBatch, PagedKernel, kernel_for
-from workers.backends.torch.pools import PoolAttention, PooledBatch
-from workers.backends.torch.replay import GRAPH_BYTES, Replays, graph_sizes
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
+from workers.distributed.groups import Groups
 from workers.errors import ConfigError
-from workers.feedback import Feedback
-from workers.groups import Groups
-from workers.pending import Pending
+from workers.platform import device, graphs, memory
+from workers.sampling.feedback import Feedback
+from workers.sampling.pending import Pending
 from workers.sequence import Row, Sequence
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -194,10 +195,10 @@ class TorchBackend(Backend):
     def _try_fast_decode(self, paged: PagedKernel) -> str:
         """Keeps what gives the right results on every rank's device. Returns a line for the log."""
         self._paged, self.lora.in_pass, longest = None, [], self.spec.max_model_len
-        fails = partial(trials.everywhere, self.groups.mesh, self.device)
+        fails = partial(self_test.everywhere, self.groups.mesh, self.device)
         has_window = any(window and window < longest for window in self._windows)
         replays = Replays(self._model, self._cache, paged, self._graph_sizes(), self.spec)
-        check = partial(trials.check_kernel, paged, has_window)
+        check = partial(self_test.check_kernel, paged, has_window)
         if failure := fails(check) or fails(partial(replays.rehearse, self.config.vocab_size)):
             return f"warning: decode runs without {paged.name} and graphs: {failure}"
         self._paged = paged

@@ -9,8 +9,8 @@ from torch import Tensor
 from workers import kernels
 from workers.backends.torch.attention import Attention, Plan
 from workers.backends.torch.kv_cache import store
-from workers.device import upload
-from workers.feedback import Feedback
+from workers.platform.device import upload
+from workers.sampling.feedback import Feedback
 from workers.sequence import Row
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.torch.linear import padded
-from workers.groups import Groups
+from workers.distributed.groups import Groups
 
 
 class Dispatcher:

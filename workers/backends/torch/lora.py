@@ -12,11 +12,11 @@ from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
 from stepring.v1.worker_pb2 import Spec
-from workers.device import adopt, staged
 from workers.lora.errors import Unfit
 from workers.lora.files import Contents, Delta, Shape
 from workers.lora.slots import Slots
-from workers.memory import format_bytes
+from workers.platform.device import adopt, staged
+from workers.platform.memory import format_bytes
 from workers.sequence import Row
 
 DEFAULT_MAX_LORAS = 4

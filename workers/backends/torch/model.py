@@ -18,7 +18,7 @@ from workers.backends.torch.rope import Rope, Turns, rotate
 from workers.backends.torch.shard import Shard, scaled
 from workers.backends.torch.vocabulary import Vocabulary, matrix_count
 from workers.backends.torch.weights import Weights
-from workers.groups import Group, Groups
+from workers.distributed.groups import Group, Groups
 
 _ALL = slice(None)
 

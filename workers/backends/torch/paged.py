@@ -12,7 +12,7 @@ from stepring.v1.worker_pb2 import Spec
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.kv_cache import store
-from workers.device import upload
+from workers.platform.device import upload
 from workers.sequence import Row
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workers.backends.torch.linear import Linear
 from workers.backends.torch.weights import Weights
-from workers.groups import Group
+from workers.distributed.groups import Group
 from workers.lora.files import Shape
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.torch.config import ModelConfig
-from workers.groups import Group, Groups
+from workers.distributed.groups import Group, Groups
 
 
 class Heads(NamedTuple):

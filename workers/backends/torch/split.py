@@ -11,7 +11,7 @@ from workers.backends.torch.backend import DTYPES, TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.model import Part
-from workers.device import staged, upload
+from workers.platform.device import staged, upload
 from workers.sequence import Row
 
 

@@ -8,7 +8,7 @@ from workers.backends.torch.config import ModelConfig
 from workers.backends.torch.linear import Linear, padded
 from workers.backends.torch.shard import split
 from workers.backends.torch.weights import Weights
-from workers.groups import Group
+from workers.distributed.groups import Group
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

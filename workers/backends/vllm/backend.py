@@ -11,14 +11,14 @@ from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import Blocks
 from workers.backends.vllm.failures import explained
-from workers.feedback import Feedback
-from workers.pending import Pending
 from workers.sampling import Sampler
+from workers.sampling.feedback import Feedback
+from workers.sampling.pending import Pending
 from workers.sequence import Row, Sequence
 
 if TYPE_CHECKING:
-    from workers.backends.vllm.host import Host
-    from workers.backends.vllm.steps import Steps
+    from workers.backends.vllm.scheduler_output import Steps
+    from workers.backends.vllm.worker import Host
 
 
 class VllmBackend(Backend):
@@ -35,7 +35,7 @@ class VllmBackend(Backend):
     @classmethod
     def preload(cls, spec: Spec) -> None:
         environment.prepare(spec.device)
-        import_module("workers.backends.vllm.host")
+        import_module("workers.backends.vllm.worker")
         # An accelerator's worker class may look at the device as it is imported.
         if spec.device == "cpu":
             import_module("vllm.v1.worker.cpu_worker")
@@ -45,8 +45,8 @@ class VllmBackend(Backend):
         environment.prepare(self.spec.device)
         environment.join(self.spec, self.placement)
         # vLLM picks its platform as it is imported, from the environment set up above.
-        from workers.backends.vllm.host import Host
         from workers.backends.vllm.lora import VllmSlots
+        from workers.backends.vllm.worker import Host
 
         with explained("load the model"):
             self._host = Host(self.spec, self.placement)
@@ -56,7 +56,7 @@ class VllmBackend(Backend):
             return self._host.measure()
 
     def allocate(self, device_blocks: int) -> KvInfo:
-        from workers.backends.vllm.steps import Steps
+        from workers.backends.vllm.scheduler_output import Steps
 
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._host.allocate(device_blocks)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.device import upload
 from workers.errors import ConfigError
+from workers.platform.device import upload
 
 # vLLM pads block tables with its block 0, so stepring's block n is vLLM's block n + RESERVED.
 RESERVED = 1

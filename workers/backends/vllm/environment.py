@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stepring.v1.worker_pb2 import Spec
-from workers import ascend
 from workers.backends.base import Placement
+from workers.platform import ascend
 
 USUAL_TOOLKIT = "/usr/local/cuda"
 

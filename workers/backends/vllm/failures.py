@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 
 from stepring.v1.worker_pb2 import Failure
-from workers import device
 from workers.errors import ConfigError, OutOfMemoryError, WorkerError
+from workers.platform import device
 
 
 @contextmanager

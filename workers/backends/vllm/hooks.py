@@ -9,9 +9,9 @@ from vllm.distributed import get_tp_group
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.outputs import SamplerOutput
 
-from workers.device import upload
-from workers.feedback import Feedback
+from workers.platform.device import upload
 from workers.sampling import Draw, Sampler
+from workers.sampling.feedback import Feedback
 from workers.sequence import Sequence
 
 

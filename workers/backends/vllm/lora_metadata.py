@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.device import staged
+from workers.platform.device import staged
 
 _KERNEL_METADATA = ("token_mapping_meta", "prompt_mapping_meta")  # only on cuda
 

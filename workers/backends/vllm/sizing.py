@@ -3,7 +3,7 @@
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm.blocks import RESERVED
 from workers.errors import ConfigError, OutOfMemoryError
-from workers.memory import format_bytes
+from workers.platform.memory import format_bytes
 
 
 def device_blocks(spec: Spec, room: int, block_bytes: int) -> int:

@@ -3,7 +3,7 @@
 import sys
 
 if "workers.forkserver" in sys.orig_argv:
-    from workers.ascend import devices, software
+    from workers.platform.ascend import devices, software
 
     devices.problems = lambda device_ids: []
     software.problems = lambda with_vllm: []

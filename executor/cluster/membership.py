@@ -1,0 +1,189 @@
+"""The master's side of the cluster: who may join, who has, and the link to each."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import grpc
+
+from executor.cluster.compatibility import differences, disagreement, facts_of
+from executor.cluster.link import Link, LinkLost, Wire
+from executor.config.settings import Settings
+from executor.errors import Fault, StreamEnd
+from executor.lifecycle import Lifecycle, describe
+from executor.logs import log
+from executor.plan import Plan
+from executor.pool.pool import Listener
+from executor.tasks import background_tasks
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.cluster_pb2 import Hello, MasterMessage, Relayed, SlaveMessage
+from stepring.v1.worker_pb2 import Reply
+
+DISMISS_TIMEOUT = 2.0
+
+
+class MembershipListener(Listener, Protocol):
+    def on_node_joined(self, node: int, living: set[int]) -> None:
+        """`living` has the ranks whose workers are still there from before."""
+
+    def on_node_lost(self, node: int, message: str) -> None: ...
+
+
+@dataclass
+class _Member:
+    link: Link[MasterMessage, SlaveMessage] | None = None
+    hello: Hello = field(default_factory=Hello)
+    status: pb.Status = field(default_factory=pb.Status)
+    absence: str = "has not called"
+
+
+class Membership:
+    def __init__(
+        self, settings: Settings, lifecycle: Lifecycle, listener: MembershipListener
+    ) -> None:
+        self.weights = ""  # the master's fingerprint, once it has them
+        self.departures = 0
+        self._settings = settings
+        self._lifecycle = lifecycle
+        self._listener = listener
+        self._facts: dict[str, str] = {}
+        self._members = {node: _Member() for node in range(1, settings.nodes)}
+        self._changed = asyncio.Event()
+
+    def expect(self, plan: Plan) -> None:
+        self._facts = facts_of(plan)
+
+    def post(self, node: int, mesh: int, lane: str, call: bytes) -> None:
+        if link := self._members[node].link:
+            link.send(MasterMessage(call=Relayed(mesh=mesh, lane=lane, body=call)))
+
+    def ip_of(self, nodes: list[int]) -> str:
+        """Where the first of these nodes can be reached by the others."""
+        if nodes[0]:
+            return self._members[nodes[0]].hello.slave_ip
+        return self._members[nodes[-1]].hello.master_ip if nodes[-1] else ""
+
+    async def wait_for(self, nodes: Iterable[int], progress: Callable[[str], object]) -> None:
+        members, timeout = [n for n in nodes if n], self._settings.load_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                while missing := self._missing(members):
+                    progress(f"waiting for {missing}")
+                    await self._changed.wait()
+        except TimeoutError:
+            raise Fault(
+                f"waited {timeout:g} s for {self._missing(members)}; raise --load-timeout"
+            ) from None
+
+    def add_to(self, status: pb.Status) -> None:
+        for node, member in self._members.items():
+            own = next(iter(member.status.nodes), pb.NodeStatus())
+            detail = own.detail if member.link else member.absence
+            status.nodes.add(node=node, host=own.host, pid=own.pid, detail=detail)
+            for worker in member.status.workers:
+                status.workers.append(worker)
+                if not member.link:
+                    status.workers[-1].state = pb.WORKER_STATE_DEAD
+
+    async def dismiss(self) -> None:
+        """After a fault the slaves stay instead, with their weights, for the next master."""
+        if self._lifecycle.exit_code:
+            return
+        for member in self._members.values():
+            if member.link:
+                member.link.send(MasterMessage(shutdown=self._lifecycle.now.detail))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISMISS_TIMEOUT):
+                while any(member.link for member in self._members.values()):
+                    await self._changed.wait()
+
+    async def serve(self, wire: Wire) -> None:
+        """One slave's stream. Ends by raising StreamEnd, or by being cancelled."""
+        link: Link[MasterMessage, SlaveMessage] = Link(
+            wire, lambda: MasterMessage(heartbeat=self._lifecycle.now), 2 * self._settings.keepalive
+        )
+        try:
+            hello = (await link.read()).hello
+            await self._keep(self._admit(hello), hello, link)
+        except LinkLost as lost:
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this node {lost}") from None
+
+    def _admit(self, hello: Hello) -> _Member:
+        busy = StreamEnd(grpc.StatusCode.UNAVAILABLE, f"it is {self._lifecycle}")
+        if not self._facts or self._lifecycle.is_stopping:
+            raise busy
+        member = self._members.get(hello.node)
+        why = disagreement(self._facts, self._settings.model, self.weights, hello)
+        if why or not member:
+            why = why or f"there is no slave {hello.node}"
+            log.error(f"refused node {hello.node}: {why}")
+            if member and not member.link:
+                self._note(member, f"was refused: {why}")
+            raise StreamEnd(grpc.StatusCode.FAILED_PRECONDITION, why)
+        if member.link:
+            message = f"it has a node {hello.node} already, on {member.status.nodes[0].host}"
+            raise StreamEnd(grpc.StatusCode.ALREADY_EXISTS, message)
+        if not hello.weights:
+            self._note(member, f"is {describe(pb.Event(state=hello.status.state))}")
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, "the weights are not here yet")
+        if not self.weights:
+            raise busy
+        if self._lifecycle.state != pb.STATE_STARTING:
+            self._require_same_memory(member, hello)
+        return member
+
+    def _require_same_memory(self, member: _Member, hello: Hello) -> None:
+        """Schedulers were promised a number of blocks. It waits, so nodes can restart in turn."""
+        if changes := differences(member.hello.memory, "its last start", hello.memory, "this one"):
+            why = f"has other memory settings ({changes}), and so needs the master restarted"
+            self._note(member, why)
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"this node {why}")
+
+    async def _keep(
+        self, member: _Member, hello: Hello, link: Link[MasterMessage, SlaveMessage]
+    ) -> None:
+        member.link, member.hello, member.status = link, hello, hello.status
+        log.info("a node joined", node=hello.node, ip=hello.slave_ip)
+        living = {each.rank for each in hello.status.workers if each.state != pb.WORKER_STATE_DEAD}
+        self._listener.on_node_joined(hello.node, living)
+        self._note(member, "")
+        try:
+            async with background_tasks() as spawn:
+                spawn(self._pass_on_states(link))
+                await link.run(partial(self._hear, member))
+        except LinkLost as lost:
+            member.absence = str(lost)
+            raise
+        finally:
+            member.link = None
+            self.departures += 1
+            self._note(member, member.absence or link.ending)
+            if not self._lifecycle.over.is_set():
+                self._listener.on_node_lost(hello.node, f"node {hello.node} {member.absence}")
+
+    def _hear(self, member: _Member, message: SlaveMessage) -> None:
+        if message.HasField("reply"):
+            reply = message.reply
+            self._listener.on_reply(
+                reply.mesh, reply.lane, reply.rank, Reply.FromString(reply.body)
+            )
+        elif message.HasField("loss"):
+            self._listener.on_loss(message.loss.rank, message.loss.message)
+        elif message.HasField("heartbeat"):
+            member.status = message.heartbeat
+
+    async def _pass_on_states(self, link: Link[MasterMessage, SlaveMessage]) -> None:
+        async for _ in self._lifecycle.events():
+            link.beat()
+
+    def _missing(self, nodes: list[int]) -> str:
+        members = [(node, self._members[node]) for node in nodes]
+        return " and ".join(f"node {n}, which {m.absence}" for n, m in members if not m.link)
+
+    def _note(self, member: _Member, absence: str) -> None:
+        member.absence = absence
+        self._changed.set()
+        self._changed = asyncio.Event()

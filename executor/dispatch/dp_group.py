@@ -1,0 +1,140 @@
+"""A DP group: who holds its lease, and which of their requests may run."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from executor.dispatch.block_leases import BlockLeases
+from executor.dispatch.lane import CallError
+from executor.dispatch.mesh import Mesh
+from executor.lifecycle import Lifecycle
+from executor.logs import log
+from executor.tasks import Spawn
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Abandon, Call, Nothing, Reply
+
+CONTROL_TIMEOUT = 5.0
+SKIP_NOTHING = 2**64 - 1
+
+
+class DpGroup:
+    def __init__(
+        self,
+        number: int,
+        mesh: Mesh,
+        leases: BlockLeases,
+        lifecycle: Lifecycle,
+        holding: asyncio.Lock,
+        spawn: Spawn,
+    ) -> None:
+        """The groups of a mesh share `holding`, as only one at a time may hold its ranks."""
+        self.number = number
+        self.holder = ""
+        self.vacant = asyncio.Event()
+        self.vacant.set()
+        self._index = mesh.dp_groups.index(number)
+        self.epoch = mesh.epochs[self._index]
+        self.mesh = mesh
+        self.leases = leases  # on blocks, for decode peers
+        self.pulls = 0
+        mesh.on_epochs_end.append(leases.end_epoch)
+        self._lifecycle = lifecycle
+        self._holding = holding
+        self._spawn = spawn
+        self._reset: asyncio.Future[Reply] | None = None
+
+    @property
+    def state(self) -> pb.State.ValueType:
+        state = self._lifecycle.state
+        return pb.STATE_READY if state == pb.STATE_RECOVERING and self.mesh.is_healthy else state
+
+    @property
+    def in_flight(self) -> int:
+        return self.mesh.batcher.in_flight[self._index]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.in_flight or self.pulls or self.leases.live)
+
+    def status(self) -> pb.GroupStatus:
+        return pb.GroupStatus(
+            dp_group=self.number,
+            epoch=self.epoch,
+            scheduler=self.holder,
+            steps=self.mesh.batcher.steps_done[self._index],
+            computed_tokens=self.mesh.batcher.computed_tokens[self._index],
+            sampled_tokens=self.mesh.batcher.sampled_tokens[self._index],
+            requests_in_flight=self.in_flight,
+            state=self.state,
+            leases=len(self.leases.live),
+        )
+
+    @contextmanager
+    def lease(self, holder: str) -> Iterator[None]:
+        self.holder = holder
+        self.epoch.number += 1
+        self.vacant.clear()
+        log.info("a scheduler took the lease", scheduler=holder, **self._labels())
+        try:
+            yield
+        finally:
+            log.info("the lease ended", scheduler=holder, **self._labels())
+            self.holder = ""
+            self.vacant.set()
+            self.leases.end_epoch()
+            if self.state == pb.STATE_READY:
+                self._drop_work()
+
+    def submit(self, request: pb.RunRequest, raw: bytes) -> asyncio.Future[Reply]:
+        """Hands the request's own bytes to the ranks, or raises the CallError that refuses it."""
+        if (kind := request.WhichOneof("kind")) in (None, "open"):
+            message = "after the Open, send a Step, a Cleanup or an Export"
+            raise CallError(pb.CODE_INVALID_ARGUMENT, message)
+        self.require_epoch(request.epoch)
+        if kind == "export":
+            return self.leases.add(request.export)
+        passes = (request.step.iterations or 1) if kind == "step" else 0
+        return self.mesh.batcher.submit(self._index, self.epoch.number, raw, passes)
+
+    def require_healthy(self) -> None:
+        if not self.mesh.is_healthy or self._lifecycle.state == pb.STATE_PAUSED:
+            raise CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self._lifecycle}")
+
+    def require_epoch(self, epoch: pb.Epoch) -> None:
+        self.require_healthy()
+        if epoch != self.epoch:
+            raise CallError(
+                pb.CODE_ABORTED,
+                f"epoch {epoch.number} of boot {epoch.boot_id:x} is not the "
+                f"current one, {self.epoch.number} of boot {self.epoch.boot_id:x}",
+            )
+        if not self.holder:
+            raise CallError(pb.CODE_ABORTED, "the epoch's step stream has ended")
+
+    def _drop_work(self) -> None:
+        rounds = self.mesh.batcher
+        rounds.drop_queued(self._index, CallError(pb.CODE_ABORTED, "its stream has ended"))
+        # One at a time, or schedulers that come and go would pile them up behind a hang.
+        resetting = self._reset is not None and not self._reset.done()
+        if self.in_flight > resetting:
+            self._spawn(self._skip_sent(self.epoch.number))
+        if not resetting:
+            self._reset = rounds.submit(self._index, self.epoch.number, b"", passes=0)
+
+    async def _skip_sent(self, epoch: int) -> None:
+        """Spares the devices the epoch's calls that are already in the ring."""
+        control = self.mesh.control
+        async with self._holding:
+            if not self.mesh.is_healthy:
+                return
+            abandon = Abandon(group=self._index, epoch=epoch, after=SKIP_NOTHING)
+            # A rank that cannot answer here will miss its deadline on the step lane too.
+            with suppress(CallError):
+                replies = await control.call(Call(hold=Nothing()), CONTROL_TIMEOUT)
+                abandon.after = max(reply.last_started for reply in replies)
+            with suppress(CallError):
+                await control.call(Call(abandon=abandon), CONTROL_TIMEOUT)
+                log.info("the epoch's queued steps will be skipped", **self._labels(epoch))
+
+    def _labels(self, epoch: int = 0) -> dict[str, int]:
+        return {"dp_group": self.number, "epoch": epoch or self.epoch.number}

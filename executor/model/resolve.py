@@ -1,0 +1,51 @@
+"""Finds a model's folder, downloading what is missing."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from executor.errors import ConfigError, Fault
+from executor.process.child import adopt
+from executor.process.launch import launch
+from executor.process.log_pipe import LogPipe
+
+CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
+ALL_FILES = ("*.json", "*.safetensors", "*.jinja")
+
+
+async def fetch(
+    model: str, patterns: tuple[str, ...], timeout: float, progress: Callable[[str], object]
+) -> Path:
+    if folder := _local_folder(model):
+        return folder
+
+    answers: list[str] = []
+    output = LogPipe(
+        lambda stream, line: answers.append(line) if stream == "stdout" else progress(line)
+    )
+    async with adopt(launch("executor.model.download", [model, *patterns]), output) as child:
+        try:
+            ending = await asyncio.wait_for(child.ended(), timeout)
+        except TimeoutError:
+            raise Fault(
+                f"downloading {model} took over {timeout:g} s; raise --load-timeout"
+            ) from None
+    if child.exit_code == 0:
+        return Path(answers[-1])
+    kind = ConfigError if child.exit_code == ConfigError.exit_code else Fault
+    raise kind(answers[-1] if answers else f"the download of {model} {ending}")
+
+
+def _local_folder(model: str) -> Path | None:
+    """None if `model` can only be a hub id."""
+    try:
+        path = Path(model).expanduser()
+        if path.is_dir():
+            return path.resolve()
+        if not (path.exists() or model.startswith(("/", ".", "~"))):
+            return None
+    except (OSError, RuntimeError) as error:
+        raise ConfigError(f"cannot read the model at {model}: {error}") from None
+    raise ConfigError(
+        f"there is no folder {model}; --model takes a hub id, or the folder that has config.json"
+    )

@@ -1,0 +1,103 @@
+"""One worker process, as its daemon sees it."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from executor.config.topology import RankInfo, Topology
+from executor.process.child import Child
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Standing
+
+SAMPLE_SECONDS = 0.3
+STACK_SECONDS = 1.0  # nothing marks a dump's end
+MAX_STACK_BYTES = 8192
+
+
+@dataclass(eq=False)
+class Worker:
+    rank_info: RankInfo
+    process: Child
+    stack_fd: int  # a file that it writes its stacks to on SIGUSR1
+    state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
+    restarts: int = 0  # how many workers its rank had before it
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_frozen(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def note(self, standing: Standing) -> None:
+        if standing.intact:
+            self.state = pb.WORKER_STATE_READY
+        elif self.state == pb.WORKER_STATE_READY:
+            self.state = pb.WORKER_STATE_RECOVERING
+
+    def status(self) -> pb.WorkerStatus:
+        return pb.WorkerStatus(
+            rank=self.rank_info.rank,
+            pid=self.process.pid,
+            state=self.state,
+            device_id=self.rank_info.device_id,
+            log_lines_lost=self.process.output.lost,
+            restarts=self.restarts,
+            node=self.rank_info.node,
+            dp_group=self.rank_info.dp_group,
+        )
+
+    async def report(self) -> pb.RankReport:
+        """Tells slow from stuck, and takes its threads' stacks."""
+        with suppress(OSError), ExitStack() as stack:
+            # Its own descriptor closes if it dies meanwhile.
+            stack.callback(os.close, fd := os.dup(self.stack_fd))
+            busy, frozen = await self._cpu_percent(), self.is_frozen
+            if frozen:
+                activity = "stuck: a signal has stopped it"
+            elif busy < 5:
+                activity = "stuck or idle: it is using no CPU"
+            else:
+                activity = f"slow: it is using {busy:.0f}% of a core"
+            return pb.RankReport(activity=activity, stack=await self._stack(fd, frozen))
+        return pb.RankReport(activity="dead")
+
+    async def _cpu_percent(self) -> float:
+        """From its own clock: /proc counts in ticks, and two of those make a sleeper look busy."""
+        clock = ~self.process.pid << 3 | 2  # what clock_getcpuclockid(3) gives
+        used, started = time.clock_gettime(clock), time.monotonic()
+        await asyncio.sleep(SAMPLE_SECONDS)
+        return 100 * (time.clock_gettime(clock) - used) / (time.monotonic() - started)
+
+    async def _stack(self, fd: int, frozen: bool) -> str:
+        os.ftruncate(fd, 0)
+        os.lseek(fd, 0, os.SEEK_SET)
+        # It can write only while it runs.
+        self.process.signal(signal.SIGUSR1, signal.SIGCONT)
+        await asyncio.sleep(STACK_SECONDS)
+        if frozen:
+            self.process.signal(signal.SIGSTOP)
+        # The main thread comes last.
+        text = os.pread(fd, MAX_STACK_BYTES, max(0, os.fstat(fd).st_size - MAX_STACK_BYTES))
+        return text.decode(errors="replace")
+
+
+def mindie_flags(rank_info: RankInfo, topology: Topology, label: str, role: str) -> list[str]:
+    flags: dict[str, object] = {
+        "local_rank": rank_info.local_rank,
+        "local_world_size": len(topology.on_node(rank_info.node)),
+        "npu_num_per_dp": topology.sizes["tp"] * topology.sizes["cp"],
+        "npu_device_id": rank_info.device_id,
+        "parent_pid": os.getpid(),
+        "shm_name_prefix": label,
+    }
+    if topology.nodes > 1:
+        flags |= {"global_rank": rank_info.rank, "global_world_size": len(topology.rank_infos)}
+    if role_type := {"edge": "master", "cloud": "slave"}.get(role):
+        flags |= {"layerwise_disaggregated": "true", "layerwise_disaggregated_role_type": role_type}
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]

@@ -1,0 +1,242 @@
+"""Decides when a mesh is rebuilt: at the start, and after a fault until that has proved no use."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from executor.cluster.membership import Membership
+from executor.dispatch.lane import CallError, Outcomes
+from executor.dispatch.mesh import Mesh
+from executor.errors import ConfigError, Fault
+from executor.lifecycle import Lifecycle
+from executor.logs import log
+from executor.lora import Adapters
+from executor.plan import Plan, merge_capacity
+from executor.recovery import rebuild
+from executor.recovery.diagnosis import diagnose
+from executor.tasks import Spawn, background_tasks
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Call, Failure
+
+KEPT_INCIDENTS = 8
+STRAGGLER_SECONDS = 1.0
+# A mesh that has stood this long is not in a crash loop, even if it had no steps to prove it.
+STABLE_SECONDS = 60.0
+
+
+def backoff(attempts: int) -> float:
+    """Seconds to wait after this many recoveries that no successful step has followed."""
+    return 0 if attempts < 2 else min(8, 2.0 ** min(attempts - 4, 3))
+
+
+@dataclass
+class _Record:
+    attempts: int = 0
+    steps_done: int = 0  # when it last became healthy
+    healthy_at: float = 0
+    incident: pb.Incident | None = None  # the one that it has not yet recovered from
+    detail: str = ""
+    task: asyncio.Task[None] | None = None
+
+
+class Supervisor:
+    _kv: pb.KvInfo  # from `start` on
+
+    def __init__(
+        self,
+        plan: Plan,
+        lifecycle: Lifecycle,
+        meshes: Sequence[Mesh],
+        membership: Membership,
+        spawn: Spawn,
+        pause: Callable[[CallError], None],
+    ) -> None:
+        self.meshes = meshes
+        self.adapters = Adapters(plan, meshes, spawn)
+        self.incidents: deque[pb.Incident] = deque(maxlen=KEPT_INCIDENTS)
+        self._plan = plan
+        self._settings = plan.settings
+        self._lifecycle = lifecycle
+        self._membership = membership
+        self._spawn = spawn
+        self._pause = pause
+        self._records = {mesh: _Record() for mesh in meshes}
+
+    async def start(self) -> pb.KvInfo:
+        """A slave that goes away meanwhile is waited for. Any other failure ends the daemon."""
+        while True:
+            await self._membership.wait_for(range(1, self._settings.nodes), self._progress)
+            departures = self._membership.departures
+            try:
+                async with background_tasks() as spawn:
+                    for mesh in self.meshes:
+                        spawn(rebuild.kill_frozen_meanwhile(mesh))
+                    return await self._start()
+            except CallError as error:
+                if self._membership.departures == departures:
+                    raise _as_fault(error) from None
+
+    def on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
+        self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
+        self.incidents.append(incident)
+        mesh.faults += 1
+        if self._lifecycle.is_stopping and self._settings.on_fault != "recover":
+            self._lifecycle.fail(Fault(str(error)))
+        elif self._lifecycle.state != pb.STATE_PAUSED:
+            self._records[mesh].task = self._spawn(self._recover(mesh, error, call, incident))
+            self._say(mesh, str(error))
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether any mesh takes steps, or is on its way to."""
+        tasks = (record.task for record in self._records.values() if record.task)
+        return any(mesh.is_healthy for mesh in self.meshes) or not all(t.done() for t in tasks)
+
+    def resume(self, failures: Outcomes) -> None:
+        """Ends a pause. The meshes that are not healthy go on recovering by themselves."""
+        for mesh in self.meshes:
+            if not mesh.is_healthy:
+                error = failures[mesh.ranks[0]]
+                if not isinstance(error, CallError):
+                    error = CallError(pb.CODE_UNAVAILABLE, "a rank was lost during the pause")
+                self._records[mesh].detail = str(error)
+                self._records[mesh].task = self._spawn(self._keep_recovering(mesh, error))
+        self.announce()
+
+    def stop_recovering(self) -> None:
+        for record in self._records.values():
+            if record.task:
+                record.task.cancel()
+
+    async def recover(self, mesh: Mesh) -> None:
+        """One try. Raises the CallError that ended it."""
+        async with background_tasks() as spawn:
+            spawn(rebuild.kill_frozen_meanwhile(mesh))
+            if not await rebuild.clear(mesh, self._settings.fault_grace):
+                await self._load(mesh)
+                await rebuild.allocate(mesh, self._settings, self._kv)
+            await self.adapters.restore(mesh)
+        self._mark_healthy([mesh])
+
+    def announce(self) -> None:
+        """Moves to the state that the meshes are in."""
+        if broken := [mesh for mesh in self.meshes if not mesh.is_healthy]:
+            detail = "; ".join(dict.fromkeys(self._records[mesh].detail for mesh in broken))
+            groups = (group for mesh in broken for group in mesh.dp_groups)
+            self._lifecycle.move(pb.STATE_RECOVERING, detail, groups)
+        else:
+            self._lifecycle.move(pb.STATE_READY, f"serving {self._settings.model}")
+
+    async def _start(self) -> pb.KvInfo:
+        settings, spec = self._settings, self._plan.spec
+
+        async def load(mesh: Mesh) -> list[pb.KvInfo]:
+            # A slave's workers can be there from an earlier master.
+            await rebuild.clear(mesh, settings.fault_grace, keep_intact=False)
+            return await self._load(mesh)
+
+        loading = f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})"
+        self._progress(loading)
+        async with background_tasks() as spawn:
+            spawn(self._name_stragglers(loading))
+            self._kv = kv = merge_capacity(await _gathered(map(load, self.meshes)))
+        self._progress(f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up")
+        made = await _gathered(rebuild.allocate(mesh, settings, kv) for mesh in self.meshes)
+        self._mark_healthy(self.meshes)
+        return merge_capacity(made)
+
+    async def _name_stragglers(self, stage: str) -> None:
+        rank_infos = self._plan.topology.rank_infos
+        while True:
+            await asyncio.sleep(STRAGGLER_SECONDS)
+            late = [rank_infos[rank] for mesh in self.meshes for rank in mesh.steps.awaited]
+            if 0 < len(late) < len(rank_infos):
+                names = (
+                    f"rank {', '.join(str(rank_info.rank) for rank_info in same)} on node {node}"
+                    for node, same in groupby(late, key=lambda rank_info: rank_info.node)
+                )
+                self._progress(f"{stage}; waiting for {' and '.join(names)}")
+
+    async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
+        return await rebuild.load(mesh, self._settings, self._membership.ip_of(mesh.nodes))
+
+    async def _recover(
+        self, mesh: Mesh, error: CallError, call: Call | None, incident: pb.Incident
+    ) -> None:
+        if call and error.code == pb.CODE_DEADLINE_EXCEEDED:
+            incident.ranks.extend(await diagnose(mesh, error, call, self._settings.role))
+        if self._settings.on_fault == "pause":
+            self._pause(error)
+        elif self._settings.on_fault == "exit":
+            self._lifecycle.fail(Fault(str(error)))
+        else:
+            await self._keep_recovering(mesh, error)
+
+    async def _keep_recovering(self, mesh: Mesh, error: CallError) -> None:
+        try:
+            await self._recover_until_healthy(mesh, error)
+        except Fault as fault:
+            self._lifecycle.fail(fault)
+        self.announce()
+
+    async def _recover_until_healthy(self, mesh: Mesh, error: CallError) -> None:
+        record = self._records[mesh]
+        stood = time.monotonic() - record.healthy_at
+        if sum(mesh.batcher.steps_done) > record.steps_done or stood > STABLE_SECONDS:
+            record.attempts = 0
+
+        while not mesh.is_healthy:
+            if mesh.unreachable:
+                await self._membership.wait_for(mesh.nodes, lambda why: self._say(mesh, why))
+                record.attempts = max(0, record.attempts - 1)  # its absence was no crash
+            if record.attempts >= self._settings.max_recoveries:
+                raise Fault(f"{error}; giving up after {record.attempts} recoveries in a row")
+            await asyncio.sleep(backoff(record.attempts))
+            record.attempts += 1
+            try:
+                await self.recover(mesh)
+            except CallError as again:
+                error = again
+                self._say(mesh, f"try {record.attempts} failed: {error}")
+
+    def _mark_healthy(self, meshes: Sequence[Mesh]) -> None:
+        for mesh in meshes:
+            # A rank may have died since its last reply.
+            for error in mesh.absent.values():
+                raise error
+        for mesh in meshes:
+            mesh.is_healthy = True
+            self.adapters.prune(mesh)
+            record = self._records[mesh]
+            record.steps_done, record.healthy_at = sum(mesh.batcher.steps_done), time.monotonic()
+            if incident := record.incident:
+                incident.recovery_seconds = seconds = time.time() - incident.time
+                mesh.recovery_times.observe(seconds)
+                log.info("recovered", dp_groups=mesh.dp_groups, seconds=round(seconds, 3))
+            record.incident = None
+
+    def _say(self, mesh: Mesh, detail: str) -> None:
+        self._records[mesh].detail = detail
+        self.announce()
+
+    def _progress(self, detail: str) -> None:
+        self._lifecycle.move(pb.STATE_STARTING, detail)
+
+
+async def _gathered(jobs: Iterable[Coroutine[None, None, list[pb.KvInfo]]]) -> list[pb.KvInfo]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [kv for task in tasks for kv in task.result()]
+
+
+def _as_fault(error: CallError) -> Fault:
+    if error.kind == Failure.KIND_CONFIG:
+        return ConfigError(str(error))
+    remedy = "; raise --load-timeout" if error.code == pb.CODE_DEADLINE_EXCEEDED else ""
+    return Fault(f"{error}{remedy}")

@@ -1,0 +1,50 @@
+"""Targets that have the same name as before, and other files or settings."""
+
+import shutil
+
+import openai
+import pytest
+
+from tests.daemon import run_daemon, wait_for
+from tests.stepring.gateway.support import NAME, TEMPLATE, run_gateway
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def test_the_gateway_follows_a_new_template_and_new_dp_groups(model, tmp_path):
+    folder = shutil.copytree(model.folder, tmp_path / "model")
+
+    def restart(**changes):
+        daemon.kill()
+        wait_for(lambda: not api.is_healthy())
+        daemon.start(**changes)
+        daemon.wait_ready()
+
+    with (
+        run_daemon(folder, model_name=NAME, kv_blocks=32, max_model_len=256) as daemon,
+        run_gateway([daemon.address]) as api,
+    ):
+        assert api.chat(HELLO, 8).choices[0].message.content == model.greedy(HELLO, 8)
+        (folder / "chat_template.jinja").write_text(TEMPLATE + "Well")
+        restart(dp=2)
+        expected = model.greedy(HELLO, 8, opening="Well")
+        assert expected != model.greedy(HELLO, 8)
+        assert api.chat(HELLO, 8).choices[0].message.content == expected
+        assert all(group.scheduler for group in daemon.client.status().groups)
+
+        restart(dp=1)
+        assert [each.message.content for each in api.chat(HELLO, 8, n=2).choices] == [expected] * 2
+
+
+def test_a_stream_does_not_move_to_another_dtype(model):
+    settings = {"model_name": NAME, "kv_blocks": 300, "wait": False}
+    with (
+        run_daemon(model.folder, **settings) as old,
+        run_daemon(model.folder, dtype="bfloat16", **settings) as new,
+        run_gateway([old.address, new.address]) as api,
+    ):
+        stream = api.complete("go", 4000, stream=True, extra_body={"ignore_eos": True})
+        old.kill()
+        with pytest.raises(openai.APIError, match="other weights or another dtype"):
+            list(stream)
+        assert api.complete("go", 3).usage.completion_tokens

@@ -1,0 +1,247 @@
+"""The planner against the real runner, on a backend whose tokens depend on all of its KV."""
+
+import zlib
+from collections import deque
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stepring import Output, StepringError
+from stepring.scheduler.planner import Planner
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Spec
+from tests.doubles import NullBackend
+from workers.backends.base import Placement
+from workers.engine.runner import Runner
+from workers.engine.swap import BlockMover
+from workers.sampling.pending import Pending
+
+BLOCK_SIZE, VOCAB = 4, 11
+LIMITS = pb.Limits(
+    max_step_sequences=4, max_step_tokens=64, max_iterations=8, max_live_sequences=64
+)
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % VOCAB
+
+
+class ChecksumBackend(NullBackend):
+    """Its KV is the tokens themselves, so any block that is lost or overwritten shows."""
+
+    def forward(self, rows, feedback=None):
+        places = [
+            (row.sequence, position)
+            for row in rows
+            for position in range(row.sequence.computed, row.sequence.computed + row.count)
+        ]
+        token_ids = torch.tensor([sequence.token_ids[at] for sequence, at in places])
+        slots = torch.tensor([self._slot(*place) for place in places])
+        if feedback:
+            feedback.put_tokens(token_ids)
+            if feedback.may_stop:
+                feedback.void_slots(slots, feedback.offsets, -1)
+        self.blocks.view(-1)[slots[slots >= 0]] = token_ids[slots >= 0].byte()
+
+    def sample(self, sequences):
+        memory = self.blocks.view(-1).numpy()
+        contexts = (memory[[self._slot(s, p) for p in range(len(s.token_ids))]] for s in sequences)
+        return Pending(
+            self.device, torch.tensor(list(map(next_token, contexts)), dtype=torch.int64)
+        )
+
+    def _slot(self, sequence, position):
+        block, within = divmod(position, BLOCK_SIZE)
+        return sequence.block_ids[block] * self.blocks.shape[1] + within
+
+
+def make_info(device_blocks, host_blocks=0):
+    kv = pb.KvInfo(
+        block_size=BLOCK_SIZE,
+        device_blocks=device_blocks,
+        host_blocks=host_blocks,
+        layout={"block_bytes": 1024},
+    )
+    return pb.Info(model={"vocab_size": VOCAB, "max_model_len": 64}, kv=kv, limits=LIMITS)
+
+
+def make_runner(info, overlap=False):
+    spec = Spec(vocab_size=VOCAB, max_model_len=64, limits=LIMITS, device="cpu", overlap=overlap)
+    backend = ChecksumBackend(spec, Placement(0, 1, 0, 1, 0))
+    backend.blocks = torch.full((info.kv.device_blocks, 1024), 255, dtype=torch.uint8)
+    return Runner(backend, BlockMover(backend, info.kv), info.kv)
+
+
+def expected_output(prompt, max_tokens, stop):
+    output = []
+    while len(output) < max_tokens and stop not in output:
+        output.append(next_token(prompt + output))
+    return output
+
+
+requests = st.fixed_dictionaries(
+    {
+        # Few distinct tokens, so that prefixes are shared.
+        "prompt": st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=14),
+        "max_tokens": st.integers(1, 11),
+        "stop": st.integers(0, VOCAB - 1),
+        "arrives": st.integers(0, 8),
+        "aborts": st.none() | st.none() | st.integers(8, 20),
+    }
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.builds(make_info, st.integers(6, 12), st.integers(0, 8)),
+    st.integers(1, 4),
+    st.integers(1, 20),
+    st.integers(1, 5),
+    st.sets(st.integers(0, 20), max_size=3),
+)
+def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
+    requests, info, depth, max_step_tokens, iterations, faults
+):
+    planner = Planner(info, max_step_tokens=max_step_tokens, iterations=iterations)
+    runner, results = make_runner(info), deque()
+    ids, outputs = {}, [[] for _ in requests]
+    for tick in range(1000):
+        for index, each in enumerate(requests):
+            if each["arrives"] == tick:
+                sampling = pb.Sampling(max_tokens=each["max_tokens"], stop_token_ids=[each["stop"]])
+                ids[index] = planner.add(each["prompt"], sampling, outputs[index].append)
+            if each["aborts"] == tick:
+                planner.abort(ids[index])
+        while planner.steps_in_flight < depth and (messages := planner.plan()):
+            for message in messages:
+                response = runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
+                assert not response.HasField("error")
+                results.extend([response.result] * response.HasField("result"))
+        if tick in faults:
+            planner.lose_kv(StepringError(None, "a worker died"))
+            runner, results = make_runner(info), deque()
+        elif results:
+            planner.apply(results.popleft())
+        else:
+            assert not len(planner), "it has work, and is waiting for nothing"
+            if tick > 8:
+                break
+
+    for each, parts in zip(requests, outputs, strict=True):
+        assert all(isinstance(part, Output) for part in parts), parts
+        tokens = [token for part in parts for token in part.token_ids]
+        expected = expected_output(each["prompt"], each["max_tokens"], each["stop"])
+        assert tokens == expected[: len(tokens)]
+        if each["aborts"] is None:
+            assert tokens == expected
+            assert parts[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
+    assert planner.blocks.free == info.kv.device_blocks
+    assert planner.host_blocks.free == info.kv.host_blocks
+
+
+def test_a_block_is_shared_only_after_its_step_has_succeeded():
+    planner = Planner(make_info(16))
+    runner, prompt = make_runner(make_info(16)), [1] * 9
+
+    def computed_tokens_of_a_new_request():
+        planner.add(prompt, pb.Sampling(max_tokens=1), lambda _: None)
+        step = planner.plan()[-1]
+        return step, step.new_sequences[0].computed_tokens
+
+    first, _ = computed_tokens_of_a_new_request()
+    assert computed_tokens_of_a_new_request()[1] == 0
+    planner.apply(runner.run(pb.RunRequest(step=first)).result)
+    assert computed_tokens_of_a_new_request()[1] == 8
+    planner.lose_kv()
+    assert computed_tokens_of_a_new_request()[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "text"),
+    [
+        ([], 1, "empty"),
+        ([-1], 1, "outside the vocabulary"),
+        ([1] * 64, 1, "model's limit of 64"),
+        ([1] * 8, 10, "do not fit in the KV cache of 16"),
+        ([1] * 17, 0, "do not fit"),
+    ],
+)
+def test_a_request_that_can_never_run_is_refused_at_once(prompt, max_tokens, text):
+    with pytest.raises(StepringError, match=text):
+        Planner(make_info(4)).add(prompt, pb.Sampling(max_tokens=max_tokens), print)
+
+
+@pytest.mark.parametrize("only_when_decoding", [False, True])
+def test_a_request_that_breaks_every_step_is_failed_alone(only_when_decoding):
+    info, prompts = make_info(16), [[1, 2], [7, 7, 7], [3], [4, 5]]
+    planner, runner, outputs = Planner(info), make_runner(info), [[] for _ in prompts]
+    ids = [
+        planner.add(prompt, pb.Sampling(max_tokens=12), output.append)
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    faults = 0
+    while messages := planner.plan():
+        *cleanups, step = messages
+        if isinstance(step, pb.Cleanup):
+            break
+        decodes = ids[1] not in [each.id for each in step.new_sequences]
+        if ids[1] in step.sequence_ids and (decodes or not only_when_decoding):
+            faults += 1
+            planner.lose_kv(StepringError(None, "a worker died"))
+            runner = make_runner(info)
+        else:
+            for cleanup in cleanups:
+                runner.run(pb.RunRequest(cleanup=cleanup))
+            planner.apply(runner.run(pb.RunRequest(step=step)).result)
+
+    assert faults == 4
+    assert "4 faults in a row; the last: a worker died" in str(outputs.pop(1)[-1])
+    for prompt, parts in zip(prompts[:1] + prompts[2:], outputs, strict=True):
+        assert [t for part in parts for t in part.token_ids] == expected_output(prompt, 12, None)
+
+
+def test_a_restarted_daemon_with_less_room_or_another_model_is_noticed():
+    planner, outputs = Planner(make_info(16)), []
+    planner.add([1] * 30, pb.Sampling(max_tokens=1), outputs.append)
+    planner.add([1], pb.Sampling(max_tokens=1), outputs.append)
+    planner.adopt(make_info(4))
+    assert (len(planner), str(*outputs)) == (1, "the daemon now has room for 17 tokens, not 31")
+    other = make_info(4)
+    other.model.name = "another"
+    with pytest.raises(StepringError, match="now serves another"):
+        planner.adopt(other)
+    other = make_info(4)
+    other.model.dtype = "bfloat16"
+    with pytest.raises(StepringError, match=r"now serves .* in bfloat16"):
+        planner.adopt(other)
+
+
+def test_decode_steps_fill_the_stream_interval_unless_a_prompt_waits():
+    planner = Planner(make_info(32), stream_interval=0.035)
+    runner = make_runner(make_info(32))
+
+    def iterations_at(seconds_a_pass):
+        step = planner.plan()[-1]
+        result = runner.run(pb.RunRequest(step=step)).result
+        result.run_ns = int(seconds_a_pass * step.iterations * 1e9)
+        planner.apply(result)
+        return step.iterations
+
+    planner.add([1, 2], pb.Sampling(max_tokens=40), lambda _: None)
+    assert [iterations_at(each) for each in (0.01, 0.01, 0.1, 0.01)] == [1, 3, 3, 1]
+    planner.add([3, 4], pb.Sampling(max_tokens=40), lambda _: None)
+    assert [iterations_at(0.01) for _ in range(2)] == [1, 3]
+
+
+@pytest.mark.parametrize(("overlap", "ms", "depth"), [(True, 10, 3), (True, 30, 2), (False, 10, 2)])
+def test_a_third_step_is_in_flight_only_for_short_steps_that_overlap(overlap, ms, depth):
+    info = make_info(8)
+    info.overlap = overlap
+    planner = Planner(info)
+    planner.add([1], pb.Sampling(), lambda output: None)
+    planner.plan()
+    planner.apply(pb.StepResult(token_counts=[1], token_ids=[2], run_ns=ms * 10**6))
+    assert planner.depth == depth

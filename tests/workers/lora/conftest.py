@@ -1,0 +1,1 @@
+from tests.executor.lora.conftest import base, made, model  # noqa: F401

@@ -1,0 +1,81 @@
+"""What the warm-up tries on an accelerator, before a request depends on it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepring.v1.executor_pb2 import Sampling
+from workers.backends.torch.attention import Plan
+from workers.backends.torch.kv_cache import KvCache, store
+from workers.backends.torch.paged import PagedBatch, PagedKernel
+from workers.distributed.groups import Group
+from workers.platform.device import synchronize, upload
+from workers.sequence import Row, Sequence
+
+# Of a row's length. Well above the rounding of bfloat16, and well below a wrong key's effect.
+_TOLERANCE = 0.05
+_WINDOW = 3  # so short that one key more or less shows
+
+
+def everywhere(mesh: Group, device: torch.device, trial: Callable[[], object]) -> str | None:
+    """Why the trial failed, if it did on any rank."""
+    failure = None
+    try:
+        trial()
+        synchronize(device.type)
+    except Exception as error:
+        failure = " ".join(str(error).split()) or type(error).__name__
+    failed = mesh.gather(upload([failure is not None], device)).flatten().tolist()
+    return failure or (f"see the log of rank {failed.index(1)}" if any(failed) else None)
+
+
+def check_kernel(kernel: PagedKernel, has_window: bool) -> None:
+    """Against plain attention, in scattered blocks whose unused slots hold NaN."""
+    attention = kernel.attention
+    kv, device = replace(attention.kv, layers=1), attention.device
+    if lacking := kernel.needs(has_window):
+        raise ValueError(f"it needs {lacking}")
+    size, generator = kv.block_size, torch.Generator().manual_seed(0)
+    lengths, tables = [2, size, 2 * size + 3], np.array([[4, 6, 6], [0, 6, 6], [5, 1, 3]])
+
+    def random(count: int, heads: int) -> Tensor:
+        return torch.randn(count, heads, kv.head_size, generator=generator).to(device, kv.dtype)
+
+    cache = KvCache(kv, 6, device).layers[0].fill_(math.nan)
+    rows = []
+    for length, table in zip(lengths, tables, strict=True):
+        slots = table[np.arange(length) // size] * size + np.arange(length) % size
+        store(cache, upload(slots, device), random(length, 2 * kv.kv_heads))
+        rows.append(last_row([0] * length, table.tolist()))
+    # Whatever the model's scale, scores then vary by about 1, and every key counts.
+    queries = random(len(rows), attention.heads) / (attention.scale * kv.head_size**0.5)
+    contexts = PagedBatch.of(rows, kernel, 6).contexts
+    errors = [
+        error(
+            kernel(queries, cache, contexts, window),
+            Plan(attention, rows, window).attend(queries, cache),
+        )
+        for window in ([None, _WINDOW] if has_window else [None])
+    ]
+    require_small(errors, "it differs from plain attention")
+
+
+def last_row(token_ids: list[int], block_ids: list[int]) -> Row:
+    count = len(token_ids)
+    return Row(Sequence(0, token_ids, count, count - 1, block_ids, Sampling(), count + 1), 1)
+
+
+def error(found: Tensor, expected: Tensor) -> float:
+    """Of the worst row, as a share of its length."""
+    found, expected = found.cpu().float(), expected.cpu().float()
+    shares = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    return float(shares.nan_to_num(nan=math.inf, posinf=math.inf).max())
+
+
+def require_small(errors: list[float], complaint: str) -> None:
+    if max(errors) > _TOLERANCE:
+        raise ValueError(f"{complaint} by {max(errors):.0%}")

@@ -1,0 +1,153 @@
+"""Takes vLLM's worker through its start, as vLLM's executor and engine core would."""
+
+import gc
+import threading
+from typing import Any
+
+import psutil
+import torch
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_dp_group, get_tp_group
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from stepring.v1.executor_pb2 import KvInfo
+from stepring.v1.worker_pb2 import Spec
+from workers import sampling
+from workers.backends.base import Placement
+from workers.backends.vllm import options, sizing
+from workers.backends.vllm.blocks import Blocks
+from workers.backends.vllm.cache import Cache, refuse_unpaged
+from workers.errors import ConfigError
+from workers.platform import device, memory
+
+CPU_MEMORY_FRACTION = 0.9
+# vLLM zeroes its cache, so on the cpu all of it is resident from the start.
+CPU_DEFAULT_KV_BYTES = 2 << 30
+
+
+class Host:
+    def __init__(self, spec: Spec, placement: Placement) -> None:
+        """Joins the other ranks and loads the weights."""
+        if current_platform.device_type != spec.device:
+            raise ConfigError(
+                f"vLLM chose the platform {current_platform.device_type or 'none'}, not "
+                f"{spec.device}: install a vLLM for {spec.device}, and check VLLM_PLUGINS"
+            )
+        self._spec = spec
+        self._placement = placement
+        self._config = EngineArgs(**options.engine_args(spec)).create_engine_config()
+        # The cpu's platform turns it off, whatever was asked.
+        self._config.scheduler_config.async_scheduling = spec.overlap
+        refuse_unpaged(self._config.model_config)
+        # Not sooner: the platform has just set variables that a device's allocator reads only once.
+        self.device = device.select(spec.device, placement.device_id, placement.local_world_size)
+        self._host_bytes_before = memory.available_host_bytes()
+        self._resident_before = psutil.Process().memory_info().rss
+
+        self.worker = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
+        self._join()
+        self.worker.load_model()
+        current_platform.update_block_size_for_backend(self._config)
+        if spec.device == "cpu":
+            # Without AVX-512, vLLM's expert layers look for the current config in every pass.
+            self._always = set_current_vllm_config(self._config)
+            self._always.__enter__()
+        self._cache = Cache(self._config, self.worker.get_kv_cache_spec())
+
+    def measure(self) -> KvInfo:
+        spec, kv = self._spec, self._cache.describe()
+        room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
+        kv.device_blocks = sizing.device_blocks(spec, room, kv.layout.block_bytes)
+        return kv
+
+    def allocate(self, device_blocks: int) -> tuple[Blocks, KvInfo]:
+        config = self._cache.configure(device_blocks)
+        self.worker.initialize_from_config([config] * self._placement.world_size)
+        self.worker.compile_or_warm_up_model()
+        blocks, kv = self._cache.blocks(device_blocks), self._cache.describe()
+        kv.device_blocks = device_blocks
+        kv.layout.block_bytes = blocks.block_bytes
+        kv.layout.axes.extend(blocks.axes(kv.layout.kv_heads, kv.layout.head_dim))
+        kv.layout.pools = 1
+        model, tp = self._config.model_config, self._spec.tp
+        if not model.use_mla:  # whose one latent head is on every rank
+            kv.layout.first_kv_head = (
+                self._placement.rank % tp * model.get_total_num_kv_heads() // tp
+            )
+        if not kv.layout.axes:
+            kv.layout.packing = self._cache.packing()
+        return blocks, kv
+
+    def settle(self) -> None:
+        """Spares the steps from parsing environment variables and collecting start-up's objects."""
+        envs.enable_envs_cache()
+        gc.collect()
+        gc.freeze()
+
+    def any_group_has(self, tokens: int) -> bool:
+        """On the host, so that an idle device stays idle. vLLM's pass exchanges the counts."""
+        total = torch.tensor([tokens])
+        torch.distributed.all_reduce(total, group=get_dp_group().cpu_group)
+        return bool(total)
+
+    def _join(self) -> None:
+        parallel = self._config.parallel_config
+        if self._spec.dp == 1:
+            # DP groups that are worlds of their own must not compile into the same folder.
+            parallel.data_parallel_index = self._placement.local_rank // self._spec.tp
+        self.worker.init_worker([self._worker_args()])
+        self.worker.init_device()
+        # To join, this had to count all DP groups. Elsewhere it is multiplied by their number, and
+        # vllm-ascend would choose its expert kernels for a world that is larger than this one.
+        parallel.world_size = self._spec.tp
+        # Only vLLM's executor uses this queue, and a killed worker would leave it in /dev/shm.
+        get_tp_group().mq_broadcaster = None
+
+    def _worker_args(self) -> dict[str, Any]:
+        rank, rendezvous = self._placement.rank, self._spec.rendezvous
+        if self._spec.device == "cpu":
+            # On some CPUs, ranks that agree on what follows the last colon reduce through files in
+            # /dev/shm that are named after it. A path is no valid name, and the files outlive a
+            # killed worker. Ranks that differ there use gloo, and torch ignores the fragment.
+            rendezvous += f"#:{rank}"
+        return {
+            "vllm_config": self._config,
+            # vLLM takes this as the index of the device.
+            "local_rank": self._placement.device_id,
+            "rank": rank,
+            "distributed_init_method": rendezvous,
+            "is_driver_worker": rank % self._spec.tp == 0,
+            "shared_worker_lock": threading.Lock(),
+        }
+
+    def _room_on_accelerator(self) -> int:
+        """vLLM measures a pass of the largest size, with its own sampler."""
+        return int(self.worker.determine_available_memory()) - self._sampler_bytes()
+
+    def _room_on_cpu(self) -> int:
+        """A pass of the largest size would take minutes here, so activations are estimated."""
+        spec, model = self._spec, self._config.model_config
+        if not model.enforce_eager:
+            self.worker.determine_available_memory()  # where vLLM compiles for the cpu
+        hidden = model.get_hidden_size()
+        inner = getattr(model.hf_text_config, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * hidden
+        # vLLM's LoRA kernels for the cpu copy an adapter's matrix for each token.
+        per_token = 8 * hidden + 3 * inner + options.lora_rank(spec) * max(hidden, inner)
+        activations = (
+            spec.limits.max_step_tokens * per_token
+            + self._config.scheduler_config.max_num_seqs * spec.vocab_size
+        ) * model.dtype.itemsize
+        # One memory holds every worker and its swap space.
+        share = self._host_bytes_before // self._placement.local_world_size - spec.swap_bytes
+        allowed = int(share * (spec.memory_fraction or CPU_MEMORY_FRACTION))
+        loaded = psutil.Process().memory_info().rss - self._resident_before
+        room = allowed - loaded - activations - self._sampler_bytes()
+        chosen = spec.memory_fraction or spec.kv_blocks or spec.kv_bytes
+        return room if chosen else min(room, CPU_DEFAULT_KV_BYTES)
+
+    def _sampler_bytes(self) -> int:
+        return sampling.scratch_bytes(self._spec.limits.max_step_sequences, self._spec.vocab_size)

@@ -1,0 +1,80 @@
+"""The adapters that a rank has.
+
+A load has two halves. `stage` reads the files beside the steps, and may fail on any rank. `change`
+comes on the step lane, so all ranks agree on which steps have the adapter.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepring.v1 import lora_pb2 as pb
+from stepring.v1.worker_pb2 import LoraChange, Reply
+from workers.backends.base import Backend
+from workers.errors import WorkerError
+from workers.lora.errors import Unfit
+from workers.lora.files import read_adapter
+from workers.lora.slots import Slots
+from workers.sequence import Adapter
+
+
+class LoraManager:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._loaded = backend.adapters
+        self._staged: Adapter | None = None
+        self._reader = ThreadPoolExecutor(1, "lora")
+
+    def stage(self, wanted: pb.LoraAdapter) -> Reply | Future[Reply]:
+        loaded = self._loaded.get(wanted.name)
+        if loaded and loaded.digest == wanted.digest:  # this rank has outlived a fault
+            return Reply(staged=pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, adapter=wanted))
+        return self._reader.submit(lambda: Reply(staged=self._stage(wanted)))
+
+    def unstage(self, name: str) -> Reply:
+        """Behind a read that may still be running, but without waiting for it."""
+        self._reader.submit(self._unstage, name)
+        return Reply()
+
+    def change(self, change: LoraChange) -> Reply:
+        kept = {(each.name, each.digest) for each in change.keep}
+        for adapter in list(self._loaded.values()):
+            if (adapter.name, adapter.digest) not in kept:
+                self._slots.remove(self._loaded.pop(adapter.name).weights)
+                adapter.weights = None
+        if change.HasField("add") and change.add.name not in self._loaded:
+            staged, self._staged = self._staged, None
+            if not staged or (staged.name, staged.digest) != (change.add.name, change.add.digest):
+                raise WorkerError(f"the adapter {change.add.name!r} was not read on this rank")
+            self._slots.add(staged.weights)
+            self._loaded[staged.name] = staged
+        return Reply()
+
+    @property
+    def _slots(self) -> Slots[Any]:
+        if self._backend.lora is None:
+            raise Unfit(pb.LORA_OUTCOME_DISABLED, "this backend takes no adapters")
+        return self._backend.lora
+
+    def _stage(self, wanted: pb.LoraAdapter) -> pb.LoraResult:
+        self._staged = None
+        spec, folder = self._backend.spec, Path(wanted.path)
+        try:
+            dtype = getattr(torch, spec.dtype)
+            contents = read_adapter(folder, self._slots.modules, spec.max_lora_rank, dtype)
+            if wanted.digest not in ("", contents.digest):
+                raise Unfit(pb.LORA_OUTCOME_BAD_PATH, f"{folder} has changed since it was loaded")
+            self._staged = Adapter(wanted.name, contents.digest, self._slots.prepare(contents))
+        except Unfit as unfit:
+            message = str(unfit).encode(errors="replace")[:2000].decode(errors="ignore")
+            return pb.LoraResult(outcome=unfit.outcome, message=message)
+        found = pb.LoraAdapter(
+            name=wanted.name, path=wanted.path, digest=contents.digest, rank=contents.rank
+        )
+        return pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, adapter=found)
+
+    def _unstage(self, name: str) -> None:
+        if self._staged and self._staged.name == name:
+            self._staged = None

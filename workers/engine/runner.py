@@ -1,0 +1,257 @@
+"""Runs the step stream's requests on a backend, and keeps the sequences between them.
+
+With overlap, a stop token is seen only after the next pass has been launched, so that pass may have
+a row too many: an overrun. It writes no KV, and its result shows it as skipped. A rank that is idle
+sees the token sooner, but launches the overrun all the same, or the ranks' batches would differ.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterable
+from functools import partial
+from itertools import islice, repeat
+from time import perf_counter_ns
+from typing import TypeAlias
+
+from stepring.v1 import executor_pb2 as pb
+from workers.backends.base import Backend
+from workers.engine.dp_sync import DpSync
+from workers.engine.launcher import Launcher
+from workers.engine.step_result import Report
+from workers.engine.swap import BlockMover
+from workers.engine.validation import Refusal, Rules, has_moves
+from workers.sequence import PLACEHOLDER, Row, Sampled, Sequence
+
+# Yields the rows of each forward pass, none for a dummy one, and is sent the sequences that sample.
+Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
+
+
+class Runner:
+    def __init__(self, backend: Backend, mover: BlockMover, kv: pb.KvInfo) -> None:
+        self.lockstep = DpSync(backend)
+        self.launcher = Launcher(backend)
+        self._backend = backend
+        self._mover = mover
+        self._block_size = kv.block_size
+        self.rules = Rules(backend.spec, kv, backend.adapters)
+        self._max_sequences = backend.spec.limits.max_live_sequences
+        # Each sequence is kept in the row that decodes it, which every such pass uses again.
+        self._running: dict[int, Row] = {}
+        # Those of them that are known to have sampled a stop token, until they may be ended.
+        self._stopping: set[Sequence] = set()
+        # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
+        self._ended: set[int] = set()
+        self._idle_since = perf_counter_ns()
+
+    def start(self, request: pb.RunRequest) -> pb.RunResponse:
+        """Launches all of its passes. The response is complete once the launcher has read them."""
+        passes = self.begin(request)
+        try:
+            rows = next(passes)
+            while True:
+                if self.lockstep.is_needed:
+                    self.lockstep.announce(sum(row.count for row in rows) or 1)
+                rows = passes.send(self.launcher.launch(rows))
+        except StopIteration as end:
+            response: pb.RunResponse = end.value
+            return response
+
+    def run(self, request: pb.RunRequest) -> pb.RunResponse:
+        response = self.start(request)
+        self.launcher.wait()
+        return response
+
+    def begin(self, request: pb.RunRequest) -> Passes:
+        """Like `start`, for a caller that gives each pass to the launcher itself."""
+        started, report = perf_counter_ns(), Report()
+        if request.HasField("cleanup"):
+            self._forget(request.cleanup.sequence_ids)
+        else:
+            try:
+                yield from self._step(request.step, report)
+            except Refusal as refusal:
+                self._end(new.id for new in request.step.new_sequences)
+                self._end(self._running.keys() & request.step.sequence_ids)
+                report.response.error.CopyFrom(refusal.error())
+        self.launcher.then(lambda _: self._complete(report, started))
+        return report.response
+
+    def accompany(self, passes: int) -> None:
+        """Runs dummy passes for as long as another DP group has more, of at most `passes`."""
+        for _ in self.lockstep.remaining(passes):
+            self.launcher.launch([])
+            self._end_stopping()
+
+    def drain(self) -> None:
+        """Waits for the device, and applies the stops. All ranks must do so at the same point."""
+        self.launcher.wait()
+        self._end_stopping()
+
+    def reset(self) -> None:
+        self.drain()
+        self._forget([*self._running, *self._ended])
+
+    def find(self, id_: int) -> Sequence | None:
+        return row.sequence if (row := self._running.get(id_)) else None
+
+    def users(self, adapter: str) -> int:
+        used = (row.sequence.adapter for row in self._running.values())
+        return sum(each is self._backend.adapters.get(adapter) for each in used if each)
+
+    def _step(self, step: pb.Step, report: Report) -> Generator[list[Row], list[Sequence], None]:
+        self.rules.check_step(step)
+        report.response.result.SetInParent()
+        for new in step.new_sequences:
+            self._add(new, report.response.result)
+        report.ids, iterations = step.sequence_ids[:], step.iterations or 1
+        rows, tokens = self._make_rows(step, report)
+        if tokens > self._backend.spec.limits.max_step_tokens:
+            overruns = {row.sequence.id for row in rows if self._has_stopped(row.sequence)}
+            self.rules.check_limit("token_counts", tokens - len(overruns), "max_step_tokens")
+            report.skipped |= overruns
+            rows = [row for row in rows if row.sequence.id not in overruns]
+            tokens -= len(overruns)
+
+        if has_moves(step):
+            self._mover.move(step)
+            if not (rows or step.dummy):
+                self.launcher.mark()
+        if step.dummy:
+            yield []
+            self._end_stopping()
+        for iteration in range(iterations if rows else 0):
+            sampling = yield rows
+            overran = self._stopping.intersection(sampling) if self._stopping else set()
+            if not iteration:
+                report.skipped.update(sequence.id for sequence in overran)
+            report.response.result.computed_tokens += tokens - len(overran)
+            self._end_stopping()
+            self._advance(rows, sampling, overran)
+            self.launcher.then(partial(self._take, sampling, overran, report))
+            if not self.launcher.overlaps:
+                self._end_stopping()
+            if iteration + 1 == iterations:
+                break
+            rows = [row for sequence in sampling if (row := self._running.get(sequence.id))]
+            if not (tokens := len(rows)):
+                break
+
+    def _add(self, new: pb.NewSequence, result: pb.StepResult) -> None:
+        try:
+            if new.id in self._running or new.id in self._ended:
+                raise Refusal("id", "is in use; send a Cleanup before using it again")
+            count = len(self._running) + len(self._ended) + 1
+            self.rules.check_limit("new_sequences", count, "max_live_sequences")
+            self._running[new.id] = Row(self.rules.make_sequence(new), 1)
+        except Refusal as refusal:
+            result.refused.append(refusal.error(new.id))
+            self._end([new.id])
+
+    def _make_rows(self, step: pb.Step, report: Report) -> tuple[list[Row], int]:
+        """The rows that may run, and the number of their tokens."""
+        ids, result = report.ids, report.response.result
+        refused = {error.sequence_id for error in result.refused}
+        repeated = set()
+        if len(set(ids)) < len(ids):
+            repeated = {id_ for id_, times in Counter(ids).items() if times > 1}
+        counts = step.token_counts[:] or repeat(1)
+        block_counts = step.new_block_counts[:] or repeat(0)
+        new_block_ids = iter(step.new_block_ids[:])
+        iterations, block_size = step.iterations or 1, self._block_size
+        is_plain = not (refused or repeated or self.rules.leased)
+        running, rows, further_tokens = self._running, list[Row](), 0
+        for id_, count, block_count in zip(ids, counts, block_counts, strict=False):
+            row = running.get(id_)
+            # Most rows decode within the blocks that they have, and so can break no rule.
+            if row and count == 1 and not block_count and is_plain:
+                sequence = row.sequence
+                room = len(sequence.block_ids) * block_size - sequence.computed
+                if room >= iterations and not sequence.adapter:
+                    rows.append(row)
+                    continue
+            blocks = list(islice(new_block_ids, block_count))
+            if id_ in refused:
+                continue
+            if id_ in self._ended:
+                report.skipped.add(id_)
+                continue
+            try:
+                if row is None:
+                    raise Refusal("sequence_ids", "unknown: never added, or cleaned up since")
+                if id_ in repeated:
+                    raise Refusal("sequence_ids", "has more than one row in this step")
+                self.rules.check_row(row.sequence, count, blocks, iterations)
+            except Refusal as refusal:
+                if row and self._has_stopped(row.sequence):
+                    report.skipped.add(id_)
+                else:
+                    result.refused.append(refusal.error(id_))
+                    refused.add(id_)
+                if row:
+                    self._end([id_])
+            else:
+                row.sequence.block_ids += blocks
+                row.sequence.block_set.update(blocks)
+                rows.append(Row(row.sequence, count))
+                further_tokens += count - 1
+        return rows, len(rows) + further_tokens
+
+    def _has_stopped(self, sequence: Sequence) -> bool:
+        """Waits to know, so it is only for a step that would otherwise be refused."""
+        self.launcher.wait()
+        return sequence in self._stopping
+
+    def _advance(self, rows: list[Row], sampling: list[Sequence], overran: set[Sequence]) -> None:
+        """Takes a pass into its sequences, all but the tokens that it has yet to give."""
+        for row in rows:
+            row.sequence.computed += row.count
+        for sequence in sampling:
+            sequence.token_ids.append(PLACEHOLDER)
+            if len(sequence.token_ids) >= sequence.max_length and sequence not in overran:
+                self._end([sequence.id])
+
+    def _take(
+        self, sequences: list[Sequence], overran: set[Sequence], report: Report, sampled: Sampled
+    ) -> None:
+        if overran:
+            sampled = sampled.without(sequences, overran)
+            sequences = [sequence for sequence in sequences if sequence not in overran]
+        stopped = report.response.result.stopped
+        for sequence, token in zip(sequences, sampled.token_ids, strict=True):
+            sequence.token_ids[-1] = token
+            if token in sequence.stop_ids:
+                stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_STOP)
+                self._stopping.add(sequence)
+            elif len(sequence.token_ids) >= sequence.max_length:
+                stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
+        report.passes.append((sequences, sampled))
+
+    def _complete(self, report: Report, started: int) -> None:
+        """A step that was launched early is timed from when the one before it ended."""
+        is_step = report.response.HasField("result")
+        if is_step:
+            report.complete()
+        idle_since, self._idle_since = self._idle_since, perf_counter_ns()
+        if is_step:
+            report.response.result.wait_ns = max(0, started - idle_since)
+            report.response.result.run_ns = self._idle_since - max(started, idle_since)
+
+    def _end_stopping(self) -> None:
+        if self._stopping:
+            # One that was cleaned up meanwhile may have left its id to another.
+            self._end(sorted(each.id for each in self._stopping if self.find(each.id) is each))
+            self._stopping = set()
+
+    def _end(self, ids: Iterable[int]) -> None:
+        for id_ in ids:
+            self._forget([id_])
+            if len(self._running) + len(self._ended) < self._max_sequences:
+                self._ended.add(id_)
+
+    def _forget(self, ids: Iterable[int]) -> None:
+        released = []
+        for id_ in ids:
+            self._ended.discard(id_)
+            if self._running.pop(id_, None):
+                released.append(id_)
+        if released:
+            self._backend.release(released)

@@ -1,0 +1,252 @@
+"""One handler for each field of `Call.body` that a worker reads, under that field's name."""
+
+import gc
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
+from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
+from workers import backends
+from workers.backends.base import Placement
+from workers.distributed.rendezvous import Rendezvous
+from workers.engine.lora_manager import LoraManager
+from workers.engine.runner import Runner
+from workers.engine.swap import BlockMover
+from workers.errors import HaltedError
+from workers.platform import affinity, device
+from workers.rpc.profiler import Profiler
+from workers.rpc.replier import Replier
+from workers.rpc.step_control import StepControl
+from workers.transfer.agent import TransferAgent
+
+SKIPPED = RunResponse(error=Error(code=CODE_ABORTED, message="the request's epoch is over"))
+
+
+class Handlers:
+    # From `allocate` on.
+    _runner: Runner
+    _replier: Replier
+
+    def __init__(self, spec: Spec, placement: Placement) -> None:
+        self._spec = spec
+        self._placement = placement
+        self._group, self._rank_in_group = divmod(placement.rank, spec.tp * spec.cp)
+        self._backend = backends.of(spec)(spec, placement)
+        self._rendezvous = Rendezvous(spec, placement.rank)
+        self._control = StepControl()
+        self._profiler = Profiler(spec.profile_dir, spec.device)
+        self._lora = LoraManager(self._backend)
+        self._transfer = TransferAgent(self._backend)
+        self._capacity: KvInfo | None = None  # once the weights are loaded
+        self._mover: BlockMover | None = None
+        self._epoch = 0
+        self._joined = False  # from `allocate` until its collectives are closed
+        self._spoilt = False
+        self._device_stopped = False
+
+    def drain(self) -> None:
+        """Comes before every call on the step lane but `run`, so that none meets a running pass."""
+        if self._joined and not self._control.broken:
+            try:
+                self._runner.drain()
+            except Exception as error:
+                self._break(error)  # which the calls that are owed a reply report
+
+    # The step lane
+
+    def host_store(self, call: Call) -> Reply:
+        if self._placement.rank:
+            return Reply()
+        return Reply(rendezvous=self._rendezvous.host(call.host_store))
+
+    def load(self, call: Call) -> Reply:
+        self._joined = False
+        self._spec.rendezvous = self._rendezvous.init_method(call.load)
+        if self._capacity:
+            self._backend.rejoin()
+            return Reply(capacity=self._capacity)
+        self._spoilt = True  # unless it gets through
+        affinity.bind(self._spec, self._placement)
+        self._capacity = kv = self._backend.load()
+        kv.host_blocks = self._spec.swap_bytes // kv.layout.block_bytes
+        self._spoilt = False
+        return Reply(capacity=kv)
+
+    def allocate(self, call: Call) -> Reply:
+        try:
+            kv = self._backend.allocate(call.allocate.device_blocks)
+        except Exception as error:
+            self._break(error)
+            raise
+        kv.host_blocks = call.allocate.host_blocks
+        if not (self._mover and self._mover.host_blocks == kv.host_blocks):
+            self._mover = BlockMover(self._backend, kv)
+        self._runner = Runner(self._backend, self._mover, kv)
+        adopt = partial(device.adopt, self._spec.device, self._placement.device_id)
+        self._replier = Replier(self._runner.launcher, adopt, self._give_up)
+        self._runner.rules.leased, self._transfer.kv = self._transfer.exports.leased, kv
+        self._joined, self._control.broken = True, False
+        return Reply(capacity=kv, standing=self._standing())
+
+    def run(self, call: Call) -> Reply | Future[Reply]:
+        # Without overlap the device is idle between two of these, so they take no context managers.
+        round_, launcher = call.run, self._runner.launcher
+        answer: Callable[[], Reply] = Reply
+        ended_epoch = self._control.enter(call.id)
+        try:
+            for request in round_.requests:
+                if request.group == self._group:
+                    answer = self._run(request, skip=request.epoch <= ended_epoch)
+            if self._runner.lockstep.is_needed:
+                self._runner.accompany(round_.passes)
+            if not launcher.overlaps:
+                launcher.wait()  # for a dummy pass, or a cloud's moves
+        except Exception as error:
+            # After a failure on the host, the step before this one still gets its own answer.
+            if device.failure_kind(error) not in (Failure.KIND_DEVICE, Failure.KIND_NETWORK):
+                with suppress(Exception):
+                    launcher.wait()
+            self._break(error)
+            raise
+        self._control.abortable = False
+        return self._replier.when_done(answer)
+
+    def probe(self, call: Call) -> Reply:
+        self._control.enter(call.id)
+        try:
+            self._runner.lockstep.announce(1)
+            self._runner.launcher.launch([])
+            self._runner.accompany(0)
+            self._runner.drain()
+        except Exception as error:
+            self._break(error)
+            raise
+        self._control.abortable = False
+        return Reply()
+
+    def leave(self, call: Call) -> Reply:
+        self._epoch = 0  # a new master counts from the start
+        self._transfer.enter(0)
+        if self._device_stopped:
+            device.restart(self._placement.device_id)
+            self._device_stopped = False
+        if self._capacity and self._backend.can_rejoin:
+            self._joined = False
+            self._backend.leave()
+            gc.collect()  # a failed pass's traceback can keep a connection open
+            if not self._spoilt:
+                # A pass that was given up may hang. Then so must this, for the rank to be replaced.
+                device.synchronize(self._spec.device)
+        elif self._standing().intact:
+            self._runner.reset()
+        self._control.open()
+        return Reply(standing=self._standing())
+
+    def change_loras(self, call: Call) -> Reply:
+        return self._lora.change(call.change_loras)
+
+    def count_lora_users(self, call: Call) -> Reply:
+        return Reply(users=0 if self._rank_in_group else self._runner.users(call.count_lora_users))
+
+    def start_trace(self, call: Call) -> Reply:
+        name = call.start_trace
+        rank = name.first_rank + self._placement.rank
+        self._profiler.start(f"{name.prefix}_rank{rank}_{name.time}")
+        return Reply()
+
+    def stop_trace(self, call: Call) -> Reply:
+        return Reply(message=str(self._profiler.stop()))
+
+    def discard_trace(self, call: Call) -> Reply:
+        self._profiler.discard()
+        return Reply()
+
+    # The control lane
+
+    def hold(self, call: Call) -> Reply:
+        return Reply(last_started=self._control.hold())
+
+    def abandon(self, call: Call) -> Reply:
+        if call.abandon.group == self._group:
+            self._control.abandon(call.abandon.epoch, call.abandon.after)
+        self._control.release()
+        return Reply()
+
+    def stage_lora(self, call: Call) -> Reply | Future[Reply]:
+        return self._lora.stage(call.stage_lora)
+
+    def unstage_lora(self, call: Call) -> Reply:
+        return self._lora.unstage(call.unstage_lora)
+
+    # The transfer lane
+
+    def offer(self, call: Call) -> Reply:
+        return Reply(source=self._transfer.offer(call.offer))
+
+    def fetch(self, call: Call) -> Reply | Future[Reply]:
+        return self._transfer.fetch(call.fetch) if call.fetch.group == self._group else Reply()
+
+    # The recovery lane
+
+    def halt(self, call: Call) -> Reply:
+        self._control.halt(call.halt.abort)
+        if call.halt.abort and self._joined and self._replier.owes:
+            self._give_up(HaltedError("the forward pass was aborted"))
+        if call.halt.abort and self._capacity and not self._device_stopped:
+            self._device_stopped = device.stop(self._spec.device, self._placement.device_id)
+        done = "paused, and the device is stopped" if self._device_stopped else "paused"
+        return Reply(message=done, standing=self._standing())
+
+    def clear_transfers(self, call: Call) -> Reply:
+        ended = self._transfer.end_pulls("clear-transfers ended the pull")
+        return Reply(message=f"ended {ended} pulls" if ended else "no KV transfer is queued")
+
+    def _run(self, request: Round.Request, skip: bool) -> Callable[[], Reply]:
+        """Returns what makes the reply, once all that has been launched is done."""
+        body = request.body
+        drops = not body and not request.HasField("locks")
+        if request.epoch != self._epoch or drops:
+            self._runner.reset()  # first, as the new epoch's pulls may write any block
+            self._epoch = request.epoch
+            self._transfer.enter(0 if drops else request.epoch)
+        if skip or drops:
+            response = SKIPPED
+        elif body:
+            response = self._profiler.run(self._runner.start, RunRequest.FromString(body))
+        else:
+            response = self._transfer.apply(request.locks)
+        return partial(self._reply_with, response)
+
+    def _reply_with(self, response: RunResponse) -> Reply:
+        result = response.result
+        if self._rank_in_group:
+            return Reply(wait_ns=result.wait_ns, run_ns=result.run_ns)
+        return Reply(
+            run=response.SerializeToString(),
+            stepped=response.HasField("result"),
+            wait_ns=result.wait_ns,
+            run_ns=result.run_ns,
+            computed_tokens=result.computed_tokens,
+            sampled_tokens=len(result.token_ids),
+        )
+
+    def _standing(self) -> Standing:
+        fits_a_new_mesh = self._backend.can_rejoin or not self._capacity
+        return Standing(
+            intact=self._joined and not self._control.broken,
+            reusable=fits_a_new_mesh and not self._spoilt,
+        )
+
+    def _break(self, error: Exception) -> None:
+        self._control.abortable = False
+        self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """On any thread."""
+        self._control.broken = True
+        # A device fault stays with the process, and may have damaged the weights.
+        self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
+        if self._joined:
+            self._replier.fail(error)

@@ -1,0 +1,65 @@
+"""Answers a round as soon as its last pass is done, whatever the main thread is launching by then.
+
+The scheduler sends a further step only on an answer. If that waited behind a slow launch, the step
+would come too late for the device.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from stepring.v1.worker_pb2 import Reply
+from workers.engine.launcher import Launcher
+from workers.sampling.pending import Pending
+
+
+class Replier:
+    """Lives as long as its launcher."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        on_thread: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._launcher = launcher
+        # A pass is read before the next is watched, so at most one waits for this thread.
+        self._thread = ThreadPoolExecutor(1, "replier", on_thread)
+        self._on_error = on_error
+        self._watched: Pending | None = None
+        self._owed: deque[Future[Reply]] = deque()  # bounded by the schedulers' windows
+
+    @property
+    def owes(self) -> bool:
+        return bool(self._owed)
+
+    def when_done(self, answer: Callable[[], Reply]) -> Reply | Future[Reply]:
+        """Replies keep their order, since each is made under the launcher's lock."""
+        with self._launcher.lock:
+            self._launcher.check()
+            if (unread := self._launcher.unread) is None:
+                return answer()
+            self._owed.append(owed := Future[Reply]())
+            self._launcher.then(lambda _: self._pay(answer()))
+        if unread is not self._watched:
+            self._watched = unread
+            self._thread.submit(self._watch, unread)
+        return owed
+
+    def fail(self, error: Exception) -> None:
+        with self._launcher.lock:
+            self._launcher.abandon()
+            while self._owed:
+                self._owed.popleft().set_exception(error)
+
+    def _pay(self, reply: Reply) -> None:
+        self._owed.popleft().set_result(reply)
+
+    def _watch(self, pending: Pending) -> None:
+        try:
+            self._launcher.read(pending)
+        except Exception as error:
+            with self._launcher.lock:
+                # Otherwise the failure is known, and the mesh may have recovered from it since.
+                if self._launcher.unread is pending:
+                    self._on_error(error)
