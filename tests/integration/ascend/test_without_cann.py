@@ -22,12 +22,13 @@ def python(code):
 def test_transformers_stumbles_over_torch_npu_unless_it_is_hidden():
     code = "from transformers import LlamaForCausalLM"
     assert "torch_npu/__init__.py" in python(code).stderr
-    hidden = python(f"from workers import ascend; ascend.hide(); {code}")
+    hidden = python(f"from workers.platform import ascend; ascend.hide(); {code}")
     assert hidden.returncode == 0, hidden.stderr
 
 
 def test_loading_is_a_config_error():
-    last_line = python("from workers import ascend; ascend.load()").stderr.splitlines()[-1]
+    code = "from workers.platform import ascend; ascend.load()"
+    last_line = python(code).stderr.splitlines()[-1]
     assert last_line.startswith("workers.errors.ConfigError: torch_npu does not load: ")
 
 
