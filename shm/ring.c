@@ -1,5 +1,6 @@
 /* Every atomic access here is seq_cst, which is the default. A cursor needs release and acquire to
- * hand over bytes, and the sleep handshake needs the total order on top (see docs/ring.md). */
+ * hand over bytes, and the sleep handshake needs the total order on top. See
+ * docs/architecture.md#the-ring. */
 #define _GNU_SOURCE
 #include "ring.h"
 

@@ -1,4 +1,4 @@
-/* A message ring in a memfd: one writer, many readers. docs/ring.md explains the protocol.
+/* A message ring in a memfd: one writer, many readers. See docs/architecture.md#the-ring.
  * cffi reads this file too, so it holds declarations only. */
 #ifndef STEPRING_RING_H
 #define STEPRING_RING_H

@@ -1,4 +1,4 @@
-"""Runs vLLM's scheduler and OpenAI server on a stepring daemon. See docs/vllm-plugin.md."""
+"""Runs vLLM's scheduler and OpenAI server on a stepring daemon. See docs/schedulers.md."""
 
 import vllm
 

@@ -1,5 +1,5 @@
 /* One pass finds each block's best score. All later ones skip the blocks that cannot matter.
- * docs/sampling.md has the method. The loops over a block are written for the compiler to
+ * docs/architecture.md has the method. The loops over a block are written for the compiler to
  * vectorise, and round as torch does: build.py forbids fused multiply-adds. */
 #include "draw.h"
 

@@ -1,4 +1,4 @@
-"""The draw in Triton, for cuda and npu. docs/sampling.md has the method.
+"""The draw in Triton, for cuda and npu. docs/architecture.md has the method.
 
 `survey` reads the logits once, spread over the whole device however few the rows are. `decide` has
 a program for each row, which reads again only the blocks that can matter.

@@ -47,7 +47,7 @@ def test_each_metric_and_label_that_the_examples_name_exists(daemon):
 
 
 def test_the_manual_lists_exactly_the_metrics(daemon):
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/observability.md").read_text()
     listed = re.findall(r"^\| `(\w+)` \| (\w+) ", manual, re.MULTILINE)
     served = re.findall(r"^# TYPE stepring_(\w+) (\w+)", scrape(daemon).text, re.MULTILINE)
     assert sorted(listed) == sorted(served)
