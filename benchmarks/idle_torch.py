@@ -13,7 +13,7 @@ from workers.backends.torch.paged import FlashAttention
 from workers.sampling import pending
 
 
-class Graphs:
+class DeviceGraphs:
     """The model is one launch already."""
 
     def __init__(self, device: Any, copies: int) -> None:
@@ -29,8 +29,8 @@ class TimedBackend(TorchBackend):
         pending.record_event = record_event
         backend.kernel_for = lambda spec: FlashAttention
         self_test.check_kernel = lambda kernel, has_window: None
-        graphs.Graphs = Graphs
-        with mock.patch("workers.kernels.serve", return_value=False):
+        graphs.DeviceGraphs = DeviceGraphs
+        with mock.patch("workers.kernels.supports", return_value=False):
             kv = super().load()
         model = TimedModel(self.config.hidden_size, self._attention.kv.dtype)
         self._model.run = lambda batch, cache: model(len(batch.token_ids))

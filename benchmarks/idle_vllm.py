@@ -42,7 +42,7 @@ def put_on_device(runner: Any) -> None:
 class TimedBackend(VllmBackend):
     def allocate(self, device_blocks: int) -> KvInfo:
         pending.record_event = record_event
-        put_on_device(self._host.worker.model_runner)
+        put_on_device(self._worker.wrapper.model_runner)
         return super().allocate(device_blocks)
 
 

@@ -13,10 +13,10 @@ from executor.plan import Plan, make_info, make_spec
 from stepring import Output
 from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
-from workers.backends.base import Placement
 from workers.backends.torch import TorchBackend
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
+from workers.placement import Placement
 
 SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 256}
 

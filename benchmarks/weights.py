@@ -69,8 +69,8 @@ def _run_ranks(folder: Path, tp: int) -> list[int]:
 
 
 def _load(spec: Spec, rank: int) -> None:
-    from workers.backends.base import Placement
     from workers.backends.torch import TorchBackend
+    from workers.placement import Placement
 
     backend = TorchBackend(spec, Placement(rank, spec.tp, rank, spec.tp, rank))
     before = psutil.Process().memory_info().rss

@@ -126,7 +126,7 @@ class FaultyBackend(NullBackend):
                 if row.sequence.computed == 0:
                     self._misbehave(row.sequence)
         if self.options.get("collective"):
-            self.groups.mesh.sum(torch.ones(1))
+            self.groups.mesh.all_reduce(torch.ones(1))
         super().forward(rows, feedback)
 
     def _misbehave(self, sequence):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepring.v1.executor_pb2 import Logprobs, Sampling
-from workers.thinking_budget import Budget
+from workers.thinking_budget import ThinkingBudget
 
 PLACEHOLDER = -1  # the last of a sequence's tokens, while that is still on the device
 
@@ -31,7 +31,7 @@ class Sequence:
     sampling: Sampling
     max_length: int  # it stops on reaching this many tokens
     stop_ids: frozenset[int] = frozenset()
-    budget: Budget | None = None  # for thinking
+    thinking_budget: ThinkingBudget | None = None
     adapter: Adapter | None = None
     block_set: set[int] = field(default_factory=set)  # `block_ids`, for the runner's checks
     packed_stop_ids: bytes = field(init=False)  # as int64, so that a pass joins them at little cost

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from stepring.v1.executor_pb2 import Thinking
 
 
-class Budget:
+class ThinkingBudget:
     def __init__(
         self, tokens: int, thinking: Thinking, eos_ids: Iterable[int], prompt: Sequence[int]
     ) -> None:

@@ -72,7 +72,7 @@ class Slave(Node):
 
     def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None:
         if self._link:
-            if reply.HasField("standing"):
+            if reply.HasField("health"):
                 self._link.beat()  # so that the master's status never lags behind its state
             body = reply.SerializeToString()
             self._link.send(SlaveMessage(reply=Relayed(mesh=mesh, lane=lane, rank=rank, body=body)))

@@ -151,8 +151,8 @@ class Pool:
 
         def take(message: bytes) -> None:
             reply = Reply.FromString(message)
-            if reply.HasField("standing"):
-                worker.note(reply.standing)
+            if reply.HasField("health"):
+                worker.note(reply.health)
             if reply.id:
                 self._listener.on_reply(mesh, lane, rank, reply)
             else:

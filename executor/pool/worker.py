@@ -12,7 +12,7 @@ import psutil
 from executor.config.topology import RankInfo, Topology
 from executor.process.child import Child
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Standing
+from stepring.v1.worker_pb2 import RankHealth
 
 SAMPLE_SECONDS = 0.3
 STACK_SECONDS = 1.0  # nothing marks a dump's end
@@ -34,8 +34,8 @@ class Worker:
             return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         return False
 
-    def note(self, standing: Standing) -> None:
-        if standing.intact:
+    def note(self, health: RankHealth) -> None:
+        if health.healthy:
             self.state = pb.WORKER_STATE_READY
         elif self.state == pb.WORKER_STATE_READY:
             self.state = pb.WORKER_STATE_RECOVERING

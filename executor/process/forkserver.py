@@ -12,7 +12,7 @@ from executor.process.child import KILL_GRACE, Child, adopt, inherit_orphans
 from executor.process.launch import launch_fork_server
 from executor.process.log_pipe import LogPipe
 from executor.tasks import Spawn, background_tasks
-from stepring.v1.worker_pb2 import Findings, Fork, Order, Outcome, Spec
+from stepring.v1.worker_pb2 import Findings, Fork, ForkServerCall, ForkServerReply, Spec
 
 MAX_OUTCOME_BYTES = 1 << 18
 FORK_TIMEOUT = 20.0
@@ -35,20 +35,22 @@ class ForkServer:
     async def examine(self, spec: Spec, *, preload: bool) -> Findings:
         """Gives the spec with its choices made, or its problems. Touches no weights."""
         async with self._turn:
-            findings = (await self._order(Order(choose=spec), self._timeout)).findings
+            findings = (await self._order(ForkServerCall(choose=spec), self._timeout)).findings
             if findings.problems or findings.faults:
                 return findings
             if preload:
                 await self._preload(findings.spec)
                 self._spec = findings.spec
                 self._spawn(self._keep_warm())
-            checked = (await self._order(Order(check=findings.spec), self._timeout)).findings
+            checked = (
+                await self._order(ForkServerCall(check=findings.spec), self._timeout)
+            ).findings
         checked.notes.extend(findings.notes)
         return checked
 
     async def fork(self, arguments: Sequence[str], fds: Mapping[int, int]) -> int:
         """`fds` maps each of the worker's descriptors to ours. Returns its pid."""
-        order = Order(fork=Fork(arguments=arguments, fds=fds))
+        order = ForkServerCall(fork=Fork(arguments=arguments, fds=fds))
         async with self._turn:
             await self._revive()
             return (await self._order(order, FORK_TIMEOUT, list(fds.values()))).pid
@@ -62,11 +64,11 @@ class ForkServer:
 
     async def _preload(self, spec: Spec) -> None:
         try:
-            await self._order(Order(preload=spec), self._timeout)
+            await self._order(ForkServerCall(preload=spec), self._timeout)
         except Fault as fault:
             log.warning(f"each worker will import the backend by itself, since {fault}")
             await self._start()
-            await self._order(Order(choose=spec), self._timeout)
+            await self._order(ForkServerCall(choose=spec), self._timeout)
 
     async def _revive(self) -> None:
         if self._child.exit_code is not None and self._spec:
@@ -82,7 +84,9 @@ class ForkServer:
                     await self._revive()
             await asyncio.sleep(RESTART_DELAY)
 
-    async def _order(self, order: Order, timeout: float, fds: Sequence[int] = ()) -> Outcome:
+    async def _order(
+        self, order: ForkServerCall, timeout: float, fds: Sequence[int] = ()
+    ) -> ForkServerReply:
         loop, answer = asyncio.get_running_loop(), b""
         try:
             async with asyncio.timeout(timeout):
@@ -90,7 +94,7 @@ class ForkServer:
                     socket.send_fds(self._socket, [order.SerializeToString()], fds)
                     answer = await loop.sock_recv(self._socket, MAX_OUTCOME_BYTES)
                 if answer:
-                    return Outcome.FromString(answer)
+                    return ForkServerReply.FromString(answer)
                 ending = await self._child.ended()
         except TimeoutError:
             self._child.signal(signal.SIGKILL)

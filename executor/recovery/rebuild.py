@@ -15,10 +15,10 @@ KILL_TIMEOUT = 30.0
 FROZEN_CHECK_SECONDS = 0.2
 
 
-async def clear(mesh: Mesh, grace: float, keep_intact: bool = True) -> bool:
+async def clear(mesh: Mesh, grace: float, keep_healthy: bool = True) -> bool:
     """Brings each rank out of its pass and its collectives, or kills it.
 
-    Returns whether the mesh can go on as it is, which needs `keep_intact` and every rank intact.
+    Returns whether the mesh can go on as it is, which needs `keep_healthy` and every rank healthy.
     """
     # A rebuild that was cut off may have left a call, behind which no clock would run.
     mesh.steps.fail_all(CallError(CODE_ABORTED, "the mesh is being rebuilt"))
@@ -28,9 +28,9 @@ async def clear(mesh: Mesh, grace: float, keep_intact: bool = True) -> bool:
         (mesh.steps, Call(leave=Nothing())),
     ):
         outcomes = await lane.poll(call, grace)
-        if not (intact := keep_intact and _all_intact(outcomes)):
+        if not (healthy := keep_healthy and _all_healthy(outcomes)):
             await _kill_unfit(mesh, outcomes)
-    return intact
+    return healthy
 
 
 async def load(mesh: Mesh, settings: Settings, store_ip: str) -> list[KvInfo]:
@@ -60,15 +60,15 @@ async def kill_frozen_meanwhile(mesh: Mesh) -> None:
         await asyncio.sleep(FROZEN_CHECK_SECONDS)
 
 
-def _all_intact(outcomes: Outcomes) -> bool:
-    return all(isinstance(each, Reply) and each.standing.intact for each in outcomes.values())
+def _all_healthy(outcomes: Outcomes) -> bool:
+    return all(isinstance(each, Reply) and each.health.healthy for each in outcomes.values())
 
 
 async def _kill_unfit(mesh: Mesh, outcomes: Outcomes) -> None:
     reasons = {
         rank: str(each) if isinstance(each, CallError) else "it cannot join a new group"
         for rank, each in outcomes.items()
-        if isinstance(each, CallError) or not each.standing.reusable
+        if isinstance(each, CallError) or not each.health.reusable
     }
     for rank in reasons.keys() - mesh.absent.keys():
         log.warning("replacing a worker", rank=rank, reason=reasons[rank])

@@ -135,7 +135,7 @@ class Supervisor:
 
         async def load(mesh: Mesh) -> list[pb.KvInfo]:
             # A slave's workers can be there from an earlier master.
-            await rebuild.clear(mesh, settings.fault_grace, keep_intact=False)
+            await rebuild.clear(mesh, settings.fault_grace, keep_healthy=False)
             return await self._load(mesh)
 
         loading = f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})"

@@ -225,7 +225,7 @@ class Reply(google.protobuf.message.Message):
     RUN_NS_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
-    STANDING_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for an error that the worker reports unasked."""
     rendezvous: builtins.str
@@ -257,7 +257,7 @@ class Reply(google.protobuf.message.Message):
     @property
     def fetched(self) -> global___Fetched: ...
     @property
-    def standing(self) -> global___Standing:
+    def health(self) -> global___RankHealth:
         """After allocate, halt and leave."""
 
     def __init__(
@@ -281,10 +281,10 @@ class Reply(google.protobuf.message.Message):
         run_ns: builtins.int = ...,
         computed_tokens: builtins.int = ...,
         sampled_tokens: builtins.int = ...,
-        standing: global___Standing | None = ...,
+        health: global___RankHealth | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "standing", b"standing", "users", b"users"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "standing", b"standing", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched"] | None: ...
 
 global___Reply = Reply
@@ -616,24 +616,24 @@ class Halt(google.protobuf.message.Message):
 global___Halt = Halt
 
 @typing.final
-class Standing(google.protobuf.message.Message):
+class RankHealth(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INTACT_FIELD_NUMBER: builtins.int
+    HEALTHY_FIELD_NUMBER: builtins.int
     REUSABLE_FIELD_NUMBER: builtins.int
-    intact: builtins.bool
+    healthy: builtins.bool
     """It could take steps again, if all its peers could."""
     reusable: builtins.bool
     """It can join a new rendezvous. If not, recovering its mesh takes a new process."""
     def __init__(
         self,
         *,
-        intact: builtins.bool = ...,
+        healthy: builtins.bool = ...,
         reusable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["intact", b"intact", "reusable", b"reusable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["healthy", b"healthy", "reusable", b"reusable"]) -> None: ...
 
-global___Standing = Standing
+global___RankHealth = RankHealth
 
 @typing.final
 class Store(google.protobuf.message.Message):
@@ -671,8 +671,8 @@ class Ranks(google.protobuf.message.Message):
 global___Ranks = Ranks
 
 @typing.final
-class Order(google.protobuf.message.Message):
-    """To the fork server, which answers each with an Outcome."""
+class ForkServerCall(google.protobuf.message.Message):
+    """To the fork server, which answers each with a ForkServerReply."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -708,7 +708,7 @@ class Order(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork"] | None: ...
 
-global___Order = Order
+global___ForkServerCall = ForkServerCall
 
 @typing.final
 class Fork(google.protobuf.message.Message):
@@ -720,7 +720,7 @@ class Fork(google.protobuf.message.Message):
     def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def fds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The numbers that the descriptors sent with the order get in the worker."""
+        """The numbers that the descriptors sent with the call get in the worker."""
 
     def __init__(
         self,
@@ -733,7 +733,7 @@ class Fork(google.protobuf.message.Message):
 global___Fork = Fork
 
 @typing.final
-class Outcome(google.protobuf.message.Message):
+class ForkServerReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FINDINGS_FIELD_NUMBER: builtins.int
@@ -750,7 +750,7 @@ class Outcome(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["findings", b"findings"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["findings", b"findings", "pid", b"pid"]) -> None: ...
 
-global___Outcome = Outcome
+global___ForkServerReply = ForkServerReply
 
 @typing.final
 class Nothing(google.protobuf.message.Message):

@@ -8,7 +8,7 @@ import torch
 
 from tests.chaos.mailbox import STACKS_SIGNAL, Mailbox
 from workers.backends.torch import TorchBackend
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 
 LINGER_SECONDS = 0.3
 

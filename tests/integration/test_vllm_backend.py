@@ -25,13 +25,13 @@ from tests.checkpoints import tiny_checkpoint
 from tests.daemon import prefill
 from tests.integration.vllm_support import ALONE, prompt
 from tests.reference import Reference
-from workers.backends.base import Placement
 from workers.backends.vllm import VllmBackend, sizing
-from workers.backends.vllm.cache import Cache
+from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.options import engine_args
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
 from workers.errors import ConfigError, OutOfMemoryError
+from workers.placement import Placement
 from workers.sequence import Row, Sequence
 
 BLOCK, BLOCKS, MAX_LEN = 16, 48, 256
@@ -153,7 +153,7 @@ def test_a_pass_writes_only_its_own_blocks_and_a_dummy_none(backend):
 
 
 def test_a_row_past_its_stop_token_runs_and_writes_nothing(backend, reference):
-    assert backend._host.worker.model_runner.use_async_scheduling
+    assert backend._worker.wrapper.model_runner.use_async_scheduling
     runner, prompts = (
         Runner(backend, BlockMover(backend, backend.kv), backend.kv),
         prompt(3 * BLOCK),
@@ -168,7 +168,7 @@ def test_a_row_past_its_stop_token_runs_and_writes_nothing(backend, reference):
     first = runner.start(RunRequest(step=prefill(*added))).result
     assert not first.token_ids
     second = runner.run(RunRequest(step=decode)).result
-    assert backend._host.worker.model_runner.input_batch.num_reqs == 3
+    assert backend._worker.wrapper.model_runner.input_batch.num_reqs == 3
     assert (second.skipped_ids, second.token_counts) == ([1], [1, 0, 1])
     assert (before != backend.read_blocks([10, 11, 12])).any(dim=1).tolist() == [True, False, True]
     reference.assert_greedy(tokens[0], [first.token_ids[0], second.token_ids[1]])
@@ -338,7 +338,7 @@ assert findings.spec.dtype and not findings.problems and "vllm" not in sys.modul
 
 
 def cache_over(layers, tensors=None):
-    """A Cache whose layers hold the given tensors, as an accelerator's worker would make them."""
+    """Its layers hold the given tensors, as an accelerator's worker would make them."""
     modules = {
         name: SimpleNamespace(kv_cache=tensor, get_attn_backend=lambda: TritonAttentionBackend)
         for name, tensor in zip(layers, tensors or [], strict=False)
@@ -349,7 +349,7 @@ def cache_over(layers, tensors=None):
         cache_config=SimpleNamespace(cache_dtype="auto"),
         compilation_config=SimpleNamespace(static_forward_context=modules),
     )
-    return Cache(config, layers)
+    return KvCacheLayout(config, layers)
 
 
 @pytest.mark.parametrize("kernel_block", [32, 16])

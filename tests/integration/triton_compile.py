@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.workers.sampling.support import sequence
-from workers.sampling import fused
+from workers.sampling import triton_kernel
 from workers.sampling.options import pack
 
 VOCAB = 151_936
@@ -34,7 +34,7 @@ def main():
     for rows, start, padding in (9, 0, 0), (1, 0, 64), (16, 1, 2):
         logits = torch.empty(rows, VOCAB + padding, dtype=torch.bfloat16)[:, start : start + VOCAB]
         options = pack([sequence([0])] * rows, [-1] * rows, VOCAB)
-        fused.pick(logits, options, torch.empty(1, 1))
+        triton_kernel.pick(logits, options, torch.empty(1, 1))
     for binary in binaries.values():
         assert binary.asm["cubin"]
         print(binary.name)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tests.workers.sampling.support import CPU, RELEASED, batch, sequence
-from workers.sampling import fused, trial, twin
+from workers.sampling import reference, self_test, triton_kernel
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
 
@@ -16,22 +16,22 @@ def arguments(logits, sequences):
 
 
 def main():
-    trial.check(fused.pick, CPU, torch.bfloat16, 5000, 256)
+    self_test.check(triton_kernel.pick, CPU, torch.bfloat16, 5000, 256)
     count = 0
     for seed in 3, 4, 5:  # all three dtypes, and from one block to three
-        tokens = fused.pick(*arguments(*batch(seed))).tolist()
+        tokens = triton_kernel.pick(*arguments(*batch(seed))).tolist()
         assert tokens == RELEASED[seed], f"batch {seed}: {tokens}"
         count += len(tokens)
 
     # As on an NPU: small blocks, several for each program. These options need the top_k-th score.
-    fused._BLOCK["cpu"], fused._PROGRAMS["cpu"] = 64, 26
+    triton_kernel._BLOCK["cpu"], triton_kernel._PROGRAMS["cpu"] = 64, 26
     logits = torch.randn(26, 150, generator=torch.Generator().manual_seed(0))
     logits[::2], logits[1] = logits[::2].round(), torch.nan
     sequences = [sequence([0], temperature=1, top_k=12, top_p=0.6, seed=s) for s in range(26)]
     logits, options, table = arguments(logits, sequences)
     options["forced"][3] = 149
-    tokens = fused.pick(logits, options, table).tolist()
-    assert tokens == twin.pick(logits, options, table).tolist()
+    tokens = triton_kernel.pick(logits, options, table).tolist()
+    assert tokens == reference.pick(logits, options, table).tolist()
     print(f"{count + len(tokens)} tokens agree")
 
 

@@ -264,6 +264,6 @@ def doubled_gpu(kernel=flash_attention, lull=LULL):
             patch(mock.patch.object(torch.cuda, name, autospec=True, side_effect=function))
         patch(mock.patch.multiple(torch.cuda, **frequent))
         patch(mock.patch("torch.distributed.destroy_process_group", destroy_behind_the_stream))
-        patch(mock.patch.dict("workers.platform.device.COLLECTIVES", cuda="gloo"))
+        patch(mock.patch.dict("workers.distributed.groups.COLLECTIVES", cuda="gloo"))
         stack.callback(lambda: [queue.close() for queue in gpu.queues])
         yield stack.enter_context(gpu)

@@ -10,7 +10,8 @@ from tests.daemon import wait_for
 from tests.queued.gpu import CUDA, doubled_gpu
 from tests.reference import Reference
 from tests.workers.backends.torch import driver
-from workers.platform import device
+from workers.platform import tensors
+from workers.platform.failures import failure_kind
 from workers.sampling import pending
 from workers.sequence import Row
 
@@ -35,7 +36,7 @@ def fetch(tensor):
 
 
 def test_an_event_waits_for_what_came_before_it_and_no_more(gpu):
-    values = device.upload([1, 2], CUDA, "float32")
+    values = tensors.upload([1, 2], CUDA, "float32")
     (first, sooner), (second, later) = fetch(values * 2), fetch(values.add_(5))
     assert first.isnan().all()
     assert not sooner.query()
@@ -76,16 +77,16 @@ def test_work_ends_by_itself_once_the_host_is_quiet():
     ],
 )
 def test_what_needs_a_value_waits_and_is_counted(gpu, read, expected):
-    assert read(device.upload([0, 2], CUDA) * 2) == expected
+    assert read(tensors.upload([0, 2], CUDA) * 2) == expected
     assert gpu.events.count("wait") == 1
 
 
 def test_a_kernels_error_comes_at_the_next_wait_and_stays(gpu):
-    _, event = fetch(torch.ones(2, device=CUDA).index_select(0, device.upload([2], CUDA)))
+    _, event = fetch(torch.ones(2, device=CUDA).index_select(0, tensors.upload([2], CUDA)))
     for wait in event.synchronize, event.query, torch.cuda.synchronize:
         with pytest.raises(RuntimeError, match="out of range") as caught:
             wait()
-        assert device.failure_kind(caught.value) == Failure.KIND_DEVICE
+        assert failure_kind(caught.value) == Failure.KIND_DEVICE
 
 
 def read_too_early(patch):
@@ -96,11 +97,11 @@ def reuse_a_staging_buffer(patch):
     """Each size has one buffer, which the next upload fills without waiting for the last."""
     buffers = {}
 
-    def staged(tensor, target):
+    def to_device(tensor, target):
         buffer = buffers.setdefault((tensor.shape, tensor.dtype), tensor.pin_memory())
         return buffer.copy_(tensor).to(target, non_blocking=True)
 
-    patch.setattr(device, "staged", staged)
+    patch.setattr(tensors, "to_device", to_device)
 
 
 @pytest.mark.parametrize("race", [None, read_too_early, reuse_a_staging_buffer])

@@ -8,14 +8,14 @@ import torch
 from stepring.v1.executor_pb2 import Sampling, Thinking
 from tests.workers.sampling.support import sample
 from workers.sequence import Sequence
-from workers.thinking_budget import Budget
+from workers.thinking_budget import ThinkingBudget
 
 # Each character is a token: < starts, > stops, $ ends a turn, and the text is "AB>C".
 THINKING = Thinking(start_token_id=ord("<"), stop_token_id=ord(">"), early_stop_token_ids=b"AB>C")
 
 
 def budget_for(prompt, tokens):
-    return Budget(tokens, THINKING, b"$", prompt.encode())
+    return ThinkingBudget(tokens, THINKING, b"$", prompt.encode())
 
 
 def output_of(prompt, tokens, wishes, resume=False):
@@ -65,7 +65,7 @@ def test_a_sequence_that_comes_with_more_thinking_than_its_budget_gets_the_text_
 def test_a_forced_token_beats_the_options_and_has_the_models_logprob():
     options = Sampling(temperature=1, top_k=1, logprobs=0)
     sequences = [
-        Sequence(id_, list(b"q<"), 2, 0, [], options, 9, budget=budget_for("q<", tokens))
+        Sequence(id_, list(b"q<"), 2, 0, [], options, 9, thinking_budget=budget_for("q<", tokens))
         for id_, tokens in enumerate((1, 0))
     ]
     logits = torch.arange(128.0).repeat(2, 1)

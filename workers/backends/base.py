@@ -1,31 +1,17 @@
 """The interface between a worker's runner and the code that runs a model."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
+from workers.lora.slots import LoraSlots
+from workers.placement import Placement
+from workers.sampling.feedback import Feedback
+from workers.sampling.pending import Pending
 from workers.sequence import Adapter, Row, Sampled, Sequence
-
-if TYPE_CHECKING:
-    import torch
-
-    from workers.lora.slots import Slots
-    from workers.sampling.feedback import Feedback
-    from workers.sampling.pending import Pending
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    """Where this worker stands among the others."""
-
-    rank: int  # in its mesh: the ranks that share a torch.distributed world
-    world_size: int
-    # Among all of this node's workers, which may belong to several meshes.
-    local_rank: int
-    local_world_size: int
-    device_id: int
 
 
 class Backend(ABC):
@@ -37,11 +23,11 @@ class Backend(ABC):
     on the device: the host waits for it in `Pending.result`, by when the next may be queued too.
     """
 
-    device: "torch.device"  # from `load` on
+    device: torch.device  # from `load` on
     # Whether `leave` and `rejoin` work. If not, recovering the mesh takes a new process.
     can_rejoin = False
     # From `load` on, if it takes LoRA adapters.
-    lora: "Slots[Any] | None" = None
+    lora: LoraSlots[Any] | None = None
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """`spec` is the one from `check`."""
@@ -88,7 +74,7 @@ class Backend(ABC):
         """Joins the mesh at `spec.rendezvous`, where peers are in `load` or here. Keeps weights."""
         raise NotImplementedError
 
-    def agree(self, tokens: int) -> bool:
+    def sync_dp(self, tokens: int) -> bool:
         """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.
 
         It does not wait for the device. Returns whether any has tokens. If so, `forward` follows,
@@ -97,14 +83,14 @@ class Backend(ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot span DP groups")
 
     @abstractmethod
-    def forward(self, rows: list[Row], feedback: "Feedback | None" = None) -> None:
+    def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
         """Queues the model over at least one row. Writes their KV, and changes no Sequence.
 
         The rows in `feedback` take their token from it, and write no KV if that is a stop token.
         """
 
     @abstractmethod
-    def sample(self, sequences: list[Sequence]) -> "Pending":
+    def sample(self, sequences: list[Sequence]) -> Pending:
         """Follows each `forward`, with the sequences that sample. All their tokens are known."""
 
     def run(self, rows: list[Row]) -> Sampled:
@@ -121,12 +107,12 @@ class Backend(ABC):
         """Forgets sequences, of which some may never have had a row. Their ids may come again."""
 
     @abstractmethod
-    def read_blocks(self, block_ids: list[int]) -> "torch.Tensor":
+    def read_blocks(self, block_ids: list[int]) -> torch.Tensor:
         """Queues a copy of the blocks on the device, as uint8 of shape (blocks, block_bytes).
 
         Within a block come the layers in order, each laid out as `KvLayout.axes` says.
         """
 
     @abstractmethod
-    def write_blocks(self, block_ids: list[int], data: "torch.Tensor") -> None:
+    def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
         """The inverse of `read_blocks`. `data` may be on the host."""

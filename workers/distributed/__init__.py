@@ -1,0 +1,1 @@
+"""The process groups of a mesh, and the rendezvous at which its ranks meet."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.base import Placement
 from workers.errors import ConfigError, WorkerError
-from workers.platform.device import COLLECTIVES
+from workers.placement import Placement
 
+COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # A peer may load for an hour. A stuck step is the daemon's to notice, much sooner.
 TIMEOUT = timedelta(hours=2)
 
@@ -34,7 +34,7 @@ class Group:
         self.index = ranks.index(own)  # this rank's place, which is also its shard's
         self.handle: dist.ProcessGroup | None = None
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._connected())
@@ -46,7 +46,7 @@ class Group:
             dist.broadcast(tensor, self.ranks[0], group=self._connected())
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
         if self.size == 1:
             return tensor[None]
@@ -54,7 +54,7 @@ class Group:
         _all_gather(gathered.view(-1), tensor.view(-1), group=self._connected())
         return gathered
 
-    def sum_scatter(self, parts: Tensor) -> Tensor:
+    def reduce_scatter(self, parts: Tensor) -> Tensor:
         """The sum of every rank's `parts[self.index]`."""
         if self.size == 1:
             return parts[0]
@@ -62,7 +62,7 @@ class Group:
         _reduce_scatter(total.view(-1), parts.view(-1), group=self._connected())
         return total
 
-    def exchange(self, parts: Tensor) -> Tensor:
+    def all_to_all(self, parts: Tensor) -> Tensor:
         """Every rank's `parts[self.index]`, along the first axis."""
         if self.size == 1:
             return parts
@@ -94,12 +94,14 @@ class Groups:
         self._rendezvous: str | None = None
         self.mesh = self._own[everyone]
         # The mesh again, for tensors on the host: agreeing there does not wait for the devices.
-        self.hosts = Group(everyone, rank) if spec.dp > 1 and spec.device != "cpu" else self.mesh
+        self.cpu_group = (
+            Group(everyone, rank) if spec.dp > 1 and spec.device != "cpu" else self.mesh
+        )
         self.dp, self.tp, self.cp, self.ep, self.etp = (
             next(self._own[ranks] for ranks in each if rank in ranks) for each in partitions
         )
         # The ranks over which a sequence's KV is spread by token, in the order of their pools.
-        self.pools = self.dp if spec.sp > 1 else self.cp
+        self.kv_pools = self.dp if spec.sp > 1 else self.cp
 
     def connect(self, rendezvous: str, device: torch.device) -> None:
         """Waits for the whole mesh. The same rendezvous again does nothing; another rebuilds."""
@@ -128,7 +130,7 @@ class Groups:
         if self._rendezvous is None:
             return
         self._rendezvous = None
-        for group in (*self._own.values(), self.hosts):
+        for group in (*self._own.values(), self.cpu_group):
             group.handle = None
         dist.destroy_process_group()
 
@@ -139,11 +141,11 @@ class Groups:
                 handle = dist.group.WORLD if whole else dist.new_group(list(ranks), TIMEOUT)
                 if ranks in self._own:
                     self._own[ranks].handle = handle
-        if self.hosts is not self.mesh:
-            self.hosts.handle = dist.new_group(timeout=TIMEOUT, backend="gloo")
+        if self.cpu_group is not self.mesh:
+            self.cpu_group.handle = dist.new_group(timeout=TIMEOUT, backend="gloo")
         # NCCL and HCCL connect, and take their buffers, only when first used.
         for group in self._own.values():
-            group.sum(torch.zeros(1, device=device)).item()
+            group.all_reduce(torch.zeros(1, device=device)).item()
 
 
 def _store(rendezvous: str, mesh: Group) -> Store:

@@ -1,0 +1,1 @@
+"""Runs steps on a backend, and keeps the sequences, swap space and adapters between them."""

@@ -15,12 +15,12 @@ class DpSync:
         """Comes before each of this group's own passes."""
         if self.is_needed:
             self._passes_done += 1
-            self._backend.agree(tokens)
+            self._backend.sync_dp(tokens)
 
     def remaining(self, passes: int) -> Iterator[None]:
         """After this group's own passes, yields for each further one that another group runs."""
         done, self._passes_done = self._passes_done, 0
         for _ in range(done, passes):
-            if not self._backend.agree(0):
+            if not self._backend.sync_dp(0):
                 return
             yield

@@ -14,9 +14,9 @@ from stepring.v1 import lora_pb2 as pb
 from stepring.v1.worker_pb2 import LoraChange, Reply
 from workers.backends.base import Backend
 from workers.errors import WorkerError
-from workers.lora.errors import Unfit
+from workers.lora.errors import AdapterError
 from workers.lora.files import read_adapter
-from workers.lora.slots import Slots
+from workers.lora.slots import LoraSlots
 from workers.sequence import Adapter
 
 
@@ -53,9 +53,9 @@ class LoraManager:
         return Reply()
 
     @property
-    def _slots(self) -> Slots[Any]:
+    def _slots(self) -> LoraSlots[Any]:
         if self._backend.lora is None:
-            raise Unfit(pb.LORA_OUTCOME_DISABLED, "this backend takes no adapters")
+            raise AdapterError(pb.LORA_OUTCOME_DISABLED, "this backend takes no adapters")
         return self._backend.lora
 
     def _stage(self, wanted: pb.LoraAdapter) -> pb.LoraResult:
@@ -63,15 +63,17 @@ class LoraManager:
         spec, folder = self._backend.spec, Path(wanted.path)
         try:
             dtype = getattr(torch, spec.dtype)
-            contents = read_adapter(folder, self._slots.modules, spec.max_lora_rank, dtype)
-            if wanted.digest not in ("", contents.digest):
-                raise Unfit(pb.LORA_OUTCOME_BAD_PATH, f"{folder} has changed since it was loaded")
-            self._staged = Adapter(wanted.name, contents.digest, self._slots.prepare(contents))
-        except Unfit as unfit:
-            message = str(unfit).encode(errors="replace")[:2000].decode(errors="ignore")
-            return pb.LoraResult(outcome=unfit.outcome, message=message)
+            adapter = read_adapter(folder, self._slots.modules, spec.max_lora_rank, dtype)
+            if wanted.digest not in ("", adapter.digest):
+                raise AdapterError(
+                    pb.LORA_OUTCOME_BAD_PATH, f"{folder} has changed since it was loaded"
+                )
+            self._staged = Adapter(wanted.name, adapter.digest, self._slots.prepare(adapter))
+        except AdapterError as error:
+            message = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+            return pb.LoraResult(outcome=error.outcome, message=message)
         found = pb.LoraAdapter(
-            name=wanted.name, path=wanted.path, digest=contents.digest, rank=contents.rank
+            name=wanted.name, path=wanted.path, digest=adapter.digest, rank=adapter.rank
         )
         return pb.LoraResult(outcome=pb.LORA_OUTCOME_DONE, adapter=found)
 

@@ -16,9 +16,9 @@ from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
 from workers.engine.dp_sync import DpSync
 from workers.engine.launcher import Launcher
-from workers.engine.step_result import Report
+from workers.engine.step_result import StepResultBuilder
 from workers.engine.swap import BlockMover
-from workers.engine.validation import Refusal, Rules, has_moves
+from workers.engine.validation import Refusal, StepValidator, has_moves
 from workers.sequence import PLACEHOLDER, Row, Sampled, Sequence
 
 # Yields the rows of each forward pass, none for a dummy one, and is sent the sequences that sample.
@@ -27,12 +27,12 @@ Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
 
 class Runner:
     def __init__(self, backend: Backend, mover: BlockMover, kv: pb.KvInfo) -> None:
-        self.lockstep = DpSync(backend)
+        self.dp_sync = DpSync(backend)
         self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
         self._block_size = kv.block_size
-        self.rules = Rules(backend.spec, kv, backend.adapters)
+        self.validator = StepValidator(backend.spec, kv, backend.adapters)
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}
@@ -48,8 +48,8 @@ class Runner:
         try:
             rows = next(passes)
             while True:
-                if self.lockstep.is_needed:
-                    self.lockstep.announce(sum(row.count for row in rows) or 1)
+                if self.dp_sync.is_needed:
+                    self.dp_sync.announce(sum(row.count for row in rows) or 1)
                 rows = passes.send(self.launcher.launch(rows))
         except StopIteration as end:
             response: pb.RunResponse = end.value
@@ -62,22 +62,22 @@ class Runner:
 
     def begin(self, request: pb.RunRequest) -> Passes:
         """Like `start`, for a caller that gives each pass to the launcher itself."""
-        started, report = perf_counter_ns(), Report()
+        started, builder = perf_counter_ns(), StepResultBuilder()
         if request.HasField("cleanup"):
             self._forget(request.cleanup.sequence_ids)
         else:
             try:
-                yield from self._step(request.step, report)
+                yield from self._step(request.step, builder)
             except Refusal as refusal:
                 self._end(new.id for new in request.step.new_sequences)
                 self._end(self._running.keys() & request.step.sequence_ids)
-                report.response.error.CopyFrom(refusal.error())
-        self.launcher.then(lambda _: self._complete(report, started))
-        return report.response
+                builder.response.error.CopyFrom(refusal.error())
+        self.launcher.then(lambda _: self._complete(builder, started))
+        return builder.response
 
-    def accompany(self, passes: int) -> None:
+    def run_dummy_passes(self, passes: int) -> None:
         """Runs dummy passes for as long as another DP group has more, of at most `passes`."""
-        for _ in self.lockstep.remaining(passes):
+        for _ in self.dp_sync.remaining(passes):
             self.launcher.launch([])
             self._end_stopping()
 
@@ -97,17 +97,19 @@ class Runner:
         used = (row.sequence.adapter for row in self._running.values())
         return sum(each is self._backend.adapters.get(adapter) for each in used if each)
 
-    def _step(self, step: pb.Step, report: Report) -> Generator[list[Row], list[Sequence], None]:
-        self.rules.check_step(step)
-        report.response.result.SetInParent()
+    def _step(
+        self, step: pb.Step, builder: StepResultBuilder
+    ) -> Generator[list[Row], list[Sequence], None]:
+        self.validator.check_step(step)
+        builder.response.result.SetInParent()
         for new in step.new_sequences:
-            self._add(new, report.response.result)
-        report.ids, iterations = step.sequence_ids[:], step.iterations or 1
-        rows, tokens = self._make_rows(step, report)
+            self._add(new, builder.response.result)
+        builder.ids, iterations = step.sequence_ids[:], step.iterations or 1
+        rows, tokens = self._make_rows(step, builder)
         if tokens > self._backend.spec.limits.max_step_tokens:
             overruns = {row.sequence.id for row in rows if self._has_stopped(row.sequence)}
-            self.rules.check_limit("token_counts", tokens - len(overruns), "max_step_tokens")
-            report.skipped |= overruns
+            self.validator.check_limit("token_counts", tokens - len(overruns), "max_step_tokens")
+            builder.skipped |= overruns
             rows = [row for row in rows if row.sequence.id not in overruns]
             tokens -= len(overruns)
 
@@ -122,11 +124,11 @@ class Runner:
             sampling = yield rows
             overran = self._stopping.intersection(sampling) if self._stopping else set()
             if not iteration:
-                report.skipped.update(sequence.id for sequence in overran)
-            report.response.result.computed_tokens += tokens - len(overran)
+                builder.skipped.update(sequence.id for sequence in overran)
+            builder.response.result.computed_tokens += tokens - len(overran)
             self._end_stopping()
             self._advance(rows, sampling, overran)
-            self.launcher.then(partial(self._take, sampling, overran, report))
+            self.launcher.then(partial(self._append_tokens, sampling, overran, builder))
             if not self.launcher.overlaps:
                 self._end_stopping()
             if iteration + 1 == iterations:
@@ -140,15 +142,15 @@ class Runner:
             if new.id in self._running or new.id in self._ended:
                 raise Refusal("id", "is in use; send a Cleanup before using it again")
             count = len(self._running) + len(self._ended) + 1
-            self.rules.check_limit("new_sequences", count, "max_live_sequences")
-            self._running[new.id] = Row(self.rules.make_sequence(new), 1)
+            self.validator.check_limit("new_sequences", count, "max_live_sequences")
+            self._running[new.id] = Row(self.validator.make_sequence(new), 1)
         except Refusal as refusal:
             result.refused.append(refusal.error(new.id))
             self._end([new.id])
 
-    def _make_rows(self, step: pb.Step, report: Report) -> tuple[list[Row], int]:
+    def _make_rows(self, step: pb.Step, builder: StepResultBuilder) -> tuple[list[Row], int]:
         """The rows that may run, and the number of their tokens."""
-        ids, result = report.ids, report.response.result
+        ids, result = builder.ids, builder.response.result
         refused = {error.sequence_id for error in result.refused}
         repeated = set()
         if len(set(ids)) < len(ids):
@@ -157,7 +159,7 @@ class Runner:
         block_counts = step.new_block_counts[:] or repeat(0)
         new_block_ids = iter(step.new_block_ids[:])
         iterations, block_size = step.iterations or 1, self._block_size
-        is_plain = not (refused or repeated or self.rules.leased)
+        is_plain = not (refused or repeated or self.validator.leased)
         running, rows, further_tokens = self._running, list[Row](), 0
         for id_, count, block_count in zip(ids, counts, block_counts, strict=False):
             row = running.get(id_)
@@ -172,17 +174,17 @@ class Runner:
             if id_ in refused:
                 continue
             if id_ in self._ended:
-                report.skipped.add(id_)
+                builder.skipped.add(id_)
                 continue
             try:
                 if row is None:
                     raise Refusal("sequence_ids", "unknown: never added, or cleaned up since")
                 if id_ in repeated:
                     raise Refusal("sequence_ids", "has more than one row in this step")
-                self.rules.check_row(row.sequence, count, blocks, iterations)
+                self.validator.check_row(row.sequence, count, blocks, iterations)
             except Refusal as refusal:
                 if row and self._has_stopped(row.sequence):
-                    report.skipped.add(id_)
+                    builder.skipped.add(id_)
                 else:
                     result.refused.append(refusal.error(id_))
                     refused.add(id_)
@@ -209,13 +211,17 @@ class Runner:
             if len(sequence.token_ids) >= sequence.max_length and sequence not in overran:
                 self._end([sequence.id])
 
-    def _take(
-        self, sequences: list[Sequence], overran: set[Sequence], report: Report, sampled: Sampled
+    def _append_tokens(
+        self,
+        sequences: list[Sequence],
+        overran: set[Sequence],
+        builder: StepResultBuilder,
+        sampled: Sampled,
     ) -> None:
         if overran:
             sampled = sampled.without(sequences, overran)
             sequences = [sequence for sequence in sequences if sequence not in overran]
-        stopped = report.response.result.stopped
+        stopped = builder.response.result.stopped
         for sequence, token in zip(sequences, sampled.token_ids, strict=True):
             sequence.token_ids[-1] = token
             if token in sequence.stop_ids:
@@ -223,17 +229,17 @@ class Runner:
                 self._stopping.add(sequence)
             elif len(sequence.token_ids) >= sequence.max_length:
                 stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
-        report.passes.append((sequences, sampled))
+        builder.passes.append((sequences, sampled))
 
-    def _complete(self, report: Report, started: int) -> None:
+    def _complete(self, builder: StepResultBuilder, started: int) -> None:
         """A step that was launched early is timed from when the one before it ended."""
-        is_step = report.response.HasField("result")
+        is_step = builder.response.HasField("result")
         if is_step:
-            report.complete()
+            builder.complete()
         idle_since, self._idle_since = self._idle_since, perf_counter_ns()
         if is_step:
-            report.response.result.wait_ns = max(0, started - idle_since)
-            report.response.result.run_ns = self._idle_since - max(started, idle_since)
+            builder.response.result.wait_ns = max(0, started - idle_since)
+            builder.response.result.run_ns = self._idle_since - max(started, idle_since)
 
     def _end_stopping(self) -> None:
         if self._stopping:

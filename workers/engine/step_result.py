@@ -6,7 +6,7 @@ from stepring.v1 import executor_pb2 as pb
 from workers.sequence import Sampled, Sequence
 
 
-class Report:
+class StepResultBuilder:
     def __init__(self) -> None:
         self.response = pb.RunResponse()
         self.ids: list[int] = []  # of the step's rows

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, Step
 from workers.backends.base import Backend
-from workers.platform import device
+from workers.platform import tensors
 
 # Moves go through a temporary tensor on the device, and this bounds it.
 CHUNK_BYTES = 64 << 20
@@ -19,7 +19,7 @@ class BlockMover:
         self.host_blocks = kv.host_blocks
         self._backend = backend
         self._block_bytes = kv.layout.block_bytes
-        self._slabs = device.host_slabs(backend.spec.device, kv.host_blocks * self._block_bytes)
+        self._slabs = tensors.host_slabs(backend.spec.device, kv.host_blocks * self._block_bytes)
         self._chunk = max(1, CHUNK_BYTES // self._block_bytes)
 
     def move(self, step: Step) -> None:

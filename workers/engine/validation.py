@@ -7,7 +7,7 @@ from collections.abc import Sequence as Ids
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
 from workers.sequence import Adapter, Sequence
-from workers.thinking_budget import Budget
+from workers.thinking_budget import ThinkingBudget
 
 FLOAT_RANGES = {
     "temperature": (0, math.inf),
@@ -32,7 +32,7 @@ class Refusal(Exception):
         )
 
 
-class Rules:
+class StepValidator:
     """Each method raises a Refusal that names the field at fault."""
 
     def __init__(self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter]) -> None:
@@ -121,7 +121,7 @@ class Rules:
             sampling=sampling,
             max_length=min(max_length, self._max_model_len),
             stop_ids=frozenset(sampling.stop_token_ids),
-            budget=self._budget(new, prompt_length),
+            thinking_budget=self._thinking_budget(new, prompt_length),
             adapter=self._find_adapter(new.adapter),
             block_set=set(new.block_ids),
         )
@@ -160,7 +160,7 @@ class Rules:
             raise Refusal("adapter", f"{wanted.name!r} has other weights than that digest's")
         return adapter
 
-    def _budget(self, new: pb.NewSequence, prompt_length: int) -> Budget | None:
+    def _thinking_budget(self, new: pb.NewSequence, prompt_length: int) -> ThinkingBudget | None:
         if not new.sampling.HasField("thinking_budget"):
             return None
         if not self._spec.HasField("thinking"):
@@ -170,7 +170,9 @@ class Rules:
                 "--thinking-start and --thinking-stop",
             )
         spec, prompt = self._spec, new.token_ids[:prompt_length]
-        return Budget(new.sampling.thinking_budget, spec.thinking, spec.eos_token_ids, prompt)
+        return ThinkingBudget(
+            new.sampling.thinking_budget, spec.thinking, spec.eos_token_ids, prompt
+        )
 
     def _check_covers(self, blocks: int, tokens: int) -> None:
         if blocks * self._block_size < tokens:

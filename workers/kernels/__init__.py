@@ -12,20 +12,20 @@ __all__ = [
     "Graph",
     "Matrix",
     "Pages",
+    "accepts",
     "add",
     "attend",
     "norm",
     "rotate",
-    "serve",
     "store",
+    "supports",
     "swiglu",
-    "take",
 ]
 
 
-def serve(device: torch.device, dtype: torch.dtype) -> bool:
+def supports(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and device.type == "cpu" and launch.isa is not None
 
 
-def take(tensor: torch.Tensor) -> bool:
-    return serve(tensor.device, tensor.dtype)
+def accepts(tensor: torch.Tensor) -> bool:
+    return supports(tensor.device, tensor.dtype)

@@ -18,7 +18,7 @@ def huge_pages(size: int) -> np.ndarray:
     return np.frombuffer(pages, np.uint8)
 
 
-class Pool:
+class BufferPool:
     """Lends float32 buffers, and takes each back when its last tensor is gone.
 
     All layers so share a few, where malloc would fault pages in again and leave gaps between them.

@@ -1,4 +1,4 @@
-"""Which instruction set there is, and how ops reach it: one at a time, or as a recorded graph."""
+"""Which instruction set there is, and how ops reach it: one at a time, or as a captured graph."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.kernels.buffers import Pool
+from workers.kernels.buffers import BufferPool
 
 try:
     from workers.kernels._native import ffi, lib
@@ -21,25 +21,25 @@ isa = _CAPABILITY if lib and _CAPABILITY in ("AVX2", "AVX512") else None
 
 _POOLED_ELEMENTS = 1 << 16
 
-_recording: "Graph | None" = None
+_capturing: "Graph | None" = None
 
 
 class Graph:
     """Replays the kernels that `work` called, on the same memory, with no Python between them.
 
-    Recording runs none of them. Of torch, `work` may use only views: nothing else is replayed.
+    Capturing runs none of them. Of torch, `work` may use only views: nothing else is replayed.
     """
 
     def __init__(self, work: Callable[[], object]) -> None:
-        global _recording
+        global _capturing
         self._ops: list[dict[str, Any]] = []
-        self.pool = Pool()
+        self.pool = BufferPool()
         self._held: list[Tensor] = []  # all else that the ops point to
-        _recording = self
+        _capturing = self
         try:
             work()
         finally:
-            _recording = None
+            _capturing = None
         self._packed = ffi.new("struct op[]", self._ops)
         self._ops.clear()
 
@@ -54,25 +54,25 @@ class Graph:
 def empty(*shape: int) -> Tensor:
     """The first axis is a pass's tokens, or what else stays the same through its layers."""
     count = math.prod(shape)
-    if _recording:
-        return _recording.pool.lend(count).view(shape)
+    if _capturing:
+        return _capturing.pool.lend(count).view(shape)
     if count < _POOLED_ELEMENTS:
         return torch.empty(shape, dtype=torch.float32)
     return _pool_for(shape[0]).lend(count).view(shape)
 
 
 @lru_cache(maxsize=2)
-def _pool_for(rows: int) -> Pool:
+def _pool_for(rows: int) -> BufferPool:
     """A pass has buffers for its tokens, and for its tiles or logits. Older ones are let go."""
-    return Pool()
+    return BufferPool()
 
 
 def launch(name: str, rows: int, tensors: dict[str, Tensor], **numbers: float) -> None:
     """The keys are the fields of `struct name` in kernels.h."""
     fields = {key: ffi.cast("void *", tensor.data_ptr()) for key, tensor in tensors.items()}
     op = {"kind": constant(f"OP_{name}"), "rows": rows, name: fields | numbers}
-    if _recording:
-        _recording.add(op, list(tensors.values()))
+    if _capturing:
+        _capturing.add(op, list(tensors.values()))
     else:
         _run(ffi.new("struct op[]", [op]))
 

@@ -1,4 +1,4 @@
-"""The kernels on tensors. Their twins in torch, in backends/torch, say what each one means."""
+"""The kernels on tensors. Their fallbacks in torch, in backends/torch, say what each one means."""
 
 from typing import NamedTuple
 

@@ -49,9 +49,9 @@ class CloudHandlers(Handlers):
 
     def _compute(self, forward: Pass) -> bytes:
         moves = Step(swap_out=forward.swap_out, swap_in=forward.swap_in, copy=forward.copy)
-        self._runner.rules.check_step(moves)
+        self._runner.validator.check_step(moves)
         rows, tokens, hidden = self._make_rows(forward), sum(forward.lengths), forward.hidden
-        self._runner.rules.check_limit("lengths", tokens, "max_step_tokens")
+        self._runner.validator.check_limit("lengths", tokens, "max_step_tokens")
         if len(hidden) != (needed := tokens * self._backend.token_bytes):
             raise Refusal("hidden", f"has {len(hidden)} bytes, and {tokens} tokens take {needed}")
 
@@ -59,13 +59,13 @@ class CloudHandlers(Handlers):
         if not rows:
             self._runner.launcher.mark()
             return b""
-        self._runner.lockstep.announce(tokens)
+        self._runner.dp_sync.announce(tokens)
         with self._profiler.slice(f"pass (rows: {len(rows)}, tokens: {tokens})"):
             return self._backend.middle(rows, hidden)
 
     def _make_rows(self, forward: Pass) -> list[Row]:
         count, kv, longest = len(forward.lengths), self._kv, self._spec.max_model_len
-        self._runner.rules.check_limit("lengths", count, "max_step_sequences")
+        self._runner.validator.check_limit("lengths", count, "max_step_sequences")
         if len(forward.computed) != count:
             raise Refusal("computed", f"has {len(forward.computed)} entries for {count} lengths")
         if (highest := max(forward.block_ids, default=0)) >= kv.device_blocks:

@@ -7,22 +7,22 @@ from stepring.v1.executor_pb2 import RunRequest
 from stepring.v1.worker_pb2 import Call, Progress, Reply, Resume
 from workers.backends.torch.split import SplitBackend
 from workers.layerwise.pipeline import Pipeline
-from workers.layerwise.turns import Turns
+from workers.layerwise.stage_sync import StageSync
 from workers.rpc.handlers import SKIPPED, Handlers
 
 
 class EdgeHandlers(Handlers):
     _backend: SplitBackend
     # From `allocate` on.
-    _turns: Turns
+    _stage_sync: StageSync
     _pipeline: Pipeline
 
     def allocate(self, call: Call) -> Reply:
         reply = super().allocate(call)
-        self._turns = Turns(self._backend)
+        self._stage_sync = StageSync(self._backend)
         block_size = reply.capacity.block_size
         self._pipeline = Pipeline(
-            self._runner, self._backend, self._turns, self._profiler, block_size
+            self._runner, self._backend, self._stage_sync, self._profiler, block_size
         )
         return reply
 
@@ -51,7 +51,7 @@ class EdgeHandlers(Handlers):
         ended_epoch = self._control.enter(call.id)
         try:
             work(ended_epoch)
-            self._turns.finish()
+            self._stage_sync.finish()
         except Exception as error:
             self._break(error)
             raise

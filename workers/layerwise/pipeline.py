@@ -21,7 +21,7 @@ from stepring.v1.layerwise_pb2 import Pass
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.split import SplitBackend, Stage
 from workers.engine.runner import Passes, Runner
-from workers.layerwise.turns import Turns
+from workers.layerwise.stage_sync import StageSync
 from workers.rpc.profiler import Profiler
 from workers.sequence import Row, Sequence
 
@@ -53,7 +53,7 @@ class Pipeline:
         self,
         runner: Runner,
         backend: SplitBackend,
-        turns: Turns,
+        stage_sync: StageSync,
         profiler: Profiler,
         block_size: int,
     ) -> None:
@@ -62,12 +62,12 @@ class Pipeline:
         self.finished: dict[int, pb.RunResponse] = {}
         self._runner = runner
         self._backend = backend
-        self._turns = turns
+        self._stage_sync = stage_sync
         self._profiler = profiler
         self._block_size = block_size
         # The scheduler's window bounds both.
         self._queued: deque[_Job] = deque()
-        self._away: deque[_Job] = deque()
+        self._at_cloud: deque[_Job] = deque()
         self._is_stale = False
 
     def submit(self, id_: int, request: pb.RunRequest) -> None:
@@ -76,31 +76,31 @@ class Pipeline:
         named.update(new.id for new in step.new_sequences)
         moves = {name: pairs for name in MOVES if (pairs := getattr(step, name)).sources}
         self._queued.append(_Job(id_, request, self._runner.begin(request), named, moves))
-        self._start_what_may()
+        self._start_ready()
 
     def resume(self, hidden: bytes) -> None:
         """Takes the cloud's answer to the oldest pass."""
-        job = self._away.popleft()
+        job = self._at_cloud.popleft()
         if isinstance(job.waiting, tuple):
             rows, batch = job.waiting
-            self._turns.take(Stage.BACK, sum(row.count for row in rows))
+            self._stage_sync.wait_for(Stage.BACK, sum(row.count for row in rows))
             with self._profiler.step(job.request):
                 self._backend.back(rows, batch, hidden)
                 self._advance(job, self._runner.launcher.sample(rows))
         elif job.waiting is not None:
             self.finished[job.id] = job.waiting
-        self._start_what_may()
+        self._start_ready()
 
     def end_epoch(self, skipped: pb.RunResponse) -> None:
         """Skips what has not started, and drops all sequences once the rest has finished."""
         self.finished.update((job.id, skipped) for job in self._queued)
         self._queued.clear()
         self._is_stale = True
-        self._start_what_may()
+        self._start_ready()
 
-    def _start_what_may(self) -> None:
+    def _start_ready(self) -> None:
         if self._is_stale:
-            if self._away:
+            if self._at_cloud:
                 return
             self._runner.reset()
             self._is_stale = False
@@ -112,13 +112,13 @@ class Pipeline:
                 self._advance(job, None)
 
     def _may_start(self, job: _Job) -> bool:
-        if not all(job.sequences.isdisjoint(other.sequences) for other in self._away):
+        if not all(job.sequences.isdisjoint(other.sequences) for other in self._at_cloud):
             return False
         if job.request.HasField("cleanup"):
             return True
-        if len(self._away) >= (1 if job.moves else self._backend.spec.limits.overlapping_steps):
+        if len(self._at_cloud) >= (1 if job.moves else self._backend.spec.limits.overlapping_steps):
             return False
-        longer = [other.blocks for other in self._away if other.blocks]
+        longer = [other.blocks for other in self._at_cloud if other.blocks]
         return not (longer and any(map(self._blocks_of(job.request.step).clash, longer)))
 
     def _blocks_of(self, step: pb.Step) -> _Blocks:
@@ -136,7 +136,7 @@ class Pipeline:
         try:
             rows = next(job.passes) if sampling is None else job.passes.send(sampling)
             while not rows:
-                self._turns.run_dummy()
+                self._stage_sync.run_dummy()
                 rows = job.passes.send([])
         except StopIteration as end:
             if job.moves and not end.value.HasField("error"):
@@ -145,7 +145,7 @@ class Pipeline:
             else:
                 self.finished[job.id] = end.value
             return
-        self._turns.take(Stage.FRONT, sum(row.count for row in rows))
+        self._stage_sync.wait_for(Stage.FRONT, sum(row.count for row in rows))
         batch, hidden = self._backend.front(rows)
         job.waiting = rows, batch
         self._send(job, self._describe(rows, hidden))
@@ -167,4 +167,4 @@ class Pipeline:
             name, pairs = job.moves.popitem()
             getattr(forward, name).CopyFrom(pairs)
         self.outgoing.append(forward)
-        self._away.append(job)
+        self._at_cloud.append(job)

@@ -3,7 +3,7 @@
 from stepring.v1.lora_pb2 import LoraOutcome
 
 
-class Unfit(Exception):
+class AdapterError(Exception):
     """It is no fault of the worker, which goes on as before."""
 
     def __init__(self, outcome: LoraOutcome.ValueType, message: str) -> None:

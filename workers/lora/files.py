@@ -15,22 +15,22 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepring.v1 import lora_pb2 as pb
-from workers.lora.errors import Unfit
-from workers.lora.options import Options, read_options
+from workers.lora.errors import AdapterError
+from workers.lora.options import PeftConfig, read_options
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _STORED_TYPES = ("F32", "BF16", "F16")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 
-class Shape(NamedTuple):
+class ModuleShape(NamedTuple):
     """Of a module's whole matrix, however it is split over ranks."""
 
     outputs: int
     inputs: int
 
 
-class Delta(NamedTuple):
+class LoraMatrices(NamedTuple):
     """A module's matrix gains `b @ a`. The scale is part of `b`."""
 
     a: Tensor  # (rank, inputs)
@@ -38,22 +38,22 @@ class Delta(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contents:
+class AdapterWeights:
     digest: str
     rank: int
-    deltas: dict[str, Delta]  # by module, on the host
+    deltas: dict[str, LoraMatrices]  # by module, on the host
 
 
 def read_adapter(
-    folder: Path, modules: Mapping[str, Shape], max_rank: int, dtype: torch.dtype
-) -> Contents:
-    """`modules` are those that an adapter may change. Raises Unfit."""
+    folder: Path, modules: Mapping[str, ModuleShape], max_rank: int, dtype: torch.dtype
+) -> AdapterWeights:
+    """`modules` are those that an adapter may change. Raises AdapterError."""
     path = folder / WEIGHTS
     try:
         options = read_options(_existing(folder / CONFIG))
         ranks = {module: options.rank(module) for module in modules if options.selects(module)}
         if (rank := max(ranks.values(), default=0)) > max_rank:
-            raise Unfit(
+            raise AdapterError(
                 pb.LORA_OUTCOME_RANK_TOO_HIGH,
                 f"{folder} has rank {rank}, and the limit is {max_rank}. Raise --max-lora-rank",
             )
@@ -62,26 +62,26 @@ def read_adapter(
         with _private_copy(path) as file:
             _check_header(path, file, modules, ranks)
             digest, deltas = _read(path, file, options, sorted(ranks), dtype)
-        return Contents(digest, rank, deltas)
+        return AdapterWeights(digest, rank, deltas)
     except OSError as error:
-        raise Unfit(pb.LORA_OUTCOME_BAD_PATH, f"cannot read {folder}: {error}") from None
+        raise AdapterError(pb.LORA_OUTCOME_BAD_PATH, f"cannot read {folder}: {error}") from None
     except SafetensorError as error:
         message = f"{path} is damaged or cut short ({error}). Copy it again"
-        raise Unfit(pb.LORA_OUTCOME_DAMAGED, message) from None
+        raise AdapterError(pb.LORA_OUTCOME_DAMAGED, message) from None
 
 
 def _existing(path: Path) -> Path:
     if path.is_file():
         return path
     if path.name == WEIGHTS and path.with_name(PICKLED).exists():
-        raise Unfit(
+        raise AdapterError(
             pb.LORA_OUTCOME_UNSUPPORTED,
             f"{path.parent} has only {PICKLED}, which can run code when read. "
             "Save it as safetensors with peft's save_pretrained",
         )
     lack = f"has no file {path.name}" if path.parent.is_dir() else "is no folder"
     message = f"{path.parent} {lack}. Give the folder that peft's save_pretrained wrote"
-    raise Unfit(pb.LORA_OUTCOME_BAD_PATH, message)
+    raise AdapterError(pb.LORA_OUTCOME_BAD_PATH, message)
 
 
 def _open(path: Path) -> Any:
@@ -102,7 +102,7 @@ def _tensor_names(module: str) -> list[str]:
 
 
 def _check_header(
-    path: Path, file: Any, modules: Mapping[str, Shape], ranks: Mapping[str, int]
+    path: Path, file: Any, modules: Mapping[str, ModuleShape], ranks: Mapping[str, int]
 ) -> None:
     names = set(file.keys())
     for name in sorted(names):
@@ -110,14 +110,14 @@ def _check_header(
         if not (found and found[1] in modules):
             raise _foreign(path, name, found[1] if found else "", modules)
     if not ranks:
-        raise Unfit(
+        raise AdapterError(
             pb.LORA_OUTCOME_WRONG_MODEL,
             f"target_modules in {path.with_name(CONFIG)} selects no module of this model",
         )
     for module, rank in ranks.items():
         a, b = _tensor_names(module)
         if a not in names or b not in names:
-            raise Unfit(
+            raise AdapterError(
                 pb.LORA_OUTCOME_DAMAGED if names & {a, b} else pb.LORA_OUTCOME_WRONG_MODEL,
                 f"{path} lacks {b if a in names else a}, though target_modules selects that "
                 "module. Check that the adapter is whole, and was made for this model",
@@ -125,34 +125,36 @@ def _check_header(
         _check_pair(path, module, modules[module], rank, file.get_slice(a), file.get_slice(b))
 
 
-def _foreign(path: Path, name: str, module: str, modules: Mapping[str, Shape]) -> Unfit:
+def _foreign(
+    path: Path, name: str, module: str, modules: Mapping[str, ModuleShape]
+) -> AdapterError:
     if re.sub(r"\d+", "", module) in {re.sub(r"\d+", "", each) for each in modules}:
         message = f"{path} was made for another model: this one has no {module}"
-        return Unfit(pb.LORA_OUTCOME_WRONG_MODEL, message)
+        return AdapterError(pb.LORA_OUTCOME_WRONG_MODEL, message)
     kinds = ", ".join(dict.fromkeys(each.rpartition(".")[2] for each in modules))
-    return Unfit(
+    return AdapterError(
         pb.LORA_OUTCOME_UNSUPPORTED,
         f"{path} has the tensor {name}. Of this model, target_modules may name only {kinds}, "
         "and none of an expert",
     )
 
 
-def _check_pair(path: Path, module: str, shape: Shape, rank: int, a: Any, b: Any) -> None:
+def _check_pair(path: Path, module: str, shape: ModuleShape, rank: int, a: Any, b: Any) -> None:
     for stored in (a.get_dtype(), b.get_dtype()):
         if stored not in _STORED_TYPES:
-            raise Unfit(
+            raise AdapterError(
                 pb.LORA_OUTCOME_UNSUPPORTED,
                 f"{path} stores {module} as {stored}. Save it as {', '.join(_STORED_TYPES)}",
             )
     a, b = a.get_shape(), b.get_shape()
     if (b[:1], a[1:]) != ([shape.outputs], [shape.inputs]):
-        raise Unfit(
+        raise AdapterError(
             pb.LORA_OUTCOME_WRONG_MODEL,
             f"{path} was made for another model: its {module} has the shape {b[:1] + a[1:]}, "
             f"and this model's {list(shape)}",
         )
     if a[:1] != [rank] or b[1:] != [rank]:
-        raise Unfit(
+        raise AdapterError(
             pb.LORA_OUTCOME_DAMAGED,
             f"{module} in {path} has the shapes {a} and {b}, but r and rank_pattern give it rank "
             f"{rank}. Use the {CONFIG} that belongs to these weights",
@@ -160,8 +162,8 @@ def _check_pair(path: Path, module: str, shape: Shape, rank: int, a: Any, b: Any
 
 
 def _read(
-    path: Path, file: Any, options: Options, chosen: list[str], dtype: torch.dtype
-) -> tuple[str, dict[str, Delta]]:
+    path: Path, file: Any, options: PeftConfig, chosen: list[str], dtype: torch.dtype
+) -> tuple[str, dict[str, LoraMatrices]]:
     digest, deltas = hashlib.sha256(), {}
     for module in chosen:
         a, b = (file.get_tensor(name).float() for name in _tensor_names(module))
@@ -169,13 +171,13 @@ def _read(
         digest.update(f"{module} {len(a)} {scale!r}\n".encode())
         digest.update(a.numpy())
         digest.update(b.numpy())
-        deltas[module] = delta = Delta(a.to(dtype, copy=True), (b * scale).to(dtype))
+        deltas[module] = delta = LoraMatrices(a.to(dtype, copy=True), (b * scale).to(dtype))
         if not _finite(a, b):
             message = f"{module} in {path} holds NaN or infinity, so the file is damaged"
-            raise Unfit(pb.LORA_OUTCOME_DAMAGED, message)
+            raise AdapterError(pb.LORA_OUTCOME_DAMAGED, message)
         if not _finite(*delta):
             message = f"{module} in {path} has values too large for {dtype}. Use another --dtype"
-            raise Unfit(pb.LORA_OUTCOME_UNSUPPORTED, message)
+            raise AdapterError(pb.LORA_OUTCOME_UNSUPPORTED, message)
     return digest.hexdigest(), deltas
 
 

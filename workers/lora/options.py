@@ -10,7 +10,7 @@ import regex
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_DAMAGED, LORA_OUTCOME_UNSUPPORTED
-from workers.lora.errors import Unfit
+from workers.lora.errors import AdapterError
 
 MAX_BYTES = 1 << 20
 PATTERN_SECONDS = 10.0  # of all the process's threads together
@@ -35,7 +35,7 @@ Rank = Annotated[int, Field(ge=1)]
 Value = TypeVar("Value")
 
 
-class Options(BaseModel):
+class PeftConfig(BaseModel):
     """The defaults are peft's. A module is named as in "model.layers.0.self_attn.q_proj"."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -76,31 +76,33 @@ class Options(BaseModel):
         return False
 
 
-def read_options(path: Path) -> Options:
+def read_options(path: Path) -> PeftConfig:
     if path.stat().st_size > MAX_BYTES:
-        raise Unfit(LORA_OUTCOME_DAMAGED, f"{path} is over 1 MiB, too large for a config")
+        raise AdapterError(LORA_OUTCOME_DAMAGED, f"{path} is over 1 MiB, too large for a config")
     try:
         config = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise Unfit(LORA_OUTCOME_DAMAGED, f"{path} is not valid JSON: {error}") from None
+        raise AdapterError(LORA_OUTCOME_DAMAGED, f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
-        raise Unfit(LORA_OUTCOME_DAMAGED, f"{path} holds no JSON object")
+        raise AdapterError(LORA_OUTCOME_DAMAGED, f"{path} holds no JSON object")
     if refused := list(_refused(config)):
-        raise Unfit(
+        raise AdapterError(
             LORA_OUTCOME_UNSUPPORTED,
             f"{path} sets {'; and '.join(refused)}. If the adapter needs that, merge it into the "
             "model with peft, and serve the result",
         )
     try:
-        return Options.model_validate(config)
+        return PeftConfig.model_validate(config)
     except ValidationError as error:
         first = error.errors()[0]
-        raise Unfit(LORA_OUTCOME_DAMAGED, f"{path}: {first['loc'][0]}: {first['msg']}") from None
+        raise AdapterError(
+            LORA_OUTCOME_DAMAGED, f"{path}: {first['loc'][0]}: {first['msg']}"
+        ) from None
 
 
 def _refused(config: dict[str, Any]) -> Iterator[str]:
     for name, value in config.items():
-        if name in Options.model_fields or name in WITHOUT_EFFECT:
+        if name in PeftConfig.model_fields or name in WITHOUT_EFFECT:
             continue
         allowed = _ALLOWED_VALUES.get(name, ())
         if value not in (allowed or (None, False, "", [], {})):
@@ -128,7 +130,7 @@ def _match(option: str, pattern: str, module: str) -> Any:
         return regex.fullmatch(pattern, module, timeout=PATTERN_SECONDS)
     except (regex.error, TimeoutError) as error:
         message = f"adapter_config.json: {option} is no usable regular expression: {error}"
-        raise Unfit(LORA_OUTCOME_DAMAGED, message) from None
+        raise AdapterError(LORA_OUTCOME_DAMAGED, message) from None
 
 
 def _listed(value: list[Value] | Value) -> list[Value]:

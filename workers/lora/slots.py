@@ -4,18 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
-from workers.lora.files import Contents, Shape
+from workers.lora.files import AdapterWeights, ModuleShape
 
 Weights = TypeVar("Weights")
 
 
-class Slots(ABC, Generic[Weights]):
+class LoraSlots(ABC, Generic[Weights]):
     """A forward pass finds each row's weights in `Sequence.adapter`."""
 
-    modules: Mapping[str, Shape]  # those that an adapter may change, under transformers' names
+    modules: Mapping[
+        str, ModuleShape
+    ]  # those that an adapter may change, under transformers' names
 
     @abstractmethod
-    def prepare(self, contents: Contents) -> Weights:
+    def prepare(self, adapter: AdapterWeights) -> Weights:
         """The slow part of a load. It runs beside the steps, and changes nothing that they use."""
 
     @abstractmethod

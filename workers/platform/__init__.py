@@ -1,0 +1,1 @@
+"""All that differs between cpu, cuda and npu, and between one machine and the next."""

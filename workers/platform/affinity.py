@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.base import Placement
 from workers.errors import ConfigError
+from workers.placement import Placement
 from workers.platform.ascend import devices
 
 SYS = Path("/sys")

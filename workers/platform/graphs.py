@@ -18,7 +18,7 @@ def copies_for(spec: Spec) -> int:
     return 2 if spec.device == "npu" and spec.overlap else 1
 
 
-class Graphs:
+class DeviceGraphs:
     """They share a pool: capture the largest first, and use an output before the next replay."""
 
     def __init__(self, device: torch.device, copies: int) -> None:

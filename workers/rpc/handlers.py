@@ -7,15 +7,16 @@ from contextlib import suppress
 from functools import partial
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
-from stepring.v1.worker_pb2 import Call, Failure, Reply, Round, Spec, Standing
-from workers import backends
-from workers.backends.base import Placement
+from stepring.v1.worker_pb2 import Call, Failure, RankHealth, Reply, Round, Spec
+from workers.backends import registry
 from workers.distributed.rendezvous import Rendezvous
 from workers.engine.lora_manager import LoraManager
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
 from workers.errors import HaltedError
+from workers.placement import Placement
 from workers.platform import affinity, device
+from workers.platform.failures import failure_kind
 from workers.rpc.profiler import Profiler
 from workers.rpc.replier import Replier
 from workers.rpc.step_control import StepControl
@@ -33,7 +34,7 @@ class Handlers:
         self._spec = spec
         self._placement = placement
         self._group, self._rank_in_group = divmod(placement.rank, spec.tp * spec.cp)
-        self._backend = backends.of(spec)(spec, placement)
+        self._backend = registry.for_spec(spec)(spec, placement)
         self._rendezvous = Rendezvous(spec, placement.rank)
         self._control = StepControl()
         self._profiler = Profiler(spec.profile_dir, spec.device)
@@ -84,11 +85,11 @@ class Handlers:
         if not (self._mover and self._mover.host_blocks == kv.host_blocks):
             self._mover = BlockMover(self._backend, kv)
         self._runner = Runner(self._backend, self._mover, kv)
-        adopt = partial(device.adopt, self._spec.device, self._placement.device_id)
+        adopt = partial(device.set_device, self._spec.device, self._placement.device_id)
         self._replier = Replier(self._runner.launcher, adopt, self._give_up)
-        self._runner.rules.leased, self._transfer.kv = self._transfer.exports.leased, kv
+        self._runner.validator.leased, self._transfer.kv = self._transfer.exports.leased, kv
         self._joined, self._control.broken = True, False
-        return Reply(capacity=kv, standing=self._standing())
+        return Reply(capacity=kv, health=self._health())
 
     def run(self, call: Call) -> Reply | Future[Reply]:
         # Without overlap the device is idle between two of these, so they take no context managers.
@@ -99,13 +100,13 @@ class Handlers:
             for request in round_.requests:
                 if request.group == self._group:
                     answer = self._run(request, skip=request.epoch <= ended_epoch)
-            if self._runner.lockstep.is_needed:
-                self._runner.accompany(round_.passes)
+            if self._runner.dp_sync.is_needed:
+                self._runner.run_dummy_passes(round_.passes)
             if not launcher.overlaps:
                 launcher.wait()  # for a dummy pass, or a cloud's moves
         except Exception as error:
             # After a failure on the host, the step before this one still gets its own answer.
-            if device.failure_kind(error) not in (Failure.KIND_DEVICE, Failure.KIND_NETWORK):
+            if failure_kind(error) not in (Failure.KIND_DEVICE, Failure.KIND_NETWORK):
                 with suppress(Exception):
                     launcher.wait()
             self._break(error)
@@ -116,9 +117,9 @@ class Handlers:
     def probe(self, call: Call) -> Reply:
         self._control.enter(call.id)
         try:
-            self._runner.lockstep.announce(1)
+            self._runner.dp_sync.announce(1)
             self._runner.launcher.launch([])
-            self._runner.accompany(0)
+            self._runner.run_dummy_passes(0)
             self._runner.drain()
         except Exception as error:
             self._break(error)
@@ -139,10 +140,10 @@ class Handlers:
             if not self._spoilt:
                 # A pass that was given up may hang. Then so must this, for the rank to be replaced.
                 device.synchronize(self._spec.device)
-        elif self._standing().intact:
+        elif self._health().healthy:
             self._runner.reset()
         self._control.open()
-        return Reply(standing=self._standing())
+        return Reply(health=self._health())
 
     def change_loras(self, call: Call) -> Reply:
         return self._lora.change(call.change_loras)
@@ -197,7 +198,7 @@ class Handlers:
         if call.halt.abort and self._capacity and not self._device_stopped:
             self._device_stopped = device.stop(self._spec.device, self._placement.device_id)
         done = "paused, and the device is stopped" if self._device_stopped else "paused"
-        return Reply(message=done, standing=self._standing())
+        return Reply(message=done, health=self._health())
 
     def clear_transfers(self, call: Call) -> Reply:
         ended = self._transfer.end_pulls("clear-transfers ended the pull")
@@ -232,10 +233,10 @@ class Handlers:
             sampled_tokens=len(result.token_ids),
         )
 
-    def _standing(self) -> Standing:
+    def _health(self) -> RankHealth:
         fits_a_new_mesh = self._backend.can_rejoin or not self._capacity
-        return Standing(
-            intact=self._joined and not self._control.broken,
+        return RankHealth(
+            healthy=self._joined and not self._control.broken,
             reusable=fits_a_new_mesh and not self._spoilt,
         )
 
@@ -247,6 +248,6 @@ class Handlers:
         """On any thread."""
         self._control.broken = True
         # A device fault stays with the process, and may have damaged the weights.
-        self._spoilt |= device.failure_kind(error) == Failure.KIND_DEVICE
+        self._spoilt |= failure_kind(error) == Failure.KIND_DEVICE
         if self._joined:
             self._replier.fail(error)

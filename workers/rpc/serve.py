@@ -9,7 +9,7 @@ from functools import partial
 from shm import PeerGone, Reader, Ring, Writer
 from stepring.v1.worker_pb2 import Call, Failure, Reply
 from workers.errors import WorkerError
-from workers.platform import device
+from workers.platform.failures import failure_kind
 from workers.rpc.handlers import Handlers
 
 IDLE_TIMEOUT = 3600.0
@@ -88,6 +88,4 @@ def _describe(error: Exception) -> Failure:
         traceback.print_exception(error)
         message = f"{type(error).__name__}: {message}"
     # A path that is not UTF-8 leaves surrogates in the text, which protobuf refuses.
-    return Failure(
-        kind=device.failure_kind(error), message=message.encode(errors="replace").decode()
-    )
+    return Failure(kind=failure_kind(error), message=message.encode(errors="replace").decode())

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sequence import Row, Sequence
 
 
@@ -34,8 +34,8 @@ class Feedback:
         offsets, sources = upload([self.offsets, self._sources], self._tokens.device)
         token_ids.index_copy_(0, offsets, self._tokens.index_select(0, sources))
 
-    def void_slots(self, slots: Tensor, offsets: ArrayLike, nowhere: int) -> None:
-        """A row whose token is a stop token must write no KV, so its slot becomes `nowhere`.
+    def mask_stopped_slots(self, slots: Tensor, offsets: ArrayLike, pad_slot: int) -> None:
+        """A row whose token is a stop token must write no KV, so its slot becomes `pad_slot`.
 
         `offsets` has each of the sequences' places in `slots`.
         """
@@ -47,4 +47,4 @@ class Feedback:
         # In float32, which every device adds natively.
         hits = (self._tokens.index_select(0, sources) == stops).float()
         stopped = hits.new_zeros(len(slots)).index_add_(0, places, hits)
-        slots.masked_fill_(stopped > 0, nowhere)
+        slots.masked_fill_(stopped > 0, pad_slot)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
-from workers.platform.device import upload
-from workers.sampling.twin import slice_rows, without_nan
+from workers.platform.tensors import upload
+from workers.sampling.reference import slice_rows, without_nan
 from workers.sequence import Sequence
 
 

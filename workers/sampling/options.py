@@ -37,7 +37,7 @@ def pack(sequences: list[Sequence], slots: list[int], vocab_size: int) -> np.nda
 
 
 def _record(sequence: Sequence, slot: int, vocab_size: int) -> bytes:
-    asked, budget = sequence.sampling, sequence.budget
+    asked, budget = sequence.sampling, sequence.thinking_budget
     forced = budget.forced_after(sequence.token_ids) if budget else None
     if forced is None:
         forced = -1

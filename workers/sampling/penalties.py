@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from workers.platform.device import buffer, upload
+from workers.platform.tensors import buffer, upload
 from workers.sequence import Sequence
 
 UNSEEN = math.inf

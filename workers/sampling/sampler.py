@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
-from workers.sampling import logprobs, trial, twin
+from workers.sampling import logprobs, reference, self_test
 from workers.sampling.options import Kernel, pack
 from workers.sampling.penalties import Penalties
 from workers.sequence import Sequence
@@ -33,14 +33,16 @@ class Sampler:
     def __init__(self, device: torch.device, vocab_size: int, max_rows: int) -> None:
         self._device, self._vocab_size, self._max_rows = device, vocab_size, max_rows
         self._penalties = Penalties(device, vocab_size, max_rows)
-        self._kernel: Kernel = twin.pick
+        self._kernel: Kernel = reference.pick
 
     def warm_up(self, dtype: torch.dtype) -> str:
         """Takes the device's kernel if it draws right from such logits. Gives a line to log."""
-        name, module = ("C", "c_kernel") if self._device.type == "cpu" else ("Triton", "fused")
+        name, module = (
+            ("C", "c_kernel") if self._device.type == "cpu" else ("Triton", "triton_kernel")
+        )
         try:
             kernel = import_module(f"workers.sampling.{module}").pick
-            trial.check(kernel, self._device, dtype, self._vocab_size, self._max_rows)
+            self_test.check(kernel, self._device, dtype, self._vocab_size, self._max_rows)
         except Exception as error:  # a compiler may raise anything
             # Triton's messages quote the source first, and end with the cause.
             cause = [type(error).__name__, *str(error).strip().splitlines()[-1:]]
@@ -74,5 +76,5 @@ class Sampler:
 
 def scratch_bytes(rows: int, vocab_size: int) -> int:
     """The most memory that a sampler takes on its device beside the logits."""
-    temporaries = min(rows, twin.slice_rows(vocab_size)) * twin.BYTES_PER_LOGIT
+    temporaries = min(rows, reference.slice_rows(vocab_size)) * reference.BYTES_PER_LOGIT
     return (temporaries + rows * torch.float32.itemsize) * vocab_size

@@ -36,7 +36,9 @@ class TransferAgent:
         self.exports = Exports(backend)
         self._backend = backend
         self._spec = backend.spec
-        self._on_thread = partial(device.adopt, backend.spec.device, backend.placement.device_id)
+        self._on_thread = partial(
+            device.set_device, backend.spec.device, backend.placement.device_id
+        )
         self._threads = ThreadPoolExecutor(MAX_THREADS, "kv-pull", self._on_thread)
         self._side = SideStream(backend.spec.device)
         self._lock = threading.Lock()
@@ -82,7 +84,7 @@ class TransferAgent:
 
     def fetch(self, fetch: Fetch) -> Future[Reply]:
         pull = Pull(fetch, self.kv, self._write)
-        if fetch.handle:  # a greeting writes nothing, and belongs to no epoch
+        if fetch.handle:  # a ping writes nothing, and belongs to no epoch
             with self._lock:
                 self._pulls.add(pull)
                 stale = fetch.epoch != self._epoch

@@ -25,8 +25,8 @@ class Share:
 def make_plan(sources: Sequence[KvInfo], target: KvInfo, spread: int = 0) -> list[Share]:
     """Each head of each of the target's tokens comes once. `spread` picks among replicas."""
     _require_same(sources[0], target, "layers", "head_dim", "dtype")
-    if twins := [index for index, source in enumerate(sources) if _is_twin(source, target)]:
-        return [Share(twins[spread % len(twins)], heads_of(target.layout), whole_blocks=True)]
+    if equal := [index for index, source in enumerate(sources) if _has_same_blocks(source, target)]:
+        return [Share(equal[spread % len(equal)], heads_of(target.layout), whole_blocks=True)]
     if not (target.layout.axes and sources[0].layout.axes):
         why = "a backend keeps its KV layout opaque, so only equal blocks can be moved, but "
         _require_same(sources[0], target, "packing", "block_size", "kv_heads", "pools", why=why)
@@ -67,7 +67,7 @@ def pools_of(layout: KvLayout) -> int:
     return layout.pools or 1
 
 
-def _is_twin(source: KvInfo, target: KvInfo) -> bool:
+def _has_same_blocks(source: KvInfo, target: KvInfo) -> bool:
     return (source.block_size, source.layout) == (target.block_size, target.layout)
 
 

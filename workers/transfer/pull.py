@@ -61,7 +61,7 @@ class Pull:
                 if self._fetch.handle:
                     self._copy(streams, vacated)
                 else:
-                    _greet(list(streams.values()))
+                    _ping(list(streams.values()))
         except TransferError as error:
             self.end(error.code, str(error))
         except Exception as error:
@@ -74,28 +74,28 @@ class Pull:
             chunks(range(fetch.start_token, fetch.end_token), self._sources[0].kv, self._kv)
         )
         for tokens in runs[:WINDOW]:
-            self._ask(streams, tokens)
+            self._request(streams, tokens)
         vacated()  # outside the fence, so that a stuck pass cannot keep a pull from ending
         for index, tokens in enumerate(runs):
             first = (tokens.start - fetch.start_token) // size
             block_ids = fetch.block_ids[first : first + len(tokens[::size])]
-            blocks = self._take(streams, tokens, len(block_ids))
+            blocks = self._receive(streams, tokens, len(block_ids))
             for ahead in runs[index + WINDOW :][:1]:
-                self._ask(streams, ahead)
+                self._request(streams, ahead)
             with self._fence:
                 if self._ended:
                     return
                 self._write(block_ids, blocks)
 
-    def _ask(self, streams: dict[Share, "Stream"], tokens: range) -> None:
+    def _request(self, streams: dict[Share, "Stream"], tokens: range) -> None:
         for share, stream, part in self._parts(streams, tokens):
             spans = {"tokens": _span(part), "heads": _span(share.heads)}
-            stream.ask(Read(handle=self._fetch.handle, whole_blocks=share.whole_blocks, **spans))
+            stream.send(Read(handle=self._fetch.handle, whole_blocks=share.whole_blocks, **spans))
 
-    def _take(self, streams: dict[Share, "Stream"], tokens: range, count: int) -> Tensor:
+    def _receive(self, streams: dict[Share, "Stream"], tokens: range, count: int) -> Tensor:
         shape, blocks = (count, self._kv.layout.block_bytes), None
         for share, stream, part in self._parts(streams, tokens):
-            piece = torch.frombuffer(stream.take(), dtype=torch.uint8)
+            piece = torch.frombuffer(stream.receive(), dtype=torch.uint8)
             self._bytes += len(piece)
             if share.whole_blocks:
                 return piece.view(shape)
@@ -114,11 +114,11 @@ class Pull:
                 yield share, stream, part
 
 
-def _greet(streams: list["Stream"]) -> None:
+def _ping(streams: list["Stream"]) -> None:
     for stream in streams:
-        stream.ask(Read())
+        stream.send(Read())
     for stream in streams:
-        stream.take()
+        stream.receive()
 
 
 def _span(items: range) -> Span:

@@ -24,7 +24,7 @@ SERVICE = "stepring.v1.internal.KvBlocks"
 CHECKSUM_BYTES = 16
 MAX_STREAMS = 256
 MAX_CHANNELS = 1024
-GREETING = memoryview(b"stepring")
+PING = memoryview(b"stepring")
 OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.enable_http_proxy", 0),
@@ -45,10 +45,10 @@ class Stream:
         method: Any = channel.stream_stream(f"/{SERVICE}/Read", Read.SerializeToString)
         self._call = method(iter(self._requests.get, None), timeout=seconds)
 
-    def ask(self, read: Read) -> None:
+    def send(self, read: Read) -> None:
         self._requests.put(read)
 
-    def take(self) -> memoryview:
+    def receive(self) -> memoryview:
         try:
             message = memoryview(next(self._call))
         except grpc.RpcError as error:
@@ -85,7 +85,7 @@ class Wire:
             try:
                 with self._transport.sending() as stage:
                     for request in requests:
-                        chunk = read(request) if request.handle else GREETING
+                        chunk = read(request) if request.handle else PING
                         yield b"".join((xxh3_128_digest(chunk), stage(chunk)))
             except TransferError as error:
                 context.abort(_STATUS[error.code], str(error))

@@ -8,7 +8,7 @@ from pathlib import Path
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.integration.vllm_support import ALONE
-from workers import backends
+from workers.backends import registry
 from workers.platform.ascend import binding
 from workers.sequence import Row, Sequence
 
@@ -50,13 +50,13 @@ def checked(model_dir, **settings):
     }
     findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
     binding.choose_binder(findings)
-    backends.check(findings)
+    registry.check(findings)
     assert not findings.problems
     return findings
 
 
 def start(spec, placement):
-    backend = backends.find(spec.backend)(spec, placement)
+    backend = registry.find(spec.backend)(spec, placement)
     assert backend.load().device_blocks >= 12
     return backend, backend.allocate(12)
 

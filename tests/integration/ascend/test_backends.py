@@ -12,9 +12,9 @@ import torch
 from stepring.v1.executor_pb2 import Step
 from tests.conformance.rounding import rounded_reference
 from tests.integration.ascend.emulated import BLOCK, checked, generate, sequence, start
-from workers.backends.base import Placement
+from workers.distributed.groups import COLLECTIVES
 from workers.engine.swap import BlockMover
-from workers.platform import device
+from workers.placement import Placement
 from workers.sequence import Row
 
 pytestmark = pytest.mark.usefixtures("double")
@@ -45,11 +45,11 @@ def test_the_platform_picks_the_npu_worker_on_the_given_device(backend):
     from vllm_ascend.worker.model_runner_v1 import NPUModelRunner
     from vllm_ascend.worker.worker import NPUWorker
 
-    worker = backend._host.worker.worker
+    worker = backend._worker.wrapper.worker
     assert type(worker) is NPUWorker
     assert type(worker.model_runner) is NPUModelRunner
     assert worker.device == torch.device("npu", 2)
-    assert torch.distributed.get_backend() == device.COLLECTIVES["npu"]
+    assert torch.distributed.get_backend() == COLLECTIVES["npu"]
 
 
 def test_vllm_ascend_is_told_not_to_bind_cores(backend):

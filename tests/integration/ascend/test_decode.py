@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from tests.checkpoints import tiny_checkpoint
 from tests.conformance.rounding import rounded_reference
 from tests.integration.ascend.emulated import BLOCK, checked, generate, sequence, start
-from workers.backends.base import Placement
+from workers.placement import Placement
 
 pytestmark = pytest.mark.usefixtures("double")
 

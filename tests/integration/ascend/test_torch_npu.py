@@ -15,11 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stepring.v1.worker_pb2 import Failure
 from tests.checkpoints import tiny_checkpoint
 from tests.integration.ascend.emulated import DOUBLE, checked, generate, sequence, start
-from workers.backends.base import Placement
-from workers.backends.vllm.blocks import Blocks
+from workers.backends.vllm.blocks import KvBlocks
+from workers.distributed.groups import COLLECTIVES
 from workers.errors import ConfigError
-from workers.platform import ascend, device
+from workers.placement import Placement
+from workers.platform import ascend
 from workers.platform.ascend import devices
+from workers.platform.failures import failure_kind
 
 REAL = Path(metadata.distribution("torch-npu").locate_file("torch_npu"))
 DOUBLED = DOUBLE / "torch_npu"
@@ -136,7 +138,7 @@ def test_recovery_calls_the_real_functions_as_they_are_declared():
 
 def test_the_collectives_have_the_name_that_torch_npu_registers():
     source = (REAL / "_init/registry/distributed.py").read_text()
-    assert device.COLLECTIVES["npu"] in re.findall(r'register_backend\(\s*"(\w+)"', source)
+    assert COLLECTIVES["npu"] in re.findall(r'register_backend\(\s*"(\w+)"', source)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +179,7 @@ def test_a_device_list_is_refused_if_torch_npu_would_drop_part_of_it(visible, mo
 )
 def test_the_error_texts_are_the_librarys(text, kind):
     assert text.encode() in binaries()
-    assert device.failure_kind(RuntimeError(text)) == kind
+    assert failure_kind(RuntimeError(text)) == kind
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,7 @@ def test_the_npu_has_every_operator_of_the_torch_backend_the_sampler_and_the_blo
     options = {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logprobs": 2}
     sequences = [sequence(1, range(20), [0, 1], repetition_penalty=2, **options)]
     sequences.append(sequence(2, [1, 2], [2]))
-    vllm_blocks = Blocks([[torch.zeros(3, 128, 2, 32)] * 2], 2)
+    vllm_blocks = KvBlocks([[torch.zeros(3, 128, 2, 32)] * 2], 2)
     with Recorder() as recorder:
         generate(backend, sequences, 3, chunk=8)
         backend.write_blocks([3], backend.read_blocks([0]))

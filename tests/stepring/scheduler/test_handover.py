@@ -41,7 +41,7 @@ class Side:
             self.exports[handle := str(message.id)] = message
             self.planner.on_exported(message.id, pb.RunResponse(handle=handle))
             return
-        self.runner.rules.leased = {b for each in self.exports.values() for b in each.block_ids}
+        self.runner.validator.leased = {b for each in self.exports.values() for b in each.block_ids}
         response = self.runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
         assert not response.HasField("error")
         assert not response.result.refused

@@ -13,9 +13,9 @@ from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
 from tests.doubles import NullBackend
-from workers.backends.base import Placement
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
+from workers.placement import Placement
 from workers.sampling.pending import Pending
 
 BLOCK_SIZE, VOCAB = 4, 11
@@ -42,7 +42,7 @@ class ChecksumBackend(NullBackend):
         if feedback:
             feedback.put_tokens(token_ids)
             if feedback.may_stop:
-                feedback.void_slots(slots, feedback.offsets, -1)
+                feedback.mask_stopped_slots(slots, feedback.offsets, -1)
         self.blocks.view(-1)[slots[slots >= 0]] = token_ids[slots >= 0].byte()
 
     def sample(self, sequences):

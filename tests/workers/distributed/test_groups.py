@@ -11,11 +11,11 @@ from tests.daemon import free_address
 from tests.workers.backends.torch import jobs
 from tests.workers.backends.torch.driver import start
 from tests.workers.backends.torch.mesh import layout_spec, run_mesh
-from workers.backends.base import Placement
 from workers.distributed.groups import Groups
 from workers.distributed.rendezvous import Rendezvous
 from workers.errors import WorkerError
-from workers.platform import device
+from workers.placement import Placement
+from workers.platform.failures import failure_kind
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_rebuilding_leaks_nothing_and_listens_only_on_loopback(mixtral, tmp_path
 
 def test_a_lost_peer_is_a_network_failure_and_the_mesh_can_be_rebuilt(mixtral):
     [((lost, closed), total), _] = run_mesh(jobs.outlive_a_peer, layout_spec(mixtral, tp=2))
-    assert device.failure_kind(lost) == Failure.KIND_NETWORK
+    assert failure_kind(lost) == Failure.KIND_NETWORK
     assert "not connected" in str(closed)
     assert total == 2
 

@@ -19,7 +19,7 @@ from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.rope import rotate
 from workers.kernels import launch
-from workers.kernels.buffers import Pool
+from workers.kernels.buffers import BufferPool
 
 ISAS = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"], None: []}[launch.isa]
 seeded = settings(derandomize=True, deadline=None, max_examples=30)
@@ -133,7 +133,7 @@ def test_attention_stores_and_reads_only_its_own_slots(isa, spans, window, shari
 
 
 def test_a_pool_lends_memory_again_only_once_every_view_of_it_is_gone():
-    pool = Pool()
+    pool = BufferPool()
     view = pool.lend(8).fill_(1)[2:]
     other = pool.lend(8).fill_(2)
     assert view.tolist() == [1] * 6

@@ -18,9 +18,9 @@ from tests.checkpoints import tiny_checkpoint
 from tests.executor.lora.support import make_adapter, variant
 from tests.reference import Reference
 from tests.workers.backends.torch.driver import start
-from workers.lora.errors import Unfit
+from workers.lora.errors import AdapterError
 from workers.lora.files import CONFIG, WEIGHTS, read_adapter
-from workers.lora.options import WITHOUT_EFFECT, Options
+from workers.lora.options import WITHOUT_EFFECT, PeftConfig
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -38,7 +38,7 @@ def read(slots):
 @pytest.fixture
 def refused(read):
     def check(folder, outcome, text, **options):
-        with pytest.raises(Unfit, match=text) as caught:
+        with pytest.raises(AdapterError, match=text) as caught:
             read(folder, **options)
         assert lora.LoraOutcome.Name(caught.value.outcome) == f"LORA_OUTCOME_{outcome}"
 
@@ -58,7 +58,7 @@ def edit_weights(folder, change):
 
 def test_any_option_that_is_not_understood_is_refused_by_name(made, tmp_path, refused):
     options = {field.name for field in dataclasses.fields(peft.LoraConfig)} | {"not_invented_yet"}
-    others = options - {*Options.model_fields} - WITHOUT_EFFECT
+    others = options - {*PeftConfig.model_fields} - WITHOUT_EFFECT
     assert {"use_dora", "bias", "modules_to_save", "lora_bias", "peft_type"} < others
     for name in others:
         folder = variant(made["wide"].folder, tmp_path, **{name: "pissa"})
@@ -79,7 +79,7 @@ def test_it_selects_the_modules_that_peft_does(slots):
         "layers_pattern": [None, "layers", ["h", "layers"], "h", []],
     }
     for _ in range(300):
-        options = Options(**{name: numbers.choice(values) for name, values in choices.items()})
+        options = PeftConfig(**{name: numbers.choice(values) for name, values in choices.items()})
         config = peft.LoraConfig()
         vars(config).update(options.model_dump())
         for module in slots.modules:
@@ -186,7 +186,7 @@ def test_adapters_get_only_the_memory_that_is_left(slots, folder, read, monkeypa
     size = sum(half.nbytes for delta in contents.deltas.values() for half in delta)
     monkeypatch.setattr(slots, "room", 2 * size - 1)
     slots.add(first := slots.prepare(contents))
-    with pytest.raises(Unfit, match="lower --memory-fraction"):
+    with pytest.raises(AdapterError, match="lower --memory-fraction"):
         slots.prepare(contents)
     slots.remove(first)
     slots.prepare(contents)

@@ -8,7 +8,8 @@ import torch
 
 from stepring.v1.worker_pb2 import Failure, Findings, Spec
 from workers.errors import ConfigError
-from workers.platform import ascend, cuda, device, memory
+from workers.platform import ascend, checks, cpu, cuda, device, memory, tensors
+from workers.platform.failures import failure_kind
 
 MIB = 2**20
 
@@ -35,7 +36,7 @@ def test_cgroup_v2_with_the_limit_on_an_ancestor(tmp_path, limit):
     }
     folder = process(tmp_path, "0::/a/b", [("/", "cg", "cgroup2 cgroup2 rw")], files)
     assert memory.available_host_bytes(folder) == 35 * MIB
-    assert (memory.cpu_quota(folder), memory.usable_cores(folder)) == (1.5, 1)
+    assert (cpu.cpu_quota(folder), cpu.usable_cores(folder)) == (1.5, 1)
 
 
 def test_cgroup_v1_in_a_container(tmp_path):
@@ -58,15 +59,15 @@ def test_cgroup_v1_in_a_container(tmp_path):
     }
     folder = process(tmp_path, "4:memory:/docker/x/job\n2:cpu,cpuacct:/docker/x", mounts, files)
     assert memory.available_host_bytes(folder) == 12 * MIB
-    assert (memory.cpu_quota(folder), memory.usable_cores(folder)) == (0.2, 1)
+    assert (cpu.cpu_quota(folder), cpu.usable_cores(folder)) == (0.2, 1)
 
 
 def test_no_limits(tmp_path):
     files = {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}
     folder = process(tmp_path, "1:cpu:/", [("/", "cpu", "cgroup cgroup rw,cpu")], files)
     assert memory.available_host_bytes(folder) > 100 * MIB
-    assert memory.cpu_quota(folder) == math.inf
-    assert memory.usable_cores(folder) == len(os.sched_getaffinity(0))
+    assert cpu.cpu_quota(folder) == math.inf
+    assert cpu.usable_cores(folder) == len(os.sched_getaffinity(0))
 
 
 @pytest.mark.parametrize(
@@ -74,14 +75,14 @@ def test_no_limits(tmp_path):
     [(1, 16, 99, 16), (4, 16, 99, 4), (4, 4, 99, 4), (4, 4, 9, 2), (3, 6, 99, 5), (40, 1, 99, 1)],
 )
 def test_workers_share_the_cores(monkeypatch, workers, bound_to, quota, threads):
-    monkeypatch.setattr(memory, "_NODE_CORES", 16)
+    monkeypatch.setattr(cpu, "_NODE_CORES", 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to))
-    monkeypatch.setattr(memory, "cpu_quota", lambda _: quota)
-    assert memory.usable_cores(workers=workers) == threads
+    monkeypatch.setattr(cpu, "cpu_quota", lambda _: quota)
+    assert cpu.usable_cores(workers=workers) == threads
 
 
 def test_threads_follow_the_usable_cores_unless_set(monkeypatch):
-    monkeypatch.setattr(memory, "usable_cores", lambda workers: 4 // workers)
+    monkeypatch.setattr(cpu, "usable_cores", lambda workers: 4 // workers)
     device.select("cpu", 0)
     assert torch.get_num_threads() == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
@@ -91,7 +92,7 @@ def test_threads_follow_the_usable_cores_unless_set(monkeypatch):
 
 @pytest.mark.parametrize(("cores", "workers", "threads"), [(192, 8, 4), (192, 1, 4), (16, 8, 2)])
 def test_an_accelerators_worker_takes_a_few_threads(monkeypatch, cores, workers, threads):
-    monkeypatch.setattr(memory, "usable_cores", lambda workers: cores // workers)
+    monkeypatch.setattr(cpu, "usable_cores", lambda workers: cores // workers)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch, "set_num_threads", (asked := []).append)
     device.select("cuda", 0, workers)
@@ -117,19 +118,19 @@ def test_choice_of_device(monkeypatch, gpus, spec, chosen, named):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     findings = Findings(spec=Spec(**spec))
-    device.check(findings)
+    checks.check(findings)
     assert findings.spec.device == chosen
     assert all(part in problem for part, problem in zip(named, findings.problems, strict=True))
 
 
 @pytest.mark.parametrize(
     "allocate",
-    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: device.host_slabs("cpu", 2**60)],
+    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: tensors.host_slabs("cpu", 2**60)],
 )
 def test_a_real_allocation_failure_is_out_of_memory(allocate):
     with pytest.raises((RuntimeError, OSError)) as caught:
         allocate()
-    assert device.failure_kind(caught.value) == Failure.KIND_OUT_OF_MEMORY
+    assert failure_kind(caught.value) == Failure.KIND_OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize(
@@ -145,4 +146,4 @@ def test_a_real_allocation_failure_is_out_of_memory(allocate):
     ],
 )
 def test_failure_kind(error, kind):
-    assert device.failure_kind(error) == kind
+    assert failure_kind(error) == kind

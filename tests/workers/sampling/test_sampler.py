@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from tests.queued.gpu import CUDA, doubled_gpu
 from tests.workers.sampling.support import CPU, RELEASED, batch, sample, sequence
-from workers.sampling import Sampler, c_kernel, penalties, twin
+from workers.sampling import Sampler, c_kernel, penalties, reference
 
 VOCAB = 12
 
@@ -97,7 +97,7 @@ def test_the_c_kernel_reads_every_float16():
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16).sort().values
     pairs = torch.cat([values.unfold(0, 2, 1), values.flip(0).unfold(0, 2, 1)])
     tokens = warm(2, len(pairs)).draw(pairs, [sequence([0])] * len(pairs)).tokens
-    assert torch.equal(tokens, twin.without_nan(pairs.float()).argmax(1))
+    assert torch.equal(tokens, reference.without_nan(pairs.float()).argmax(1))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_kernel_that_ignores_an_option_is_not_used(monkeypatch, field, neutral
     def careless(logits, options, table):
         options = options.copy()
         options[field] = neutral
-        return twin.pick(logits, options, table)
+        return reference.pick(logits, options, table)
 
     monkeypatch.setattr(c_kernel, "pick", careless)
     sampler = Sampler(CPU, 1000, 16)

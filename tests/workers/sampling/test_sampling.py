@@ -10,7 +10,7 @@ from transformers.generation import logits_process as hf
 
 from tests.workers.sampling import support
 from tests.workers.sampling.support import CPU, RELEASED, batch, sequence
-from workers.sampling import Sampler, twin
+from workers.sampling import Sampler, reference
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
 
@@ -32,12 +32,12 @@ def sample(request):
 def tempered(logits, sequences):
     penalties = Penalties(CPU, VOCAB, len(sequences))
     packed = pack(sequences, penalties.update(sequences), VOCAB)
-    return twin.tempered(twin.penalized(logits, packed, penalties.table), packed)
+    return reference.tempered(reference.penalized(logits, packed, penalties.table), packed)
 
 
 def gumbel_noise(sequences, vocab_size):
     keys = pack(sequences, [-1] * len(sequences), vocab_size)["keys"]
-    return twin.gumbel_noise(keys, vocab_size, CPU)
+    return reference.gumbel_noise(keys, vocab_size, CPU)
 
 
 def random_logits(rows, vocab=VOCAB):
@@ -131,7 +131,7 @@ def test_a_row_depends_on_no_other_even_a_broken_one(sample, chosen, poison, str
 def test_a_batch_of_several_slices(monkeypatch):
     sequences = histories([{"temperature": 1, "seed": seed, "logprobs": 1} for seed in range(7)])
     whole = support.sample(random_logits(7), sequences)
-    monkeypatch.setattr(twin, "_SLICE_LOGITS", 3 * VOCAB)
+    monkeypatch.setattr(reference, "_SLICE_LOGITS", 3 * VOCAB)
     assert support.sample(random_logits(7), sequences) == whole
 
 

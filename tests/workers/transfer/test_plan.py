@@ -62,12 +62,12 @@ class Source:
         self._exports, self._asked = Exports(self), []
         table = reversed(range(len(self._blocks)))
         self._exports.lock(Locks(handle="h", block_ids=table, tokens=tokens), lambda: None)
-        self.ask = self._asked.append
+        self.send = self._asked.append
 
     def read_blocks(self, block_ids):
         return self._blocks[block_ids]
 
-    def take(self):
+    def receive(self):
         return self._exports.read(self._asked.pop(0), self._kv).numpy().data
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""Two ranks' desks in this process, on a GPU that runs nothing until someone waits for it."""
+"""Two ranks' agents in this process, on a GPU that runs nothing until someone waits for it."""
 
 import math
 import threading
@@ -11,8 +11,8 @@ import torch
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Fetch, Hosts, Locks, Spec
 from tests.queued.gpu import CUDA, doubled_gpu
-from workers.backends.base import Placement
-from workers.backends.vllm.blocks import Blocks
+from workers.backends.vllm.blocks import KvBlocks
+from workers.placement import Placement
 from workers.platform import device
 from workers.transfer import agent
 from workers.transfer.transport import Inline
@@ -29,8 +29,8 @@ class Rank:
         with torch.cuda.stream(self.passes):
             self.cache = torch.zeros(3, 8, dtype=torch.uint8, device=CUDA)
             self.passes.synchronize()
-            blocks = Blocks([[self.cache]], 2)
-            self.desk = agent.TransferAgent(
+            blocks = KvBlocks([[self.cache]], 2)
+            self.agent = agent.TransferAgent(
                 SimpleNamespace(
                     spec=Spec(device="cuda"),
                     placement=Placement(0, 1, 0, 1, DEVICE_ID),
@@ -38,8 +38,8 @@ class Rank:
                     write_blocks=blocks.write,
                 )
             )
-            self.desk.kv = KvInfo(block_size=4, layout={"block_bytes": 8})
-            self.desk.enter(1)
+            self.agent.kv = KvInfo(block_size=4, layout={"block_bytes": 8})
+            self.agent.enter(1)
 
     def queue_a_pass(self, writing):
         with torch.cuda.stream(self.passes):
@@ -63,17 +63,17 @@ def gpu(monkeypatch):
 def prefill(gpu):
     rank = Rank()
     yield rank
-    assert rank.desk._wire._server.stop(None).wait(30)
+    assert rank.agent._wire._server.stop(None).wait(30)
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_a_pull_comes_after_the_passes_on_both_sides_and_holds_up_neither(gpu, prefill):
     decode = Rank()
-    offer = {"sources": [prefill.desk.offer(HOSTS)]}
+    offer = {"sources": [prefill.agent.offer(HOSTS)]}
     prefill.queue_a_pass(writing=7)
     decode.queue_a_pass(writing=9)  # for the blocks' last owner
     gpu.events.clear()
-    prefill.desk.apply(Locks(handle="h", block_ids=[0], tokens=4))
+    prefill.agent.apply(Locks(handle="h", block_ids=[0], tokens=4))
     assert "wait" not in gpu.events
     with torch.cuda.stream(prefill.passes):
         prefill.cache[2].fill_(8)  # another sequence's block
@@ -81,7 +81,7 @@ def test_a_pull_comes_after_the_passes_on_both_sides_and_holds_up_neither(gpu, p
 
     pull = {"handle": "h", "end_token": 4, "block_ids": [1]}
     fetch = Fetch(epoch=1, offer=offer, hosts=HOSTS, seconds=60, **pull)
-    fetched = decode.desk.fetch(fetch).result(60).fetched
+    fetched = decode.agent.fetch(fetch).result(60).fetched
     assert (fetched.error.message, fetched.bytes) == ("", 8)
     assert not later.query()
     with torch.cuda.stream(decode.passes):
@@ -95,9 +95,9 @@ def test_the_transport_is_made_on_a_thread_that_has_the_ranks_device(prefill, mo
         seen.append(getattr(thread, "device_id", 0))
         return Inline()
 
-    monkeypatch.setattr(device, "adopt", lambda _, id_: setattr(thread, "device_id", id_))
+    monkeypatch.setattr(device, "set_device", lambda _, id_: setattr(thread, "device_id", id_))
     monkeypatch.setattr(agent, "make_transport", make_transport)
-    prefill.desk = Rank().desk
+    prefill.agent = Rank().agent
     with ThreadPoolExecutor(1) as lane:
-        lane.submit(prefill.desk.offer, HOSTS).result(60)
+        lane.submit(prefill.agent.offer, HOSTS).result(60)
     assert seen == [DEVICE_ID]

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.torch.kv_cache import KvShape, fetch
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sequence import Row
 
 _TILE_QUERIES = 256  # a long chunk's early tiles skip the keys that only its later ones see
@@ -75,7 +75,7 @@ class Attention:
         return pairs * pair_bytes + 2 * (plan + 2 * keys * self.kv.slot_bytes)
 
 
-class Plan:
+class AttentionPlan:
     """Attention for one pass, in every layer that has this window."""
 
     def __init__(self, attention: Attention, rows: list[Row], window: int | None) -> None:

@@ -16,20 +16,21 @@ from workers.backends.torch import experts, self_test
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.config import ModelConfig, read_config
-from workers.backends.torch.context_parallel import PoolAttention, PooledBatch
-from workers.backends.torch.cpu_graphs import KEPT_TOKENS, CpuReplays
-from workers.backends.torch.dispatch import Dispatcher
-from workers.backends.torch.graphs import GRAPH_BYTES, Replays, graph_sizes
+from workers.backends.torch.context_parallel import ContextParallelAttention, ContextParallelBatch
+from workers.backends.torch.cpu_graphs import KEPT_TOKENS, CpuDecodeGraphs
+from workers.backends.torch.dispatch import TokenDispatcher
+from workers.backends.torch.graphs import GRAPH_BYTES, DecodeGraphs, graph_sizes
 from workers.backends.torch.kv_cache import KvCache, KvShape
-from workers.backends.torch.lora import TorchSlots, choose_slots
-from workers.backends.torch.memory_plan import Budget
-from workers.backends.torch.model import Model, Part, activation_bytes, weight_bytes
+from workers.backends.torch.lora import TorchLoraSlots, choose_max_loras
+from workers.backends.torch.memory_plan import MemoryPlan, activation_bytes, weight_bytes
+from workers.backends.torch.model import Model, Part
 from workers.backends.torch.paged import PagedBatch, PagedKernel, kernel_for
 from workers.backends.torch.shard import Shard, split_heads, unsplittable
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Groups
 from workers.errors import ConfigError
-from workers.platform import device, graphs, memory
+from workers.platform import device, memory
+from workers.platform.graphs import copies_for
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
 from workers.sequence import Row, Sequence
@@ -40,17 +41,17 @@ _DEFAULT_BLOCK_SIZE = 16
 
 class TorchBackend(Backend):
     can_rejoin = True
-    lora: TorchSlots
+    lora: TorchLoraSlots
     _cache: KvCache  # from `allocate` on
     _sampler: sampling.Sampler
     _logits: Tensor | None = None  # from `forward` until `sample`
     _paged: PagedKernel | None = None
-    _replays: CpuReplays | Replays | None = None
+    _graphs: CpuDecodeGraphs | DecodeGraphs | None = None
 
     @classmethod
     def check(cls, findings: Findings) -> None:
         spec, problems = findings.spec, findings.problems
-        choose_slots(spec)
+        choose_max_loras(spec)
         options = json.loads(spec.backend_options or "{}")
         if not isinstance(eager := options.pop("enforce_eager", False), bool):
             problems.append(
@@ -91,14 +92,14 @@ class TorchBackend(Backend):
         shard = Shard.of(config, self.groups)
         self._attention = self._make_attention(config, shard, dtype)
         self._windows = set(config.windows)
-        self._has_kernels = kernels.serve(self.device, dtype)
-        self._dispatcher = Dispatcher(self.groups)
+        self._has_kernels = kernels.supports(self.device, dtype)
+        self._dispatcher = TokenDispatcher(self.groups)
 
-        budget = self._budget(config, shard)
-        self.lora, weights.lora.room = weights.lora, budget.spare
-        budget.check_swap(memory.available_host_bytes())
+        plan = self._plan_memory(config, shard)
+        self.lora, weights.lora.room = weights.lora, plan.spare
+        plan.check_swap(memory.available_host_bytes())
         size = weight_bytes(config, weights, shard, part)
-        blocks = budget.blocks(size)  # before loading, or the kernel would answer with SIGKILL
+        blocks = plan.blocks(size)  # before loading, or the kernel would answer with SIGKILL
         how = f" on {kernels.launch.isa} kernels" if self._has_kernels else ""
         print(f"loading {memory.format_bytes(size)} of weights for {spec.dtype}{how}", flush=True)
         self._model = Model(config, weights, shard, self.groups, self._dispatcher, part)
@@ -109,14 +110,14 @@ class TorchBackend(Backend):
                 flush=True,
             )
         if spec.device != "cpu":  # its allocator rounds up
-            blocks = budget.blocks(max(size, budget.free - device.memory_info(self.device)[0]))
+            blocks = plan.blocks(max(size, plan.free - device.memory_info(self.device)[0]))
         return self._attention.kv.info(blocks)
 
     def _choose_part(self, config: ModelConfig) -> Part:
         return Part(range(config.num_hidden_layers))
 
     def _make_attention(self, config: ModelConfig, shard: Shard, dtype: torch.dtype) -> Attention:
-        pools, scale = self.groups.pools.size, config.attention_scale
+        pools, scale = self.groups.kv_pools.size, config.attention_scale
         paged = kernel_for(self.spec)
         # The sides of a layerwise pair need one block size, and may have different devices.
         usual = (
@@ -138,48 +139,48 @@ class TorchBackend(Backend):
         sources = [shard.heads]
         if self.spec.sp > 1:
             sources = split_heads(config.num_attention_heads, config.kv_heads, self.spec.sp)
-        return PoolAttention(sources, kv, self.groups, self.device, scale)
+        return ContextParallelAttention(sources, kv, self.groups, self.device, scale)
 
-    def _budget(self, config: ModelConfig, shard: Shard) -> Budget:
+    def _plan_memory(self, config: ModelConfig, shard: Shard) -> MemoryPlan:
         kv, tokens = self._attention.kv, self.spec.limits.max_step_tokens
         rows = min(self.spec.limits.max_step_sequences, tokens)
-        recorded = min(KEPT_TOKENS, rows * rows) if self._has_kernels else 0
-        layers = activation_bytes(config, shard, self.groups, tokens + recorded)
+        captured = min(KEPT_TOKENS, rows * rows) if self._has_kernels else 0
+        layers = activation_bytes(config, shard, self.groups, tokens + captured)
         layers += self._attention.scratch_bytes(tokens, rows, self.spec.max_model_len)
         # Logits that come in shards are gathered, and then joined.
         logits = min(self.groups.dp.size, 3) * rows * config.vocab_size * kv.dtype.itemsize
         # A sum, because an allocator may keep what the layers have freed.
         step = layers + logits + sampling.scratch_bytes(rows, config.vocab_size)
         if self.spec.device != "cpu":
-            step += experts.joined_bytes(config, shard)
-        if sizes := self._graph_sizes() * graphs.copies_for(self.spec):
+            step += experts.fused_experts_bytes(config, shard)
+        if sizes := self._graph_sizes() * copies_for(self.spec):
             # Their pool, which no other pass can use.
             step += activation_bytes(config, shard, self.groups, sum(sizes))
-            step += experts.joined_bytes(config, shard) + len(sizes) * GRAPH_BYTES
+            step += experts.fused_experts_bytes(config, shard) + len(sizes) * GRAPH_BYTES
         free, total = device.memory_info(self.device)
         workers = self.placement.local_world_size
-        return Budget(self.spec, free, total, workers, step, kv.block_bytes, kv.pools)
+        return MemoryPlan(self.spec, free, total, workers, step, kv.block_bytes, kv.pools)
 
-    def _may_replay(self) -> bool:
+    def _may_use_graphs(self) -> bool:
         """Not if the shapes depend on other DP groups, or a pass is cut into stages."""
         eager = json.loads(self.spec.backend_options or "{}").get("enforce_eager")
         return not (eager or self.spec.dp > 1 or self.spec.HasField("split"))
 
     def _graph_sizes(self) -> list[int]:
-        if not (kernel_for(self.spec) and self._may_replay()):
+        if not (kernel_for(self.spec) and self._may_use_graphs()):
             return []
         rows = min(self.spec.limits.max_step_sequences, self.spec.limits.max_step_tokens)
         return graph_sizes(min(rows, experts.FEW_TOKENS) if self.config.sparse_layers else rows)
 
     @torch.inference_mode()
     def allocate(self, device_blocks: int) -> KvInfo:
-        self._drop_replays()
+        self._drop_graphs()
         if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
             vars(self).pop("_cache", None)  # there is no room for two
             self._cache = KvCache(self._attention.kv, device_blocks, self.device)
         alone = self.groups.dp.size == 1 and not self.config.sparse_layers
-        if self._has_kernels and alone and self._may_replay():
-            self._replays = CpuReplays(self._model, self._cache, self._attention)
+        if self._has_kernels and alone and self._may_use_graphs():
+            self._graphs = CpuDecodeGraphs(self._model, self._cache, self._attention)
         elif paged := kernel_for(self.spec):
             print(self._try_fast_decode(paged(self._attention)), flush=True)
         vocab_size, most_rows = self.config.vocab_size, self.spec.limits.max_step_sequences
@@ -187,7 +188,7 @@ class TorchBackend(Backend):
         if self._part.has_ends and self.groups.dp.index == 0:
             print(self._sampler.warm_up(self._attention.kv.dtype), flush=True)
         if self.spec.dp > 1:
-            self.agree(1)
+            self.sync_dp(1)
         self.forward_dummy()
         device.synchronize(self.spec.device)
         return self._attention.kv.info(device_blocks)
@@ -195,60 +196,60 @@ class TorchBackend(Backend):
     def _try_fast_decode(self, paged: PagedKernel) -> str:
         """Keeps what gives the right results on every rank's device. Returns a line for the log."""
         self._paged, self.lora.in_pass, longest = None, [], self.spec.max_model_len
-        fails = partial(self_test.everywhere, self.groups.mesh, self.device)
+        fails = partial(self_test.run_on_all_ranks, self.groups.mesh, self.device)
         has_window = any(window and window < longest for window in self._windows)
-        replays = Replays(self._model, self._cache, paged, self._graph_sizes(), self.spec)
+        graphs = DecodeGraphs(self._model, self._cache, paged, self._graph_sizes(), self.spec)
         check = partial(self_test.check_kernel, paged, has_window)
-        if failure := fails(check) or fails(partial(replays.rehearse, self.config.vocab_size)):
+        if failure := fails(check) or fails(partial(graphs.warm_up, self.config.vocab_size)):
             return f"warning: decode runs without {paged.name} and graphs: {failure}"
         self._paged = paged
-        if not replays.batches:
+        if not graphs.batches:
             return f"decode uses {paged.name}, and no graphs"
-        self._replays = replays
-        if failure := fails(replays.capture) or fails(replays.compare):
-            self._drop_replays()
+        self._graphs = graphs
+        if failure := fails(graphs.capture) or fails(graphs.compare):
+            self._drop_graphs()
             return f"warning: decode uses {paged.name}, but no graphs: {failure}"
-        return f"decode uses {paged.name}, and graphs up to {max(replays.batches)} rows"
+        return f"decode uses {paged.name}, and graphs up to {max(graphs.batches)} rows"
 
-    def _drop_replays(self) -> None:
+    def _drop_graphs(self) -> None:
         """Graphs hold the addresses of the cache and of the collectives."""
-        replays, self._replays = self._replays, None
-        if replays:
-            replays.close()
+        graphs, self._graphs = self._graphs, None
+        if graphs:
+            graphs.close()
 
     def leave(self) -> None:
-        self._drop_replays()
+        self._drop_graphs()
         self.groups.close()
 
     @torch.inference_mode()
     def rejoin(self) -> None:
-        self._drop_replays()
+        self._drop_graphs()
         self.groups.connect(self.spec.rendezvous, self.device)
 
     @torch.inference_mode()
-    def agree(self, tokens: int) -> bool:
-        return self._dispatcher.agree(tokens)
+    def sync_dp(self, tokens: int) -> bool:
+        return self._dispatcher.sync_dp(tokens)
 
     @torch.inference_mode()
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
-        if self._replays and _decodes(rows) and not any(row.sequence.adapter for row in rows):
+        if self._graphs and _decodes(rows) and not any(row.sequence.adapter for row in rows):
             self.lora.in_pass = []
-            if (hidden := self._replays.run(rows, feedback)) is not None:
+            if (hidden := self._graphs.run(rows, feedback)) is not None:
                 self._logits = self._model.logits(hidden)
                 return
-        batch = self._make_batch(rows).fed(feedback, self._cache.spare_block)
+        batch = self._make_batch(rows).apply_feedback(feedback, self._cache.spare_block)
         self.lora.begin_pass(rows, batch.own)
-        self._conclude(rows, batch, self._model.run(batch, self._cache))
+        self._compute_logits(rows, batch, self._model.run(batch, self._cache))
 
     def _make_batch(self, rows: list[Row]) -> Batch:
         spare = self._cache.spare_block
         if self._paged and _decodes(rows) and self._paged.takes(rows, len(rows), spare):
             return PagedBatch.of(rows, self._paged, spare)
-        if isinstance(self._attention, PoolAttention):
-            return PooledBatch(rows, self._attention, self._windows)
+        if isinstance(self._attention, ContextParallelAttention):
+            return ContextParallelBatch(rows, self._attention, self._windows)
         return (KernelBatch if self._has_kernels else Batch)(rows, self._attention, self._windows)
 
-    def _conclude(self, rows: list[Row], batch: Batch, hidden: Tensor) -> None:
+    def _compute_logits(self, rows: list[Row], batch: Batch, hidden: Tensor) -> None:
         samples = any(row.samples for row in rows)
         self._logits = self._model.logits(batch.sampling_rows(hidden)) if samples else None
 

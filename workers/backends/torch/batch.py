@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from workers import kernels
-from workers.backends.torch.attention import Attention, Plan
+from workers.backends.torch.attention import Attention, AttentionPlan
 from workers.backends.torch.kv_cache import store
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sampling.feedback import Feedback
 from workers.sequence import Row
 
@@ -32,21 +32,23 @@ class Batch:
             if row.samples:
                 sampling.append(len(token_ids) - 1)
         packed = upload(token_ids + positions + slots + sampling, attention.device)
-        self.token_ids, self.positions, self._slots, self._sampling = packed.split_with_sizes(
-            [len(token_ids)] * 3 + [len(sampling)]
+        self.token_ids, self.positions, self._slot_mapping, self._sampling = (
+            packed.split_with_sizes([len(token_ids)] * 3 + [len(sampling)])
         )
         self._heads, self._per_block = attention.heads, per_block
         self._plan(rows, attention, windows)
 
     def _plan(self, rows: list[Row], attention: Attention, windows: set[int | None]) -> None:
-        self._plans = {window: Plan(attention, rows, window) for window in windows}
+        self._plans = {window: AttentionPlan(attention, rows, window) for window in windows}
 
-    def fed(self, feedback: Feedback | None, spare_block: int) -> Self:
+    def apply_feedback(self, feedback: Feedback | None, spare_block: int) -> Self:
         """With the tokens that only the device has as yet."""
         if feedback:
             feedback.put_tokens(self.token_ids)
             if feedback.may_stop:
-                feedback.void_slots(self._slots, feedback.offsets, spare_block * self._per_block)
+                feedback.mask_stopped_slots(
+                    self._slot_mapping, feedback.offsets, spare_block * self._per_block
+                )
         return self
 
     def own(self, by_token: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ class Batch:
 
     def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
         """Stores the keys and values. From (own tokens, heads, size) to (own tokens, width)."""
-        store(cache, self._slots, qkv[:, self._heads :])
+        store(cache, self._slot_mapping, qkv[:, self._heads :])
         return self._plans[window].attend(qkv[:, : self._heads], cache)
 
     def sampling_rows(self, hidden: Tensor) -> Tensor:
@@ -83,16 +85,16 @@ class KernelBatch(Batch):
         )
 
     def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
-        kernels.store(cache, self._slots, qkv[:, self._heads :])
+        kernels.store(cache, self._slot_mapping, qkv[:, self._heads :])
         return kernels.attend(qkv[:, : self._heads], cache, self.pages, window, self._scale)
 
-    def make_room(self) -> None:
-        """So that `become` takes tables of twice the length."""
+    def grow_tables(self) -> None:
+        """So that `copy_from` takes tables of twice the length."""
         tables = self.pages.tables
         self.pages = self.pages._replace(tables=tables.repeat(1, 2))
 
-    def become(self, other: "KernelBatch") -> None:
+    def copy_from(self, other: "KernelBatch") -> None:
         """Takes on another decode pass of as many rows, in the memory that a graph reads."""
         self.positions.copy_(other.positions)
-        self._slots.copy_(other._slots)
+        self._slot_mapping.copy_(other._slot_mapping)
         self.pages.tables[:, : other.pages.tables.shape[1]] = other.pages.tables

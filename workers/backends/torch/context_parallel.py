@@ -20,11 +20,11 @@ from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.linear import padded
 from workers.backends.torch.shard import Heads
 from workers.distributed.groups import Groups
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sequence import Row
 
 
-class PoolAttention(Attention):
+class ContextParallelAttention(Attention):
     """Attention to one pool. Each head's output has its log-sum-exp as one more element."""
 
     def __init__(
@@ -37,8 +37,8 @@ class PoolAttention(Attention):
             kv,
             first_kv_head=kv_heads.start,
             kv_heads=len(kv_heads),
-            pools=groups.pools.size,
-            pool=groups.pools.index,
+            pools=groups.kv_pools.size,
+            pool=groups.kv_pools.index,
         )
         super().__init__(len(queries), kv, device, scale)
         self.output_size, self.output_dtype = kv.head_size + 1, torch.float32
@@ -78,10 +78,12 @@ class PoolAttention(Attention):
         return exchanged + super().scratch_bytes(tokens, rows, max_length)
 
 
-class PooledBatch(Batch):
+class ContextParallelBatch(Batch):
     """The cp ranks take equal runs of the tokens, with padding after the last."""
 
-    def __init__(self, rows: list[Row], attention: PoolAttention, windows: set[int | None]) -> None:
+    def __init__(
+        self, rows: list[Row], attention: ContextParallelAttention, windows: set[int | None]
+    ) -> None:
         super().__init__(rows, attention, windows)
         self._attention, self._cp = attention, attention.groups.cp
         self._each = math.ceil(len(self.token_ids) / self._cp.size)
@@ -92,8 +94,8 @@ class PooledBatch(Batch):
 
     @cached_property
     def _stored_slots(self) -> Tensor:
-        """Not before `fed` has had its say."""
-        return self._slots.index_select(0, self._stored)
+        """Not before `apply_feedback` has changed them."""
+        return self._slot_mapping.index_select(0, self._stored)
 
     def own(self, by_token: Tensor) -> Tensor:
         return padded(by_token[self._first :][: self._each], self._each)
@@ -106,12 +108,14 @@ class PooledBatch(Batch):
     def sampling_rows(self, hidden: Tensor) -> Tensor:
         wanted = self._sampling - self._first
         held = wanted.clamp(0, self._each - 1)
-        return self._cp.sum(hidden.index_select(0, held).masked_fill_((held != wanted)[:, None], 0))
+        return self._cp.all_reduce(
+            hidden.index_select(0, held).masked_fill_((held != wanted)[:, None], 0)
+        )
 
     def _gather(self, qkv: Tensor) -> Tensor:
         """From this rank's tokens and heads to all of them."""
         attention, size = self._attention, qkv.shape[2]
-        parts = attention.groups.pools.gather(padded(qkv, attention.sent_heads, dim=1))
+        parts = attention.groups.kv_pools.all_gather(padded(qkv, attention.sent_heads, dim=1))
         parts = parts.view(self._cp.size, attention.sp, self._each, -1, size).transpose(1, 2)
         by_token = parts.reshape(self._cp.size * self._each, -1, size)[: len(self.token_ids)]
         return by_token.index_select(1, attention.gathered_order)
@@ -122,6 +126,6 @@ class PooledBatch(Batch):
         results = results.view(-1, self._heads, size).index_select(1, attention.returned_order)
         parts = padded(results, self._cp.size * self._each)
         parts = parts.view(self._cp.size, self._each, attention.sp, -1, size).transpose(1, 2)
-        by_pool = attention.groups.pools.exchange(parts.flatten(0, 1).contiguous())
+        by_pool = attention.groups.kv_pools.all_to_all(parts.flatten(0, 1).contiguous())
         by_pool = by_pool[:, :, : attention.own_heads]
         return (by_pool[..., :-1] * by_pool[..., -1:].softmax(dim=0)).sum(dim=0).flatten(1)

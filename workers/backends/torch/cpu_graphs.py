@@ -18,35 +18,39 @@ MOST_ROWS = 32  # beyond it, Python's share is small
 KEPT_TOKENS = MOST_ROWS * (MOST_ROWS + 1) // 2  # of all graphs together
 
 
-class CpuReplays:
+class CpuDecodeGraphs:
     """For a model whose layers call kernels alone: no collective, expert or adapter."""
 
     def __init__(self, model: Model, cache: KvCache, attention: Attention) -> None:
         self._model, self._cache, self._attention = model, cache, attention
-        self._by_rows: dict[int, _Recorded] = {}
+        self._by_rows: dict[int, _CapturedGraph] = {}
 
     def run(self, rows: list[Row], feedback: Feedback | None) -> Tensor | None:
         """The last layer's hidden states, good until the next call. None for too many rows."""
         if len(rows) > MOST_ROWS:
             return None
-        batch = KernelBatch(rows, self._attention, set()).fed(feedback, self._cache.spare_block)
-        recorded, blocks = self._by_rows.get(len(rows)), batch.pages.tables.shape[1]
-        if recorded and blocks <= recorded.batch.pages.tables.shape[1]:
-            recorded.batch.become(batch)
-            recorded.hidden.copy_(self._model.embed(batch))
-            for kept, new in zip(recorded.turns, self._model.turns(batch), strict=True):
+        batch = KernelBatch(rows, self._attention, set()).apply_feedback(
+            feedback, self._cache.spare_block
+        )
+        captured, blocks = self._by_rows.get(len(rows)), batch.pages.tables.shape[1]
+        if captured and blocks <= captured.batch.pages.tables.shape[1]:
+            captured.batch.copy_from(batch)
+            captured.hidden.copy_(self._model.embed(batch))
+            for kept, new in zip(captured.cos_sin, self._model.cos_sin(batch), strict=True):
                 kept.copy_(new)
         else:
-            recorded = self._by_rows[len(rows)] = _Recorded(self._model, batch, self._cache)
-        recorded.graph.replay()
-        return recorded.hidden
+            captured = self._by_rows[len(rows)] = _CapturedGraph(self._model, batch, self._cache)
+        captured.graph.replay()
+        return captured.hidden
 
     def close(self) -> None:
         self._by_rows.clear()
 
 
-class _Recorded:
+class _CapturedGraph:
     def __init__(self, model: Model, batch: KernelBatch, cache: KvCache) -> None:
-        batch.make_room()
-        self.batch, self.hidden, self.turns = batch, model.embed(batch), model.turns(batch)
-        self.graph = kernels.Graph(lambda: model.run_layers(self.hidden, self.turns, batch, cache))
+        batch.grow_tables()
+        self.batch, self.hidden, self.cos_sin = batch, model.embed(batch), model.cos_sin(batch)
+        self.graph = kernels.Graph(
+            lambda: model.run_layers(self.hidden, self.cos_sin, batch, cache)
+        )

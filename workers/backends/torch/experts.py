@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.torch.config import ModelConfig
-from workers.backends.torch.dispatch import Dispatcher
+from workers.backends.torch.dispatch import TokenDispatcher
 from workers.backends.torch.linear import Linear, swiglu
 from workers.backends.torch.shard import Shard
 from workers.backends.torch.weights import Weights
@@ -23,23 +23,28 @@ _GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 FEW_TOKENS = 128
 
 
-class SparseMlp:
+class SparseMoe:
     def __init__(
-        self, config: ModelConfig, weights: Weights, shard: Shard, layer: str, via: Dispatcher
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        shard: Shard,
+        layer: str,
+        dispatcher: TokenDispatcher,
     ) -> None:
         stored = _Stored(config, weights, layer)
         linear = partial(Linear, dtype=weights.dtype)
         self._router = linear(stored.router())
         experts = (stored.expert(index, shard.expert_width) for index in shard.experts)
-        self._joined = (
-            None if weights.device.type == "cpu" else _Joined(experts, len(shard.experts))
+        self._fused = (
+            None if weights.device.type == "cpu" else _FusedExperts(experts, len(shard.experts))
         )
-        self._experts = [tuple(map(linear, expert)) for expert in self._joined or experts]
-        self._own, self._via = shard.experts, via
+        self._experts = [tuple(map(linear, expert)) for expert in self._fused or experts]
+        self._own, self._dispatcher = shard.experts, dispatcher
         self._chosen, self._normalize = config.num_experts_per_tok, config.norm_topk_prob
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._via.run(hidden, self._route, self._compute)
+        return self._dispatcher.run(hidden, self._route, self._compute)
 
     def _route(self, hidden: Tensor) -> Tensor:
         """Gates of shape (tokens, experts), which are 0 where an expert is not chosen."""
@@ -52,8 +57,8 @@ class SparseMlp:
     def _compute(self, hidden: Tensor, gates: Tensor) -> Tensor:
         """This rank's term of the output. Each expert runs once, on the tokens that chose it."""
         gates = gates[:, self._own.start : self._own.stop]
-        if self._joined and len(hidden) <= FEW_TOKENS:
-            return self._joined(hidden, gates)
+        if self._fused and len(hidden) <= FEW_TOKENS:
+            return self._fused(hidden, gates)
         gates = gates.T
         chosen = gates != 0
         # This waits for the device: the routing decides the size of each product.
@@ -70,7 +75,7 @@ class SparseMlp:
         return output
 
 
-class _Joined:
+class _FusedExperts:
     """A rank's experts as one wide MLP. It runs them all, so the host need not know the routing."""
 
     def __init__(self, experts: Iterator[tuple[Tensor, Tensor]], count: int) -> None:
@@ -91,7 +96,7 @@ class _Joined:
         return inner.view(len(hidden), -1) @ self._down.flatten(0, 1)
 
 
-def joined_bytes(config: ModelConfig, shard: Shard) -> int:
+def fused_experts_bytes(config: ModelConfig, shard: Shard) -> int:
     """The most that an accelerator holds while it runs all experts at once, in float32."""
     widths = len(shard.experts) * len(shard.expert_width) if config.sparse_layers else 0
     return 4 * FEW_TOKENS * 3 * widths

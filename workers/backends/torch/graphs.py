@@ -10,7 +10,7 @@ from workers.backends.torch import self_test
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.model import Model
 from workers.backends.torch.paged import PagedBatch, PagedKernel
-from workers.platform.graphs import Graphs, copies_for
+from workers.platform.graphs import DeviceGraphs, copies_for
 from workers.sampling.feedback import Feedback
 from workers.sequence import Row
 
@@ -23,7 +23,7 @@ def graph_sizes(most_rows: int) -> list[int]:
     return sorted({min(size, most_rows) for size in _SIZES})
 
 
-class Replays:
+class DecodeGraphs:
     """A graph for each size holds the embedding and all layers. Smaller batches are padded."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Replays:
             if kernel.takes([], size, cache.spare_block)
         }
         self._copies = copies_for(spec)
-        self._graphs = Graphs(kernel.attention.device, self._copies)
+        self._graphs = DeviceGraphs(kernel.attention.device, self._copies)
         self._probes: list[Row] = []
         self._expected: dict[int, Tensor] = {}
 
@@ -46,15 +46,15 @@ class Replays:
         size = next((size for size in self.batches if size >= len(rows)), 0)
         if not size or not self._kernel.takes(rows, size, self._cache.spare_block):
             return None
-        batch = self.batches[size].fill(rows).fed(feedback, self._cache.spare_block)
-        return batch.sampling_rows(self._graphs.replay(size, batch.contexts.host_lengths))
+        batch = self.batches[size].fill(rows).apply_feedback(feedback, self._cache.spare_block)
+        return batch.sampling_rows(self._graphs.replay(size, batch.metadata.host_lengths))
 
     def close(self) -> None:
         self._graphs.close()
 
     # The warm-up, in order. It writes only the spare block.
 
-    def rehearse(self, vocab_size: int) -> None:
+    def warm_up(self, vocab_size: int) -> None:
         """Runs each size without a graph."""
         block_size, spare = self._kernel.attention.kv.block_size, self._cache.spare_block
         # Each has a slot of its own, and the first is left to the padding.
@@ -74,7 +74,7 @@ class Replays:
         for size in self.batches:  # to the end, or peers would wait in a graph's collectives
             expected = self._expected.pop(size)
             for _ in range(self._copies):
-                found = self._graphs.replay(size, self._probe(size).contexts.host_lengths)
+                found = self._graphs.replay(size, self._probe(size).metadata.host_lengths)
                 errors.append(self_test.error(found, expected))
         self_test.require_small(errors, "a replay differs from the same pass without a graph")
 

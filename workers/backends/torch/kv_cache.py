@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
-from workers.platform.device import buffer, upload
+from workers.platform.tensors import buffer, upload
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Matrix products and the operations between them: a cpu kernel, or else its twin in torch."""
+"""Matrix products and the operations between them: a cpu kernel, or else its fallback in torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ class Linear:
     ) -> None:
         """`dtype` is the arithmetic's, if the weight is from `Weights.read_matrix`."""
         self._product: Callable[[Tensor], Tensor]
-        if kernels.serve(weight.device, dtype or weight.dtype):
+        if kernels.supports(weight.device, dtype or weight.dtype):
             self._product = kernels.Matrix(weight, bias)
         else:
             self._product = partial(functional.linear, weight=weight, bias=bias)
@@ -26,28 +26,28 @@ class Linear:
 
 
 def norm(rows: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    if kernels.take(rows):
+    if kernels.accepts(rows):
         return kernels.norm(rows, gain, epsilon)
     return torch.rms_norm(rows, gain.shape, gain, epsilon)
 
 
 def norm_heads(heads: Tensor, gains: Tensor, epsilon: float) -> None:
     """In place, on (tokens, heads, size), with a gain for each head."""
-    if kernels.take(heads):
+    if kernels.accepts(heads):
         kernels.norm(heads, gains, epsilon, out=heads)
     else:
         heads.copy_(torch.rms_norm(heads, gains.shape[1:], None, epsilon) * gains)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    if kernels.take(gate_up):
+    if kernels.accepts(gate_up):
         return kernels.swiglu(gate_up)
     gate, up = gate_up.chunk(2, dim=1)
     return functional.silu(gate).mul_(up)
 
 
 def add(total: Tensor, term: Tensor, factor: float) -> None:
-    if kernels.take(total):
+    if kernels.accepts(total):
         kernels.add(total, term, factor)
     else:
         total.add_(term, alpha=factor)

@@ -12,60 +12,61 @@ from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
 from stepring.v1.worker_pb2 import Spec
-from workers.lora.errors import Unfit
-from workers.lora.files import Contents, Delta, Shape
-from workers.lora.slots import Slots
-from workers.platform.device import adopt, staged
+from workers.lora.errors import AdapterError
+from workers.lora.files import AdapterWeights, LoraMatrices, ModuleShape
+from workers.lora.slots import LoraSlots
+from workers.platform.device import set_device
 from workers.platform.memory import format_bytes
+from workers.platform.tensors import to_device
 from workers.sequence import Row
 
 DEFAULT_MAX_LORAS = 4
 
-Deltas = dict[str, Delta]
+LoraModules = dict[str, LoraMatrices]
 
 
-def choose_slots(spec: Spec) -> None:
+def choose_max_loras(spec: Spec) -> None:
     """Unused ones cost this backend nothing, so it has some unless told otherwise."""
     if not spec.HasField("max_loras"):
         spec.max_loras = DEFAULT_MAX_LORAS
 
 
-class TorchSlots(Slots[Deltas]):
+class TorchLoraSlots(LoraSlots[LoraModules]):
     def __init__(self, device: torch.device) -> None:
-        self.modules: dict[str, Shape] = {}
+        self.modules: dict[str, ModuleShape] = {}
         self.room = 0  # bytes of the device that are left for adapters
         # The adapters of this pass, each with its tokens, or with None if it has all.
-        self.in_pass: list[tuple[Deltas, Tensor | None]] = []
+        self.in_pass: list[tuple[LoraModules, Tensor | None]] = []
         self._device = device
         self._cuts: dict[str, tuple[slice, slice]] = {}
 
-    def register(self, module: str, shape: Shape, outputs: range, inputs: range) -> None:
+    def register(self, module: str, shape: ModuleShape, outputs: range, inputs: range) -> None:
         """The ranges are this rank's part of the module."""
         self.modules[module] = shape
         self._cuts[module] = slice(outputs.start, outputs.stop), slice(inputs.start, inputs.stop)
 
-    def prepare(self, contents: Contents) -> Deltas:
+    def prepare(self, adapter: AdapterWeights) -> LoraModules:
         own = {}
-        for module, (a, b) in contents.deltas.items():
+        for module, (a, b) in adapter.deltas.items():
             outputs, inputs = self._cuts[module]
-            own[module] = Delta(a[:, inputs], b[outputs])
+            own[module] = LoraMatrices(a[:, inputs], b[outputs])
         if (size := _bytes(own)) > self.room:
-            raise Unfit(
+            raise AdapterError(
                 LORA_OUTCOME_FAILED,
                 f"the adapter needs {format_bytes(size)} on {self._device}, where "
                 f"{format_bytes(max(self.room, 0))} is left beside the model and its KV. "
                 "Unload another, or lower --memory-fraction",
             )
-        adopt(self._device.type, self._device.index)
+        set_device(self._device.type, self._device.index)
         return {
-            module: Delta(*(half.contiguous().to(self._device, copy=True) for half in delta))
+            module: LoraMatrices(*(half.contiguous().to(self._device, copy=True) for half in delta))
             for module, delta in own.items()
         }
 
-    def add(self, weights: Deltas) -> None:
+    def add(self, weights: LoraModules) -> None:
         self.room -= _bytes(weights)
 
-    def remove(self, weights: Deltas) -> None:
+    def remove(self, weights: LoraModules) -> None:
         self.room += _bytes(weights)
         self.in_pass = []
 
@@ -80,7 +81,7 @@ class TorchSlots(Slots[Deltas]):
         by_row = torch.tensor([numbers[adapter] for adapter in adapters])
         by_token = own(by_row.repeat_interleave(torch.tensor([row.count for row in rows])))
         counts = by_token.bincount(minlength=len(numbers)).tolist()
-        groups = staged(by_token.argsort(stable=True), self._device).split_with_sizes(counts)
+        groups = to_device(by_token.argsort(stable=True), self._device).split_with_sizes(counts)
         for adapter, tokens in zip(numbers, groups, strict=True):
             if adapter and len(tokens):
                 everyone = len(tokens) == len(by_token)
@@ -99,5 +100,5 @@ class TorchSlots(Slots[Deltas]):
         return product
 
 
-def _bytes(deltas: Deltas) -> int:
+def _bytes(deltas: LoraModules) -> int:
     return sum(half.nbytes for delta in deltas.values() for half in delta)

@@ -1,8 +1,15 @@
 """Divides a device's memory among the weights, the largest step and the KV cache."""
 
+import math
 from dataclasses import dataclass
 
 from stepring.v1.worker_pb2 import Spec
+from workers.backends.torch.config import ModelConfig
+from workers.backends.torch.model import Part
+from workers.backends.torch.shard import Shard
+from workers.backends.torch.vocabulary import matrix_count
+from workers.backends.torch.weights import Weights
+from workers.distributed.groups import Groups
 from workers.errors import ConfigError, OutOfMemoryError
 from workers.platform.memory import format_bytes
 
@@ -10,7 +17,7 @@ _RUNTIME_BYTES = 512 << 20  # for what an accelerator's libraries allocate on fi
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class MemoryPlan:
     spec: Spec
     free: int  # on the device, before loading
     total: int
@@ -86,3 +93,30 @@ class Budget:
                 "Raise --kv-gib"
             )
         return self.spec.kv_blocks * self.pools or self.spec.kv_bytes // self.block
+
+
+def weight_bytes(
+    config: ModelConfig, weights: Weights, shard: Shard, part: Part | None = None
+) -> int:
+    """The most that a Model will hold, known before any tensor is read."""
+    held, has_ends = part or Part(range(config.num_hidden_layers))
+    sparse, layers = len(config.sparse_layers.intersection(held)), len(held)
+    rows = matrix_count(config, weights) * len(shard.vocabulary) + 1 if has_ends else 0
+    # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
+    rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
+    rows += (layers - sparse) * 3 * len(shard.mlp_width)
+    rows += sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
+    # Each row may have an element of a bias.
+    return rows * (config.hidden_size + 1) * weights.matrix_itemsize
+
+
+def activation_bytes(config: ModelConfig, shard: Shard, groups: Groups, tokens: int) -> int:
+    """The most that a layer holds at once. Counted in float32, which norms use in any case."""
+    hidden, own = config.hidden_size, math.ceil(tokens / groups.cp.size)
+    heads = 8 * len(shard.heads.queries) + 4 * len(shard.heads.kv)
+    widest = own * max(heads * config.head_size, 3 * len(shard.mlp_width))
+    if config.sparse_layers:  # one expert may get every token of every DP group
+        routed = groups.mesh.size * math.ceil(tokens / groups.dp.size)
+        each = 5 * hidden + 3 * len(shard.expert_width) + 8 * config.num_local_experts
+        widest = max(widest, routed * each)
+    return 4 * ((tokens + 4 * own) * hidden + widest)

@@ -1,6 +1,5 @@
 """The decoder that all the families have in common, as one rank holds it."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,14 +8,14 @@ from torch import Tensor
 
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig
-from workers.backends.torch.dispatch import Dispatcher
-from workers.backends.torch.experts import SparseMlp
+from workers.backends.torch.dispatch import TokenDispatcher
+from workers.backends.torch.experts import SparseMoe
 from workers.backends.torch.kv_cache import KvCache
 from workers.backends.torch.linear import add, norm, norm_heads, swiglu
-from workers.backends.torch.projections import Span, SplitInputs, SplitOutputs
-from workers.backends.torch.rope import Rope, Turns, rotate
+from workers.backends.torch.projections import ColumnParallelLinear, RowParallelLinear, Span
+from workers.backends.torch.rope import CosSin, RotaryEmbedding, rotate
 from workers.backends.torch.shard import Shard, scaled
-from workers.backends.torch.vocabulary import Vocabulary, matrix_count
+from workers.backends.torch.vocabulary import ParallelVocabulary
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Group, Groups
 
@@ -30,7 +29,7 @@ class Part(NamedTuple):
     has_ends: bool = True  # the embedding and the head
 
 
-class Norm:
+class RmsNorm:
     def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
         self._weight = weights.read(f"{name}.weight", config.hidden_size)
         self._epsilon = config.rms_norm_eps
@@ -49,9 +48,9 @@ class SelfAttention:
         queries = Span(config.num_attention_heads * size, scaled(shard.heads.queries, size))
         kv = Span(config.kv_heads * size, scaled(shard.heads.kv, size))
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self._qkv = SplitOutputs(weights, outputs, hidden, config.has_qkv_bias)
+        self._qkv = ColumnParallelLinear(weights, outputs, hidden, config.has_qkv_bias)
         bias = config.has_output_bias
-        self._out = SplitInputs(weights, f"{name}.o_proj", hidden, queries, bias, tp)
+        self._out = RowParallelLinear(weights, f"{name}.o_proj", hidden, queries, bias, tp)
         self._epsilon = config.rms_norm_eps
         self._qk_gain = None
         if config.has_qk_norm:
@@ -59,13 +58,13 @@ class SelfAttention:
             self._qk_gain = torch.cat([query.expand(heads, size), key.expand(kv_heads, size)])
 
     def __call__(
-        self, hidden: Tensor, turns: Turns, batch: Batch, window: int | None, cache: Tensor
+        self, hidden: Tensor, cos_sin: CosSin, batch: Batch, window: int | None, cache: Tensor
     ) -> Tensor:
         qkv = self._qkv(hidden).view(hidden.shape[0], -1, self._size)
         qk = qkv[:, : self._rotated]
         if self._qk_gain is not None:
             norm_heads(qk, self._qk_gain, self._epsilon)
-        rotate(qk, turns)
+        rotate(qk, cos_sin)
         return self._out(batch.attend(qkv, window, cache))
 
 
@@ -76,14 +75,14 @@ class Mlp:
         hidden, bias = config.hidden_size, config.has_mlp_bias
         inner = Span(config.intermediate_size, shard.mlp_width)
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gate_up = SplitOutputs(weights, outputs, hidden, bias)
-        self._down = SplitInputs(weights, f"{name}.down_proj", hidden, inner, bias, tp)
+        self._gate_up = ColumnParallelLinear(weights, outputs, hidden, bias)
+        self._down = RowParallelLinear(weights, f"{name}.down_proj", hidden, inner, bias, tp)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._down(swiglu(self._gate_up(hidden)))
 
 
-class Layer:
+class DecoderLayer:
     def __init__(
         self,
         config: ModelConfig,
@@ -91,15 +90,15 @@ class Layer:
         shard: Shard,
         index: int,
         tp: Group,
-        dispatcher: Dispatcher,
+        dispatcher: TokenDispatcher,
     ) -> None:
         name = f"model.layers.{index}"
         self.window = config.windows[index]
-        self.attention_norm = Norm(config, weights, f"{name}.input_layernorm")
+        self.attention_norm = RmsNorm(config, weights, f"{name}.input_layernorm")
         self.attention = SelfAttention(config, weights, shard, f"{name}.self_attn", tp)
-        self.mlp_norm = Norm(config, weights, f"{name}.post_attention_layernorm")
+        self.mlp_norm = RmsNorm(config, weights, f"{name}.post_attention_layernorm")
         self.mlp = (
-            SparseMlp(config, weights, shard, name, dispatcher)
+            SparseMoe(config, weights, shard, name, dispatcher)
             if index in config.sparse_layers
             else Mlp(config, weights, shard, f"{name}.mlp", tp)
         )
@@ -112,19 +111,19 @@ class Model:
         weights: Weights,
         shard: Shard,
         groups: Groups,
-        dispatcher: Dispatcher,
+        dispatcher: TokenDispatcher,
         part: Part,
     ) -> None:
         self._config, self._dtype = config, weights.dtype
-        self._rope = Rope(config.rope_parameters, config.head_size, weights.device)
+        self._rope = RotaryEmbedding(config.rope_parameters, config.head_size, weights.device)
         # The head comes first, while there is most room for the copies that loading it takes.
         if part.has_ends:
-            self._vocabulary = Vocabulary(config, weights, shard.vocabulary, groups.dp)
-            self._norm = Norm(config, weights, "model.norm")
+            self._vocabulary = ParallelVocabulary(config, weights, shard.vocabulary, groups.dp)
+            self._norm = RmsNorm(config, weights, "model.norm")
         self._layers = []
         count = len(part.layers)
         for done, index in enumerate(part.layers):
-            self._layers.append(Layer(config, weights, shard, index, groups.tp, dispatcher))
+            self._layers.append(DecoderLayer(config, weights, shard, index, groups.tp, dispatcher))
             if 4 * (done + 1) // count > 4 * done // count:
                 print(f"loaded {done + 1} of {count} layers", flush=True)
 
@@ -132,54 +131,27 @@ class Model:
         hidden = batch.own(self._vocabulary.embed(batch.token_ids))
         return _times(hidden, self._config.embedding_multiplier)
 
-    def turns(self, batch: Batch) -> Turns:
-        return self._rope.turns(batch.own(batch.positions), self._dtype)
+    def cos_sin(self, batch: Batch) -> CosSin:
+        return self._rope.cos_sin(batch.own(batch.positions), self._dtype)
 
     def run_layers(
-        self, hidden: Tensor, turns: Turns, batch: Batch, kv: KvCache, run: slice = _ALL
+        self, hidden: Tensor, cos_sin: CosSin, batch: Batch, kv: KvCache, run: slice = _ALL
     ) -> None:
         """Updates `hidden` in place, and writes the batch's KV. `run` picks from those held."""
         gain = self._config.residual_multiplier
         for layer, cache in zip(self._layers[run], kv.layers[run], strict=True):
             normed = layer.attention_norm(hidden)
-            add(hidden, layer.attention(normed, turns, batch, layer.window, cache), gain)
+            add(hidden, layer.attention(normed, cos_sin, batch, layer.window, cache), gain)
             add(hidden, layer.mlp(layer.mlp_norm(hidden)), gain)
 
     def run(self, batch: Batch, kv: KvCache) -> Tensor:
         """From the tokens to the last layer's hidden states."""
         hidden = self.embed(batch)
-        self.run_layers(hidden, self.turns(batch), batch, kv)
+        self.run_layers(hidden, self.cos_sin(batch), batch, kv)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
-
-
-def weight_bytes(
-    config: ModelConfig, weights: Weights, shard: Shard, part: Part | None = None
-) -> int:
-    """The most that a Model will hold, known before any tensor is read."""
-    held, has_ends = part or Part(range(config.num_hidden_layers))
-    sparse, layers = len(config.sparse_layers.intersection(held)), len(held)
-    rows = matrix_count(config, weights) * len(shard.vocabulary) + 1 if has_ends else 0
-    # Two norms, two biases, and the gains of the query and key heads come to a few rows more.
-    rows += layers * (2 * sum(map(len, shard.heads)) * config.head_size + 8)
-    rows += (layers - sparse) * 3 * len(shard.mlp_width)
-    rows += sparse * (config.num_local_experts + 3 * len(shard.experts) * len(shard.expert_width))
-    # Each row may have an element of a bias.
-    return rows * (config.hidden_size + 1) * weights.matrix_itemsize
-
-
-def activation_bytes(config: ModelConfig, shard: Shard, groups: Groups, tokens: int) -> int:
-    """The most that a layer holds at once. Counted in float32, which norms use in any case."""
-    hidden, own = config.hidden_size, math.ceil(tokens / groups.cp.size)
-    heads = 8 * len(shard.heads.queries) + 4 * len(shard.heads.kv)
-    widest = own * max(heads * config.head_size, 3 * len(shard.mlp_width))
-    if config.sparse_layers:  # one expert may get every token of every DP group
-        routed = groups.mesh.size * math.ceil(tokens / groups.dp.size)
-        each = 5 * hidden + 3 * len(shard.expert_width) + 8 * config.num_local_experts
-        widest = max(widest, routed * each)
-    return 4 * ((tokens + 4 * own) * hidden + widest)
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:

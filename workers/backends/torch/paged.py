@@ -12,11 +12,11 @@ from stepring.v1.worker_pb2 import Spec
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.kv_cache import store
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sequence import Row
 
 
-class Contexts(NamedTuple):
+class PagedMetadata(NamedTuple):
     """The keys that each row sees, its own included."""
 
     tables: Tensor  # int32 (rows, blocks)
@@ -43,7 +43,7 @@ class PagedKernel(ABC):
 
     @abstractmethod
     def __call__(
-        self, queries: Tensor, cache: Tensor, contexts: Contexts, window: int | None
+        self, queries: Tensor, cache: Tensor, metadata: PagedMetadata, window: int | None
     ) -> Tensor:
         """From (rows, heads, size) to (rows, heads * size)."""
 
@@ -65,7 +65,7 @@ class FlashAttention(PagedKernel):
         return "a --block-size that is a multiple of 256" if kv.block_size % 256 else None
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, contexts: Contexts, window: int | None
+        self, queries: Tensor, cache: Tensor, metadata: PagedMetadata, window: int | None
     ) -> Tensor:
         size = self._kv.block_size
         keys, values = cache.view(-1, size, *cache.shape[1:]).chunk(2, dim=2)
@@ -73,18 +73,18 @@ class FlashAttention(PagedKernel):
             queries.contiguous(),
             keys,
             values,
-            contexts.starts,
-            contexts.starts,  # required for the keys too, where the tables and lengths overrule it
+            metadata.starts,
+            metadata.starts,  # required for the keys too, where the tables and lengths overrule it
             max_q=1,
-            max_k=contexts.tables.shape[1] * size,
+            max_k=metadata.tables.shape[1] * size,
             dropout_p=0.0,
             is_causal=False,
             return_debug_mask=False,
             scale=self._scale,
             window_size_left=window - 1 if window else -1,
             window_size_right=0 if window else -1,
-            seqused_k=contexts.lengths,
-            block_table=contexts.tables,
+            seqused_k=metadata.lengths,
+            block_table=metadata.tables,
         )[0]
         return output.flatten(1)
 
@@ -109,7 +109,7 @@ class FusedInferAttention(PagedKernel):
         )
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, contexts: Contexts, window: int | None
+        self, queries: Tensor, cache: Tensor, metadata: PagedMetadata, window: int | None
     ) -> Tensor:
         kv, (rows, heads, size) = self._kv, queries.shape
         keys, values = cache.view(2, -1, kv.block_size, kv.kv_heads * size)
@@ -117,8 +117,8 @@ class FusedInferAttention(PagedKernel):
             queries.contiguous().view(rows, 1, -1),
             keys,
             values,
-            actual_seq_lengths_kv=contexts.host_lengths,
-            block_table=contexts.tables,
+            actual_seq_lengths_kv=metadata.host_lengths,
+            block_table=metadata.tables,
             num_heads=heads,
             scale=self._scale,
             input_layout="BSH",
@@ -136,9 +136,11 @@ class PagedBatch(Batch):
         self._heads, device = kernel.attention.heads, kernel.attention.device
         self._per_block = kernel.attention.kv.slots
         self._inputs = torch.zeros(3, size, dtype=torch.int64, device=device)
-        self.token_ids, self.positions, self._slots = self._inputs
+        self.token_ids, self.positions, self._slot_mapping = self._inputs
         starts = torch.arange(size + 1, dtype=torch.int32, device=device)
-        self.contexts = Contexts(starts.new_zeros(size, blocks), starts.new_zeros(size), [], starts)
+        self.metadata = PagedMetadata(
+            starts.new_zeros(size, blocks), starts.new_zeros(size), [], starts
+        )
         self._rows = 0
 
     @classmethod
@@ -160,14 +162,14 @@ class PagedBatch(Batch):
             table[: len(block_ids)] = block_ids
         slots[:] = tables[np.arange(len(tables)), positions // size] * size + positions % size
         self._inputs.copy_(upload(inputs, device))
-        self.contexts.tables[:, : tables.shape[1]] = upload(tables, device, np.int32)
-        self.contexts.lengths.copy_(self.positions + 1)
-        self.contexts.host_lengths[:] = (positions + 1).tolist()
+        self.metadata.tables[:, : tables.shape[1]] = upload(tables, device, np.int32)
+        self.metadata.lengths.copy_(self.positions + 1)
+        self.metadata.host_lengths[:] = (positions + 1).tolist()
         return self
 
     def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
-        store(cache, self._slots, qkv[:, self._heads :])
-        return self._kernel(qkv[:, : self._heads], cache, self.contexts, window)
+        store(cache, self._slot_mapping, qkv[:, self._heads :])
+        return self._kernel(qkv[:, : self._heads], cache, self.metadata, window)
 
     def sampling_rows(self, hidden: Tensor) -> Tensor:
         return hidden[: self._rows]

@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.backends.torch.linear import Linear
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Group
-from workers.lora.files import Shape
+from workers.lora.files import ModuleShape
 
 
 class Span(NamedTuple):
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     own: range
 
 
-class SplitOutputs(Linear):
+class ColumnParallelLinear(Linear):
     """One product for projections of the same input, with this rank's outputs side by side."""
 
     def __init__(self, weights: Weights, outputs: dict[str, Span], inputs: int, bias: bool) -> None:
@@ -37,14 +37,14 @@ class SplitOutputs(Linear):
         self._columns: list[tuple[str, slice]] = []
         end = 0
         for name, span in outputs.items():
-            self._lora.register(name, Shape(span.size, inputs), span.own, range(inputs))
+            self._lora.register(name, ModuleShape(span.size, inputs), span.own, range(inputs))
             self._columns.append((name, slice(end, end := end + len(span.own))))
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._lora.adapt(rows, super().__call__(rows), self._columns)
 
 
-class SplitInputs:
+class RowParallelLinear:
     """Takes this rank's inputs, and gives every rank of the group the whole output."""
 
     def __init__(
@@ -58,7 +58,7 @@ class SplitInputs:
         )
         self._group = group
         self._lora, self._columns = weights.lora, [(name, slice(None))]
-        self._lora.register(name, Shape(outputs, inputs.size), *part)
+        self._lora.register(name, ModuleShape(outputs, inputs.size), *part)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._group.sum(self._lora.adapt(rows, self._linear(rows), self._columns))
+        return self._group.all_reduce(self._lora.adapt(rows, self._linear(rows), self._columns))

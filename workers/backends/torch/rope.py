@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workers import kernels
 
-Turns = tuple[Tensor, Tensor]
+CosSin = tuple[Tensor, Tensor]
 
 
 class RopeConfig(BaseModel):
@@ -52,7 +52,7 @@ class RopeConfig(BaseModel):
         return self
 
 
-class Rope:
+class RotaryEmbedding:
     def __init__(self, config: RopeConfig, head_size: int, device: torch.device) -> None:
         frequencies, magnitude = _scaled(config, head_size)
         self._frequencies = frequencies.repeat(2).to(device)
@@ -60,17 +60,17 @@ class Rope:
         signs = torch.tensor([-1.0, 1.0]).repeat_interleave(head_size // 2)
         self._signed_magnitude = (signs * magnitude).to(device)
 
-    def turns(self, positions: Tensor, dtype: torch.dtype) -> Turns:
+    def cos_sin(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
         """What `rotate` needs for these positions, in every layer."""
         angles = positions.float()[:, None, None] * self._frequencies
         cos, sin = angles.cos() * self._magnitude, angles.sin() * self._signed_magnitude
         return cos.to(dtype), sin.to(dtype)
 
 
-def rotate(heads: Tensor, turns: Turns) -> None:
+def rotate(heads: Tensor, cos_sin: CosSin) -> None:
     """In place, on (tokens, heads, head size). Element i pairs with element i + head size / 2."""
-    cos, sin = turns
-    if kernels.take(heads):
+    cos, sin = cos_sin
+    if kernels.accepts(heads):
         kernels.rotate(heads, cos, sin)
     else:
         partners = heads.roll(heads.shape[-1] // 2, dims=-1)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Sampling
-from workers.backends.torch.attention import Plan
+from workers.backends.torch.attention import AttentionPlan
 from workers.backends.torch.kv_cache import KvCache, store
 from workers.backends.torch.paged import PagedBatch, PagedKernel
 from workers.distributed.groups import Group
-from workers.platform.device import synchronize, upload
+from workers.platform.device import synchronize
+from workers.platform.tensors import upload
 from workers.sequence import Row, Sequence
 
 # Of a row's length. Well above the rounding of bfloat16, and well below a wrong key's effect.
@@ -21,15 +22,15 @@ _TOLERANCE = 0.05
 _WINDOW = 3  # so short that one key more or less shows
 
 
-def everywhere(mesh: Group, device: torch.device, trial: Callable[[], object]) -> str | None:
-    """Why the trial failed, if it did on any rank."""
+def run_on_all_ranks(mesh: Group, device: torch.device, test: Callable[[], object]) -> str | None:
+    """Why the test failed, if it did on any rank."""
     failure = None
     try:
-        trial()
+        test()
         synchronize(device.type)
     except Exception as error:
         failure = " ".join(str(error).split()) or type(error).__name__
-    failed = mesh.gather(upload([failure is not None], device)).flatten().tolist()
+    failed = mesh.all_gather(upload([failure is not None], device)).flatten().tolist()
     return failure or (f"see the log of rank {failed.index(1)}" if any(failed) else None)
 
 
@@ -53,11 +54,11 @@ def check_kernel(kernel: PagedKernel, has_window: bool) -> None:
         rows.append(last_row([0] * length, table.tolist()))
     # Whatever the model's scale, scores then vary by about 1, and every key counts.
     queries = random(len(rows), attention.heads) / (attention.scale * kv.head_size**0.5)
-    contexts = PagedBatch.of(rows, kernel, 6).contexts
+    metadata = PagedBatch.of(rows, kernel, 6).metadata
     errors = [
         error(
-            kernel(queries, cache, contexts, window),
-            Plan(attention, rows, window).attend(queries, cache),
+            kernel(queries, cache, metadata, window),
+            AttentionPlan(attention, rows, window).attend(queries, cache),
         )
         for window in ([None, _WINDOW] if has_window else [None])
     ]

@@ -11,7 +11,7 @@ from workers.backends.torch.backend import DTYPES, TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.model import Part
-from workers.platform.device import staged, upload
+from workers.platform.tensors import to_device, upload
 from workers.sequence import Row
 
 
@@ -63,7 +63,7 @@ class SplitBackend(TorchBackend):
     def back(self, rows: list[Row], batch: Batch, data: bytes) -> None:
         """`sample` follows."""
         hidden = self._run(Stage.BACK, self._unpacked(data, batch), batch)
-        self._conclude(rows, batch, hidden)
+        self._compute_logits(rows, batch, hidden)
 
     @torch.inference_mode()
     def dummy(self, stage: Stage) -> None:
@@ -72,9 +72,9 @@ class SplitBackend(TorchBackend):
         self._run(stage, self._unpacked(bytes(self.token_bytes), batch), batch)
 
     @torch.inference_mode()
-    def latest(self, stage: int) -> int:
+    def latest_stage(self, stage: int) -> int:
         """Of the stages that the mesh's ranks name."""
-        return int(self.groups.mesh.gather(upload([stage], self.device)).max())
+        return int(self.groups.mesh.all_gather(upload([stage], self.device)).max())
 
     def forward_dummy(self) -> None:
         """Through this side's layers alone."""
@@ -92,19 +92,19 @@ class SplitBackend(TorchBackend):
     def _run(self, stage: Stage, hidden: Tensor, batch: Batch) -> Tensor:
         first = self.spec.split.first_layers
         runs = {Stage.FRONT: slice(first), Stage.BACK: slice(first, None)}
-        turns = self._model.turns(batch)
-        self._model.run_layers(hidden, turns, batch, self._cache, runs.get(stage, slice(None)))
+        cos_sin = self._model.cos_sin(batch)
+        self._model.run_layers(hidden, cos_sin, batch, self._cache, runs.get(stage, slice(None)))
         return hidden
 
     def _packed(self, own: Tensor, batch: Batch) -> bytes:
         """Empty on all but the DP group's first rank, which is the one that sends it."""
-        hidden = self.groups.cp.gather(own).flatten(0, 1)[: len(batch.token_ids)]
+        hidden = self.groups.cp.all_gather(own).flatten(0, 1)[: len(batch.token_ids)]
         return b"" if self.groups.dp.index else hidden.cpu().view(torch.uint8).numpy().tobytes()
 
     def _unpacked(self, data: bytes, batch: Batch) -> Tensor:
         flat = torch.frombuffer(bytearray(data), dtype=DTYPES[self.spec.dtype])
         hidden = flat.view(len(batch.token_ids), self.config.hidden_size)
-        return batch.own(staged(hidden, self.device))
+        return batch.own(to_device(hidden, self.device))
 
 
 def _token_bytes(config: ModelConfig, spec: Spec) -> int:

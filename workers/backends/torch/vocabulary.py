@@ -13,7 +13,7 @@ from workers.distributed.groups import Group
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Vocabulary:
+class ParallelVocabulary:
     def __init__(self, config: ModelConfig, weights: Weights, own: range, group: Group) -> None:
         self._own, self._group, self._dtype = own, group, weights.dtype
         self._widths = [len(part) for part in split(range(config.vocab_size), group.size)]
@@ -32,20 +32,20 @@ class Vocabulary:
         wanted = token_ids - self._own.start
         held = wanted.clamp(0, len(self._own) - 1)
         rows = self._embedding.index_select(0, held).to(self._dtype)
-        return self._group.sum(rows.masked_fill_((held != wanted)[:, None], 0))
+        return self._group.all_reduce(rows.masked_fill_((held != wanted)[:, None], 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head(hidden)
         if self._group.size == 1:
             return logits
-        parts = self._group.gather(padded(logits, self._widths[0], dim=1))
+        parts = self._group.all_gather(padded(logits, self._widths[0], dim=1))
         return torch.cat([part[:, :n] for part, n in zip(parts, self._widths, strict=True)], dim=1)
 
 
 def matrix_count(config: ModelConfig, weights: Weights) -> int:
     """Tied matrices are one, except that the cpu's kernels repack the head."""
     embedding, head = _names(config, weights)
-    return 1 if embedding == head and not kernels.serve(weights.device, weights.dtype) else 2
+    return 1 if embedding == head and not kernels.supports(weights.device, weights.dtype) else 2
 
 
 def _names(config: ModelConfig, weights: Weights) -> tuple[str, str]:

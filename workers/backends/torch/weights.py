@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workers import kernels
 from workers.backends.torch.config import read_json
-from workers.backends.torch.lora import TorchSlots
+from workers.backends.torch.lora import TorchLoraSlots
 from workers.errors import ConfigError
 
 _STORED_TYPES = ("F32", "BF16", "F16")
@@ -23,7 +23,7 @@ class Weights:
 
     def __init__(self, model_dir: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self.lora = TorchSlots(device)  # what adapters add to these weights
+        self.lora = TorchLoraSlots(device)  # what adapters add to these weights
         self._model_dir = model_dir
         self._used = {"lm_head.weight"}  # a copy, if the embeddings are tied
         self._tensors: dict[str, tuple[Path, Any]] = {}  # the file, and a lazy slice of it
@@ -57,7 +57,7 @@ class Weights:
         """The most that `read_matrix` gives."""
         tensors = (stored for _, stored in self._tensors.values())
         types = {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
-        narrow = kernels.serve(self.device, self.dtype) and types in ({"BF16"}, {"F16"})
+        narrow = kernels.supports(self.device, self.dtype) and types in ({"BF16"}, {"F16"})
         return 2 if narrow else self.dtype.itemsize
 
     def first_of(self, names: Sequence[str]) -> str:
@@ -72,7 +72,9 @@ class Weights:
 
     def read_matrix(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
         """For a Linear. The cpu's kernels widen it as they go, and so read half the memory."""
-        return self.read(name, *shape, part=part, widen=not kernels.serve(self.device, self.dtype))
+        return self.read(
+            name, *shape, part=part, widen=not kernels.supports(self.device, self.dtype)
+        )
 
     def read(
         self, name: str, *shape: int, part: Sequence[range] = (), widen: bool = True

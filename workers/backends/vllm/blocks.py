@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from workers.errors import ConfigError
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 
 # vLLM pads block tables with its block 0, so stepring's block n is vLLM's block n + RESERVED.
 RESERVED = 1
 
 
-class Blocks:
+class KvBlocks:
     def __init__(self, layers: list[list[Tensor]], device_blocks: int) -> None:
         """`layers` has each layer's tensors, with the kernel's blocks on their first axis.
 

@@ -9,7 +9,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
-from workers.backends.vllm.blocks import RESERVED, Blocks
+from workers.backends.vllm.blocks import RESERVED, KvBlocks
 from workers.errors import ConfigError
 
 # Attention whose blocks are not just those of the sequence's own tokens.
@@ -24,7 +24,7 @@ def refuse_unpaged(model: ModelConfig) -> None:
         raise _refusal(model, "it has an encoder")
 
 
-class Cache:
+class KvCacheLayout:
     def __init__(self, config: VllmConfig, layers: dict[str, specs.KVCacheSpec]) -> None:
         """`layers` is what the worker's get_kv_cache_spec returned."""
         model = config.model_config
@@ -60,9 +60,9 @@ class Cache:
         size = cache.num_gpu_blocks * kv.layout.block_bytes
         return kv_cache_utils.get_kv_cache_config_from_groups(self._config, self._groups, size)
 
-    def blocks(self, device_blocks: int) -> Blocks:
+    def blocks(self, device_blocks: int) -> KvBlocks:
         """Finds the tensors that the worker has made."""
-        return Blocks([self._parts(name) for name in self._layers], device_blocks)
+        return KvBlocks([self._parts(name) for name in self._layers], device_blocks)
 
     def packing(self) -> str:
         """All that decides how a kernel orders a block's bytes. On a cpu, its vector units do."""

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.base import Placement
+from workers.placement import Placement
 from workers.platform import ascend
 
 USUAL_TOOLKIT = "/usr/local/cuda"

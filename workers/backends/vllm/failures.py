@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from stepring.v1.worker_pb2 import Failure
 from workers.errors import ConfigError, OutOfMemoryError, WorkerError
-from workers.platform import device
+from workers.platform.failures import failure_kind
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def explained(action: str) -> Iterator[None]:
     except WorkerError:
         raise
     except Exception as error:
-        kind, text = device.failure_kind(error), _summary(error)
+        kind, text = failure_kind(error), _summary(error)
         if text.startswith("Free memory on device"):
             raise OutOfMemoryError(
                 "the device has less memory free than vLLM is to take: lower --memory-fraction, "

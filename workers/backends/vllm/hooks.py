@@ -9,7 +9,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.outputs import SamplerOutput
 
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sampling import Draw, Sampler
 from workers.sampling.feedback import Feedback
 from workers.sequence import Sequence
@@ -65,7 +65,7 @@ class SlotHook:
             (feedback, names), batch = self.watched, self._runner.input_batch
             offsets = self._runner.query_start_loc.np[[batch.req_id_to_index[n] for n in names]]
             for table in batch.block_table.block_tables:
-                feedback.void_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
+                feedback.mask_stopped_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
             self.watched = None
 
 

@@ -15,8 +15,8 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from workers.backends.vllm.lora_metadata import HostMetadata
-from workers.lora.files import Contents, Shape
-from workers.lora.slots import Slots
+from workers.lora.files import AdapterWeights, ModuleShape
+from workers.lora.slots import LoraSlots
 
 
 class Lora(NamedTuple):
@@ -24,7 +24,7 @@ class Lora(NamedTuple):
     model: LoRAModel
 
 
-class VllmSlots(Slots[Lora]):
+class VllmLoraSlots(LoraSlots[Lora]):
     def __init__(self, worker: WorkerWrapperBase) -> None:
         self._worker = worker
         self._models: dict[int, LoRAModel] = {}
@@ -41,14 +41,14 @@ class VllmSlots(Slots[Lora]):
         # whatever is there by then.
         manager._load_adapter = lambda request: self._models[request.lora_int_id]
 
-    def prepare(self, contents: Contents) -> Lora:
+    def prepare(self, adapter: AdapterWeights) -> Lora:
         id_ = next(self._ids)
         layers = {
             module: LoRALayerWeights(module, len(a), len(a), a, b, scaling=1)
-            for module, (a, b) in contents.deltas.items()
+            for module, (a, b) in adapter.deltas.items()
         }
         request = LoRARequest(lora_name=str(id_), lora_int_id=id_, lora_path="in memory")
-        return Lora(request, LoRAModel(id_, contents.rank, layers))
+        return Lora(request, LoRAModel(id_, adapter.rank, layers))
 
     @torch.inference_mode()
     def add(self, weights: Lora) -> None:
@@ -70,7 +70,7 @@ def _spare_the_gather(manager: Any) -> None:
             layer.apply = MethodType(BaseLinearLayerWithLoRA.apply, layer)
 
 
-def _modules(manager: Any) -> Iterator[tuple[str, Shape]]:
+def _modules(manager: Any) -> Iterator[tuple[str, ModuleShape]]:
     """vLLM joins some projections into one layer, and an adapter has them apart."""
     for name, layer in manager.modules.items():
         if isinstance(layer, BaseLinearLayerWithLoRA):
@@ -78,7 +78,7 @@ def _modules(manager: Any) -> Iterator[tuple[str, Shape]]:
             if len(names) == 1:
                 widths = [sum(widths)]
             if len(names) == len(widths):
-                shapes = (Shape(width, layer.base_layer.input_size) for width in widths)
+                shapes = (ModuleShape(width, layer.base_layer.input_size) for width in widths)
                 yield from zip(names, shapes, strict=True)
 
 

@@ -1,7 +1,7 @@
 """Works out on the host which adapter each token of a pass has.
 
 Whenever the batch changes, vLLM does that on the device and reads counts back, so the host would
-wait for the pass before. Here vLLM's own code runs on a twin in host memory, which is then sent up.
+wait for the pass before. Here vLLM's own code runs on a copy in host memory, which is then sent up.
 """
 
 import copy
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.platform.device import staged
+from workers.platform.tensors import to_device
 
 _KERNEL_METADATA = ("token_mapping_meta", "prompt_mapping_meta")  # only on cuda
 
@@ -21,24 +21,24 @@ class HostMetadata:
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
         self._tensors: list[tuple[Tensor, Tensor]] = []  # on the host, and on the device
-        self._twin = self._on_host(wrapper)
-        self._twin.device = torch.device("cpu")
+        self._mirror = self._on_host(wrapper)
+        self._mirror.device = torch.device("cpu")
         for name in vars(wrapper).keys() & _KERNEL_METADATA:
-            setattr(self._twin, name, self._on_host(getattr(wrapper, name)))
+            setattr(self._mirror, name, self._on_host(getattr(wrapper, name)))
 
     def __call__(self, *arguments: Any, **options: Any) -> None:
-        self._twin.update_metadata(*arguments, **options)
+        self._mirror.update_metadata(*arguments, **options)
         for ours, theirs in self._tensors:
-            theirs.copy_(staged(ours, theirs.device))
+            theirs.copy_(to_device(ours, theirs.device))
         vars(self._wrapper).update(
-            (name, value) for name, value in vars(self._twin).items() if isinstance(value, int)
+            (name, value) for name, value in vars(self._mirror).items() if isinstance(value, int)
         )
 
     def _on_host(self, original: Any) -> Any:
         """Lists, and tensors that are on the host already, stay shared."""
-        twin = copy.copy(original)
+        mirror = copy.copy(original)
         for name, value in vars(original).items():
             if isinstance(value, Tensor) and not value.is_cpu:
-                setattr(twin, name, ours := torch.zeros(value.shape, dtype=value.dtype))
+                setattr(mirror, name, ours := torch.zeros(value.shape, dtype=value.dtype))
                 self._tensors.append((ours, value))
-        return twin
+        return mirror

@@ -27,7 +27,7 @@ class _Request:
     blocks: int = 0
 
 
-class Steps:
+class SchedulerOutputBuilder:
     def __init__(
         self, worker: WorkerWrapperBase, sampler: Sampler, device: torch.device, block_size: int
     ) -> None:

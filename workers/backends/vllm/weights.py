@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.base import Placement
 from workers.backends.vllm import options
 from workers.errors import ConfigError, OutOfMemoryError
+from workers.placement import Placement
 from workers.platform import memory
 
 _INDEX = "model.safetensors.index.json"

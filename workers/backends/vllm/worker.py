@@ -16,11 +16,11 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Spec
 from workers import sampling
-from workers.backends.base import Placement
 from workers.backends.vllm import options, sizing
-from workers.backends.vllm.blocks import Blocks
-from workers.backends.vllm.cache import Cache, refuse_unpaged
+from workers.backends.vllm.blocks import KvBlocks
+from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
 from workers.errors import ConfigError
+from workers.placement import Placement
 from workers.platform import device, memory
 
 CPU_MEMORY_FRACTION = 0.9
@@ -28,7 +28,7 @@ CPU_MEMORY_FRACTION = 0.9
 CPU_DEFAULT_KV_BYTES = 2 << 30
 
 
-class Host:
+class VllmWorker:
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """Joins the other ranks and loads the weights."""
         if current_platform.device_type != spec.device:
@@ -47,15 +47,15 @@ class Host:
         self._host_bytes_before = memory.available_host_bytes()
         self._resident_before = psutil.Process().memory_info().rss
 
-        self.worker = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
+        self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         self._join()
-        self.worker.load_model()
+        self.wrapper.load_model()
         current_platform.update_block_size_for_backend(self._config)
         if spec.device == "cpu":
             # Without AVX-512, vLLM's expert layers look for the current config in every pass.
             self._always = set_current_vllm_config(self._config)
             self._always.__enter__()
-        self._cache = Cache(self._config, self.worker.get_kv_cache_spec())
+        self._cache = KvCacheLayout(self._config, self.wrapper.get_kv_cache_spec())
 
     def measure(self) -> KvInfo:
         spec, kv = self._spec, self._cache.describe()
@@ -63,10 +63,10 @@ class Host:
         kv.device_blocks = sizing.device_blocks(spec, room, kv.layout.block_bytes)
         return kv
 
-    def allocate(self, device_blocks: int) -> tuple[Blocks, KvInfo]:
+    def allocate(self, device_blocks: int) -> tuple[KvBlocks, KvInfo]:
         config = self._cache.configure(device_blocks)
-        self.worker.initialize_from_config([config] * self._placement.world_size)
-        self.worker.compile_or_warm_up_model()
+        self.wrapper.initialize_from_config([config] * self._placement.world_size)
+        self.wrapper.compile_or_warm_up_model()
         blocks, kv = self._cache.blocks(device_blocks), self._cache.describe()
         kv.device_blocks = device_blocks
         kv.layout.block_bytes = blocks.block_bytes
@@ -81,13 +81,13 @@ class Host:
             kv.layout.packing = self._cache.packing()
         return blocks, kv
 
-    def settle(self) -> None:
+    def freeze(self) -> None:
         """Spares the steps from parsing environment variables and collecting start-up's objects."""
         envs.enable_envs_cache()
         gc.collect()
         gc.freeze()
 
-    def any_group_has(self, tokens: int) -> bool:
+    def any_dp_group_has(self, tokens: int) -> bool:
         """On the host, so that an idle device stays idle. vLLM's pass exchanges the counts."""
         total = torch.tensor([tokens])
         torch.distributed.all_reduce(total, group=get_dp_group().cpu_group)
@@ -98,8 +98,8 @@ class Host:
         if self._spec.dp == 1:
             # DP groups that are worlds of their own must not compile into the same folder.
             parallel.data_parallel_index = self._placement.local_rank // self._spec.tp
-        self.worker.init_worker([self._worker_args()])
-        self.worker.init_device()
+        self.wrapper.init_worker([self._worker_args()])
+        self.wrapper.init_device()
         # To join, this had to count all DP groups. Elsewhere it is multiplied by their number, and
         # vllm-ascend would choose its expert kernels for a world that is larger than this one.
         parallel.world_size = self._spec.tp
@@ -125,13 +125,13 @@ class Host:
 
     def _room_on_accelerator(self) -> int:
         """vLLM measures a pass of the largest size, with its own sampler."""
-        return int(self.worker.determine_available_memory()) - self._sampler_bytes()
+        return int(self.wrapper.determine_available_memory()) - self._sampler_bytes()
 
     def _room_on_cpu(self) -> int:
         """A pass of the largest size would take minutes here, so activations are estimated."""
         spec, model = self._spec, self._config.model_config
         if not model.enforce_eager:
-            self.worker.determine_available_memory()  # where vLLM compiles for the cpu
+            self.wrapper.determine_available_memory()  # where vLLM compiles for the cpu
         hidden = model.get_hidden_size()
         inner = getattr(model.hf_text_config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden

@@ -6,8 +6,8 @@ import torch
 
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.backends.base import Placement
 from workers.backends.torch import TorchBackend
+from workers.placement import Placement
 from workers.sequence import Row, Sequence
 
 

@@ -16,12 +16,12 @@ from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch
 from workers.backends.torch.config import read_config
-from workers.backends.torch.context_parallel import PoolAttention
-from workers.backends.torch.experts import SparseMlp
+from workers.backends.torch.context_parallel import ContextParallelAttention
+from workers.backends.torch.experts import SparseMoe
 from workers.backends.torch.linear import Linear
-from workers.backends.torch.model import weight_bytes
+from workers.backends.torch.memory_plan import weight_bytes
 from workers.backends.torch.shard import Shard
-from workers.backends.torch.vocabulary import Vocabulary
+from workers.backends.torch.vocabulary import ParallelVocabulary
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Groups
 from workers.distributed.rendezvous import Rendezvous
@@ -42,13 +42,13 @@ class Started:
         return getattr(self._backend, name)
 
     def run(self, rows):
-        assert self.spec.dp == 1 or self.agree(sum(row.count for row in rows))
+        assert self.spec.dp == 1 or self.sync_dp(sum(row.count for row in rows))
         return self._backend.run(rows)
 
     def idle(self):
         """Until no DP group has work. Returns how many dummy passes that took."""
         passes = 0
-        while self.spec.dp > 1 and self.agree(0):
+        while self.spec.dp > 1 and self.sync_dp(0):
             self.forward_dummy()
             passes += 1
         return passes
@@ -127,9 +127,9 @@ def serve_on_gpus(spec, placement):
 def serve_with_a_rank_astray(spec, placement):
     """The last rank stands for other hardware: it would sample, and route, quite differently."""
     if placement.rank == placement.world_size - 1:
-        logits, route = Vocabulary.logits, SparseMlp._route
-        Vocabulary.logits = lambda *arguments: -logits(*arguments)
-        SparseMlp._route = lambda *arguments: route(*arguments).roll(1, dims=1)
+        logits, route = ParallelVocabulary.logits, SparseMoe._route
+        ParallelVocabulary.logits = lambda *arguments: -logits(*arguments)
+        SparseMoe._route = lambda *arguments: route(*arguments).roll(1, dims=1)
     return serve(spec, placement)
 
 
@@ -153,7 +153,7 @@ def count_work(spec, placement, length):
     folder = Path(spec.model_dir)
     config, weights = read_config(folder), Weights(folder, torch.float32, CPU)
     counts["budgeted"] = weight_bytes(config, weights, Shard.of(config, backend.groups))
-    for kind in Attention, PoolAttention:
+    for kind in Attention, ContextParallelAttention:
         count(kind, "mix", "keys", lambda _, self, queries, keys, *rest: keys.shape[2])
     count(KernelBatch, "attend", "keys", lambda _, self, *rest: int(self.pages.positions.max()) + 1)
     count(Linear, "__call__", "projected", lambda result, *_: len(result))
@@ -193,11 +193,11 @@ def use_every_collective(spec, placement):
         parts = 10 * own + torch.arange(group.size)[:, None]
         with torch.inference_mode():
             tensors = (
-                group.gather(own),
-                group.sum(own.clone()),
+                group.all_gather(own),
+                group.all_reduce(own.clone()),
                 group.broadcast(own.clone()),
-                group.exchange(parts),
-                group.sum_scatter(parts),
+                group.all_to_all(parts),
+                group.reduce_scatter(parts),
             )
         results[kind] = [tensor.flatten().tolist() for tensor in tensors]
     return results
@@ -223,8 +223,8 @@ def rebuild(spec, placement, rendezvous):
         handle, addresses = id(groups.ep.handle), listening()
         groups.connect(address, CPU)
         kept = handle == id(groups.ep.handle)
-        total = groups.ep.sum(groups.etp.sum(torch.ones(1))).item()
-        groups.mesh.sum(torch.ones(1))
+        total = groups.ep.all_reduce(groups.etp.all_reduce(torch.ones(1))).item()
+        groups.mesh.all_reduce(torch.ones(1))
         groups.close()
         groups.close()
         del meeting
@@ -244,9 +244,9 @@ def outlive_a_peer(spec, placement):
     for _ in range(2):
         try:
             if placement.rank == 0:
-                groups.tp.sum(torch.ones(1))
+                groups.tp.all_reduce(torch.ones(1))
         except (RuntimeError, WorkerError) as error:
             errors.append(error.with_traceback(None))
         groups.close()
     groups.connect(f"{spec.rendezvous}-again", CPU)
-    return errors, groups.tp.sum(torch.ones(1)).item()
+    return errors, groups.tp.all_reduce(torch.ones(1)).item()

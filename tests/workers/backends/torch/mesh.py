@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 from stepring.v1.worker_pb2 import Partition, Spec
 from tests.workers.backends.torch.driver import check
-from workers.backends.base import Placement
+from workers.placement import Placement
 
 TIMEOUT = 200
 

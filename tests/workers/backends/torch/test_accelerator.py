@@ -13,9 +13,9 @@ from tests.workers.backends.torch import driver, jobs
 from tests.workers.backends.torch.driver import generate, sequence, step
 from tests.workers.backends.torch.mesh import layout_spec, run_mesh
 from workers.backends.torch.graphs import GRAPH_BYTES
-from workers.lora.files import Delta
+from workers.lora.files import LoraMatrices
 from workers.sequence import Adapter, Row
-from workers.thinking_budget import Budget
+from workers.thinking_budget import ThinkingBudget
 
 BLOCKS = 8
 LIMITS = Limits(max_step_tokens=512, max_step_sequences=4)
@@ -110,7 +110,7 @@ def test_a_pass_waits_for_the_device_only_at_its_end(gpu, tmp_path, family, sett
     sequences[1].sampling.Clear()
     thinking = Thinking(start_token_id=1, stop_token_id=2, early_stop_token_ids=[7, 2])
     sequences[2].token_ids[-1] = 1
-    sequences[2].budget = Budget(0, thinking, [], sequences[2].token_ids)
+    sequences[2].thinking_budget = ThinkingBudget(0, thinking, [], sequences[2].token_ids)
     for _ in ("prefill", "decode"):
         events = events_of_a_pass(gpu, backend, sequences)
         assert events.index("wait") == len(events) - 1
@@ -122,7 +122,7 @@ def test_an_adapter_is_applied_without_a_graph_and_without_waiting(gpu, tiny_lla
     plain, adapted = sequences = [sequence(range(9), [id], id, logprobs=0) for id in range(2)]
     generate(backend, sequences, 1)
     halves = torch.ones(2, 128, device=CUDA).half(), torch.ones(128, 2, device=CUDA).half()
-    adapted.adapter = Adapter("a", "", {"model.layers.1.self_attn.o_proj": Delta(*halves)})
+    adapted.adapter = Adapter("a", "", {"model.layers.1.self_attn.o_proj": LoraMatrices(*halves)})
     gpu.events.clear()
     logprobs = step(backend, [Row(plain, 1), Row(adapted, 1)]).logprobs
     assert logprobs[0].logprob != logprobs[1].logprob

@@ -12,12 +12,18 @@ from stepring.v1.executor_pb2 import Limits
 from stepring.v1.worker_pb2 import Spec
 from tests.checkpoints import tiny_checkpoint
 from tests.workers.backends.torch.driver import sequence, start
-from workers.backends.base import Placement
-from workers.backends.torch.attention import Attention, Bounds, Plan, cut_tiles, group_tiles
-from workers.backends.torch.context_parallel import PoolAttention
+from workers.backends.torch.attention import (
+    Attention,
+    AttentionPlan,
+    Bounds,
+    cut_tiles,
+    group_tiles,
+)
+from workers.backends.torch.context_parallel import ContextParallelAttention
 from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.shard import Heads
 from workers.distributed.groups import Group, Groups
+from workers.placement import Placement
 from workers.sequence import Row
 
 
@@ -74,7 +80,7 @@ def test_any_grouping_gives_plain_attention_and_reads_no_other_slot(spans, windo
             queries.append(torch.randn(6, 8, generator=random))
             weights = ((kv[:, :6] * queries[-1]).sum(2, keepdim=True) / 8**0.5).softmax(0)
             expected.append((weights * kv[:, 6:]).sum(0).flatten())
-    output = Plan(attention, rows, window).attend(torch.stack(queries), cache)
+    output = AttentionPlan(attention, rows, window).attend(torch.stack(queries), cache)
     torch.testing.assert_close(output, torch.stack(expected))
 
 
@@ -86,16 +92,18 @@ def test_pools_see_each_key_once_and_no_stale_slot(spans, window, pools, pairs):
     ends = [end for computed, count in spans for end in range(computed + 1, computed + count + 1)]
     for pool in range(pools):
         groups = Groups(Spec(), Placement(0, 1, 0, 1, 0))
-        groups.pools = Group(tuple(range(pools)), pool)
+        groups.kv_pools = Group(tuple(range(pools)), pool)
         kv = KvShape(1, 2 * pools, 1, 1, torch.float32)
-        attention = PoolAttention([Heads(range(2), range(1))], kv, groups, torch.device("cpu"), 1)
+        attention = ContextParallelAttention(
+            [Heads(range(2), range(1))], kv, groups, torch.device("cpu"), 1
+        )
         attention.bounds = Bounds(keys=100, pairs=pairs)
         cache = torch.full((4, 90, 2, 1), torch.nan)
         for slots, (computed, count) in zip(cache, spans, strict=False):
             for position in range(max(0, computed + 1 - (window or 999)), computed + count):
                 if position % pools == pool:
                     slots[position // pools] = position
-        plan = Plan(attention, rows, window)
+        plan = AttentionPlan(attention, rows, window)
         output = plan.attend(torch.zeros(len(ends), 2, 1), cache.flatten(0, 1))
         seen = [[p for p in range(end)[-(window or end) :] if p % pools == pool] for end in ends]
         expected = torch.tensor([[sum(each) / max(len(each), 1), len(each)] for each in seen])
@@ -129,12 +137,12 @@ def test_many_long_contexts_stay_within_the_memory_set_aside():
     attention = on_cpu(8, KvShape(1, 16, 8, 64, torch.float32))
     rows = [row(2999, 1, range(188)) for _ in range(100)]
     cache, queries = torch.ones(188 * 16, 16, 64), torch.ones(100, 8, 64)
-    Plan(attention, rows[:2], None).attend(queries[:2], cache)
+    AttentionPlan(attention, rows[:2], None).attend(queries[:2], cache)
 
     def peak_bytes():
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak_bytes()
-    Plan(attention, rows, None).attend(queries, cache)
+    AttentionPlan(attention, rows, None).attend(queries, cache)
     assert peak_bytes() - before < attention.scratch_bytes(100, 100, 3000)

@@ -1,4 +1,4 @@
-"""Blocks: their layout, moving them, and what they held before."""
+"""KvBlocks: their layout, moving them, and what they held before."""
 
 import psutil
 import pytest

@@ -10,9 +10,9 @@ from stepring.v1.executor_pb2 import KvInfo, Limits, Step
 from stepring.v1.worker_pb2 import Spec
 from tests.queued.gpu import CUDA, doubled_gpu
 from tests.workers.backends.torch import driver
-from workers.backends.vllm.blocks import Blocks
+from workers.backends.vllm.blocks import KvBlocks
 from workers.engine import swap
-from workers.platform import device
+from workers.platform import tensors
 
 DEVICE_BLOCKS = 6
 
@@ -31,12 +31,12 @@ def pairs(rng, sources, targets):
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @pytest.mark.parametrize("host_blocks", [1, 7, 13])
 def test_moves_agree_with_lists_of_blocks(monkeypatch, place, host_blocks):
-    """Blocks of 24 bytes straddle the pinned slabs, and a step takes several chunks."""
+    """KvBlocks of 24 bytes straddle the pinned slabs, and a step takes several chunks."""
     monkeypatch.setattr(swap, "CHUNK_BYTES", 4 * 24)
     rng, on_device, on_host = random.Random(host_blocks), range(DEVICE_BLOCKS), range(host_blocks)
     with doubled_gpu():
         parts = [torch.zeros(DEVICE_BLOCKS + 1, 3, device=place) for _ in "kv"]
-        blocks = Blocks([parts], DEVICE_BLOCKS)
+        blocks = KvBlocks([parts], DEVICE_BLOCKS)
         kv = KvInfo(host_blocks=host_blocks, layout={"block_bytes": blocks.block_bytes})
         mover = swap.BlockMover(around(blocks, place), kv)
         mover.move(Step(swap_out={"sources": [0] * host_blocks, "targets": on_host}))
@@ -68,7 +68,7 @@ def test_moves_do_not_make_the_host_wait(tiny_llama, kind):
             backend = driver.start(tiny_llama, DEVICE_BLOCKS, device="cuda", limits=limits)
         else:
             parts = [torch.zeros(DEVICE_BLOCKS + 1, 3, device=CUDA) for _ in "kv"]
-            backend = around(Blocks([parts], DEVICE_BLOCKS), "cuda")
+            backend = around(KvBlocks([parts], DEVICE_BLOCKS), "cuda")
         layout = {"block_bytes": backend.read_blocks([0]).nbytes}
         mover = swap.BlockMover(backend, KvInfo(host_blocks=5, layout=layout))
         gpu.events.clear()
@@ -80,6 +80,6 @@ def test_moves_do_not_make_the_host_wait(tiny_llama, kind):
 @pytest.mark.parametrize("size", [0, 1, 4096, 40 << 14, 12345])
 def test_the_pinned_allocator_has_nothing_to_round_up(size):
     with doubled_gpu():
-        sizes = [slab.nbytes for slab in device.host_slabs("cuda", size)]
+        sizes = [slab.nbytes for slab in tensors.host_slabs("cuda", size)]
     assert sum(sizes) == size
     assert all(each.bit_count() == 1 for each in sizes)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.base import Placement
+from workers.placement import Placement
 from workers.platform import affinity
 
 # Two NUMA nodes of four cores. Hardware threads n and n + 8 are one core.
@@ -106,9 +106,9 @@ BIND_FROM_ANOTHER_THREAD = """
 import os, sys, threading
 from stepring.v1.worker_pb2 import Spec
 from workers.platform import affinity
-from workers import backends
+from workers.placement import Placement
 rank, size, wanted = map(int, sys.argv[1:])
-place = backends.base.Placement(rank, size, rank, size, rank)
+place = Placement(rank, size, rank, size, rank)
 thread = threading.Thread(target=affinity.bind, args=(Spec(device="cpu", bind_cpus=wanted), place))
 thread.start()
 thread.join()

@@ -8,7 +8,7 @@ import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.daemon import ROOT, cli
-from workers.platform import ascend, cuda, device
+from workers.platform import ascend, checks, cuda
 
 NODES = ["nvidiactl", "nvidia-uvm"]
 BUILT_FOR_CUDA = """
@@ -46,7 +46,7 @@ def check(library, tmp_path, monkeypatch):
         if visible is not None:
             monkeypatch.setenv(cuda.VISIBLE, visible)
         findings = Findings(spec=Spec(device=wanted))
-        device.check(findings)
+        checks.check(findings)
         return findings
 
     return run

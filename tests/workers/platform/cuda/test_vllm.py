@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers import backends
+from workers.backends import registry
 from workers.backends.vllm import environment
 from workers.platform import ascend
 
@@ -28,7 +28,7 @@ def choose(tmp_path, tiny_llama, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
         usual = {"device": "cuda", "device_ids": [0], "tp": 1, "model_dir": str(tiny_llama)}
         findings = Findings(spec=Spec(**usual | settings))
-        backends.choose(findings)
+        registry.choose(findings)
         assert not findings.problems
         assert findings.spec.dtype == settings.get("dtype", ""), "that is the backend's to choose"
         return findings.spec.backend, "".join(findings.notes)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from stepring.v1.executor_pb2 import Sampling
-from workers.platform.device import upload
-from workers.sampling import twin
+from workers.platform.tensors import upload
+from workers.sampling import reference
 from workers.sampling.options import Kernel, pack
 from workers.sampling.penalties import Penalties
 from workers.sequence import Sequence
@@ -51,6 +51,6 @@ def check(
         some = sequences[start : start + rows]
         options = pack(some, penalties.update(some), vocab_size)
         arguments = row.repeat(len(some), 1), options, penalties.table
-        found, expected = kernel(*arguments).tolist(), twin.pick(*arguments).tolist()
+        found, expected = kernel(*arguments).tolist(), reference.pick(*arguments).tolist()
         if found != expected:
             raise ArithmeticError(f"it draws {found} where torch draws {expected}")

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sampling.options import OPTIONS
 
 # An AI core holds a block's temporaries in 192 KiB, and runs its programs one after another.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.platform.device import upload
+from workers.platform.tensors import upload
 from workers.sampling.penalties import UNSEEN
 
 BYTES_PER_LOGIT = 48  # of the temporaries at their peak
