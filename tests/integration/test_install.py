@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import SMOLLM2
+from tests.compatibility.descriptors import PUBLIC
 from tests.daemon import ROOT
 
 pytestmark = pytest.mark.timeout(1800)
@@ -27,6 +29,15 @@ def scripts(tmp_path_factory):
     return folder / "bin"
 
 
+def assert_has_the_public_protos(site_packages, scratch):
+    installed = site_packages.glob("stepring/**/*.proto")
+    assert sorted(str(each.relative_to(site_packages)) for each in installed) == sorted(PUBLIC)
+    for name, include in ("installed", site_packages), ("source", ROOT / "proto"):
+        protoc = sys.executable, "-m", "grpc_tools.protoc", f"-I{include}", "--include_source_info"
+        run(*protoc, f"-o{name}", *PUBLIC, cwd=scratch)
+    assert (scratch / "installed").read_bytes() == (scratch / "source").read_bytes()
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job(scripts, source, tmp_path):
     requirement = f"git+{ROOT.as_uri()}"
@@ -41,6 +52,7 @@ def test_the_main_job(scripts, source, tmp_path):
     where += "; from workers.kernels import _draw, _native"  # which a build may leave out
     found = run(scripts / "python", "-c", where, cwd=tmp_path, stdout=subprocess.PIPE)
     assert all(path.startswith(str(scripts.parent)) for path in found.split())
+    assert_has_the_public_protos(Path(found.split()[0]).parents[1], tmp_path)
     env = {
         "PATH": f"{scripts}:{os.environ['PATH']}",
         "MODEL": SMOLLM2,
