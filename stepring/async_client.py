@@ -1,39 +1,26 @@
 """The asyncio client. It has the blocking client's methods, and belongs to one event loop."""
 
 import asyncio
-import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from stepring.alarm import Timeout
+from stepring.calls import Request, Response, UnaryCalls
 from stepring.channel import DEFAULT_ADDRESS, async_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translate, translated
-from stepring.stream_state import (
-    CALL_TIMEOUT,
-    PROFILE_TIMEOUT,
-    RECOVER_TIMEOUT,
-    RETRY_SECONDS,
-    STEP_TIMEOUT,
-    Message,
-    StreamState,
-)
+from stepring.stream_state import Message, StreamState
+from stepring.timeouts import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
-from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
-from stepring.v1.profile_pb2 import StartProfileRequest, StopProfileRequest, StopProfileResponse
-from stepring.v1.profile_pb2_grpc import ProfilerStub
-from stepring.v1.transfer_pb2_grpc import KvTransferStub
+from stepring.v1 import transfer_pb2
 
 if TYPE_CHECKING:
+    from stepring.calls import Method
     from stepring.v1.executor_pb2_grpc import AdminAsyncStub, ExecutorAsyncStub
-    from stepring.v1.profile_pb2_grpc import ProfilerAsyncStub
     from stepring.v1.transfer_pb2_grpc import KvTransferAsyncStub
 
 
@@ -46,7 +33,7 @@ class AsyncStepStream(StreamState):
     def __init__(self, client: "AsyncClient") -> None:
         super().__init__(client.address)
         self._client = client
-        self._call = client._executor.Run()
+        self._call = cast("ExecutorAsyncStub", client._executor).Run()
         self._sending, self._receiving = Timeout(), Timeout()
 
     async def send(self, message: Message, timeout: float = STEP_TIMEOUT) -> int:
@@ -93,19 +80,14 @@ class AsyncStepStream(StreamState):
             self._call.cancel()
 
 
-class AsyncClient:
+class AsyncClient(UnaryCalls):
     """A connection to the daemon at `host:port` or `unix:PATH`. Failures raise StepringError."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, tls: Tls | None = None) -> None:
         self.address = address
         self._loop = _running_loop()
         self._channel = async_channel(address, tls)
-        self._executor = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
-        self._admin = cast("AdminAsyncStub", AdminStub(self._channel))
-        self._transfer = cast("KvTransferAsyncStub", KvTransferStub(self._channel))
-        self._lora = cast("lora_pb2_grpc.LoraAsyncStub", lora_pb2_grpc.LoraStub(self._channel))
-        self._profiler = cast("ProfilerAsyncStub", ProfilerStub(self._channel))
-        self._health: Any = HealthStub(self._channel)
+        super().__init__(self._channel)
 
     async def __aenter__(self) -> Self:
         return self
@@ -116,76 +98,20 @@ class AsyncClient:
     async def close(self) -> None:
         await self._channel.close(None)
 
-    async def info(self, timeout: float = CALL_TIMEOUT) -> pb.Info:
-        with self._calling():
-            return await self._executor.GetInfo(pb.GetInfoRequest(), timeout=timeout)
-
-    async def tokenizer(self, timeout: float = CALL_TIMEOUT) -> pb.Tokenizer:
-        with self._calling():
-            return await self._executor.GetTokenizer(pb.GetTokenizerRequest(), timeout=timeout)
-
-    async def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
-        with self._calling():
-            return await self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
-
     async def events(self) -> AsyncGenerator[pb.Event, None]:
         """The daemon's state now, and then every change. Keepalives end it if the daemon hangs."""
         with self._calling():
-            call = self._admin.WatchEvents(pb.WatchEventsRequest())
+            call = cast("AdminAsyncStub", self._admin).WatchEvents(pb.WatchEventsRequest())
             try:
                 async for event in call:
                     yield event
             finally:
                 call.cancel()
 
-    async def probe(self, timeout: float = STEP_TIMEOUT) -> None:
-        with self._calling():
-            await self._admin.Probe(pb.ProbeRequest(), timeout=timeout)
-
-    async def recover(
-        self, command: pb.RecoveryCommand.ValueType, timeout: float = RECOVER_TIMEOUT
-    ) -> pb.RecoverResponse:
-        with self._calling():
-            return await self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
-
-    async def set_role(self, role: pb.Role.ValueType, timeout: float = CALL_TIMEOUT) -> None:
-        with self._calling():
-            await self._transfer.SetRole(transfer_pb2.SetRoleRequest(role=role), timeout=timeout)
-
-    async def link(self, peer: str, timeout: float = CALL_TIMEOUT) -> pb.LinkStatus:
-        with self._calling():
-            return await self._transfer.Link(transfer_pb2.LinkRequest(peer=peer), timeout=timeout)
-
-    async def unlink(self, peer: str, timeout: float = CALL_TIMEOUT) -> None:
-        with self._calling():
-            await self._transfer.Unlink(transfer_pb2.UnlinkRequest(peer=peer), timeout=timeout)
-
-    async def links(self, timeout: float = CALL_TIMEOUT) -> list[pb.LinkStatus]:
-        with self._calling():
-            reply = await self._transfer.ListLinks(transfer_pb2.ListLinksRequest(), timeout=timeout)
-        return list(reply.links)
-
     async def wait_linked(self, peer: str, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not is_linked(await self.links(), peer, last_look=time.monotonic() > deadline):  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
-
-    async def pull(
-        self,
-        epoch: pb.Epoch,
-        items: Iterable[transfer_pb2.PullItem],
-        dp_group: int = 0,
-        timeout: float = STEP_TIMEOUT,
-    ) -> list[transfer_pb2.PullResult]:
-        request = transfer_pb2.PullRequest(dp_group=dp_group, epoch=epoch, items=items)
-        with self._calling():
-            return list((await self._transfer.Pull(request, timeout=timeout)).results)
-
-    async def release(self, handles: Iterable[str], timeout: float = CALL_TIMEOUT) -> None:
-        with self._calling():
-            await self._transfer.Release(
-                transfer_pb2.ReleaseRequest(handles=handles), timeout=timeout
-            )
 
     async def lease_events(
         self, epoch: pb.Epoch, dp_group: int = 0
@@ -193,48 +119,12 @@ class AsyncClient:
         """Each lease of the epoch as it ends. Raises ABORTED when the epoch does."""
         request = transfer_pb2.WatchLeasesRequest(dp_group=dp_group, epoch=epoch)
         with self._calling():
-            call = self._transfer.WatchLeases(request)
+            call = cast("KvTransferAsyncStub", self._transfer).WatchLeases(request)
             try:
                 async for event in call:
                     yield event
             finally:
                 call.cancel()
-
-    async def load_lora(
-        self, name: str, path: str | os.PathLike[str], timeout: float = STEP_TIMEOUT
-    ) -> lora_pb2.LoraResult:
-        """`path` is absolute, and on the daemon's nodes. A refusal is in the result's outcome."""
-        request = lora_pb2.LoadLoraRequest(name=name, path=os.fspath(path))
-        with self._calling():
-            return await self._lora.Load(request, timeout=timeout)
-
-    async def unload_lora(
-        self, name: str, force: bool = False, timeout: float = CALL_TIMEOUT
-    ) -> lora_pb2.LoraResult:
-        """`force` ends the sequences that use it."""
-        request = lora_pb2.UnloadLoraRequest(name=name, force=force)
-        with self._calling():
-            return await self._lora.Unload(request, timeout=timeout)
-
-    async def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
-        with self._calling():
-            return await self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
-
-    async def start_profile(
-        self, prefix: str = "", max_steps: int = 0, timeout: float = PROFILE_TIMEOUT
-    ) -> None:
-        with self._calling():
-            request = StartProfileRequest(prefix=prefix, max_steps=max_steps)
-            await self._profiler.StartProfile(request, timeout=timeout)
-
-    async def stop_profile(self, timeout: float = PROFILE_TIMEOUT) -> StopProfileResponse:
-        with self._calling():
-            return await self._profiler.StopProfile(StopProfileRequest(), timeout=timeout)
-
-    async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
-        with self._calling():
-            reply = await self._health.Check(HealthCheckRequest(service=service), timeout=timeout)
-        return bool(reply.status == HealthCheckResponse.SERVING)
 
     async def wait_healthy(self, timeout: float, service: str = "readiness") -> None:
         with self._calling(), suppress(TimeoutError):
@@ -257,6 +147,12 @@ class AsyncClient:
             yield stream
         finally:
             await stream._close()
+
+    async def _call(
+        self, method: "Method[Request, Response]", request: Request, timeout: float
+    ) -> Response:
+        with self._calling():
+            return await cast(Awaitable[Response], method(request, timeout=timeout))
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

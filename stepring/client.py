@@ -1,35 +1,29 @@
 """The blocking client. Any thread may use it."""
 
-import os
+import functools
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, cast
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from stepring.calls import Request, Response, UnaryCalls
 from stepring.channel import DEFAULT_ADDRESS, blocking_channel
 from stepring.errors import StepringError, is_linked, not_healthy, translated
-from stepring.stream_state import (
-    CALL_TIMEOUT,
-    PROFILE_TIMEOUT,
-    RECOVER_TIMEOUT,
-    RETRY_SECONDS,
-    STEP_TIMEOUT,
-    Message,
-    StreamState,
-)
+from stepring.stream_state import Message, StreamState
+from stepring.timeouts import CALL_TIMEOUT, RETRY_SECONDS, STEP_TIMEOUT
 from stepring.tls import Tls
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1 import lora_pb2, lora_pb2_grpc, transfer_pb2
-from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
-from stepring.v1.profile_pb2 import StartProfileRequest, StopProfileRequest, StopProfileResponse
-from stepring.v1.profile_pb2_grpc import ProfilerStub
-from stepring.v1.transfer_pb2_grpc import KvTransferStub
+from stepring.v1 import transfer_pb2
+from stepring.v1.executor_pb2_grpc import ExecutorStub
+
+if TYPE_CHECKING:
+    from stepring.calls import Method
+
+Arguments = ParamSpec("Arguments")
 
 
 class StepStream(StreamState):
@@ -37,7 +31,7 @@ class StepStream(StreamState):
 
     def __init__(self, address: str, stub: ExecutorStub) -> None:
         super().__init__(address)
-        # The ledger bounds both queues.
+        # MAX_UNANSWERED bounds both queues.
         self._outgoing: queue.SimpleQueue[pb.RunRequest | None] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[pb.RunResponse | None] = queue.SimpleQueue()
         self._call = stub.Run(iter(self._outgoing.get, None))
@@ -88,18 +82,41 @@ class StepStream(StreamState):
         self._reader.join(CALL_TIMEOUT)
 
 
+class _BlockingCalls(UnaryCalls):
+    def __init__(self, channel: grpc.Channel, address: str) -> None:
+        super().__init__(channel)
+        self._address = address
+
+    async def _call(
+        self, method: "Method[Request, Response]", request: Request, timeout: float
+    ) -> Response:
+        with translated(self._address):
+            return method(request, timeout=timeout)
+
+
+def _blocking(
+    call: Callable[Concatenate[UnaryCalls, Arguments], Coroutine[Any, Any, Response]],
+) -> Callable[Concatenate["Client", Arguments], Response]:
+    """On a blocking channel the coroutine never suspends, so one `send` runs it to its end."""
+
+    @functools.wraps(call)
+    def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Response:
+        try:
+            call(self._calls, *args, **kwargs).send(None)
+        except StopIteration as finished:
+            return cast(Response, finished.value)
+        raise AssertionError(f"{call.__name__} awaited something other than its call")
+
+    return method
+
+
 class Client:
     """A connection to the daemon at `host:port` or `unix:PATH`. Failures raise StepringError."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, tls: Tls | None = None) -> None:
         self.address = address
         self._channel = blocking_channel(address, tls)
-        self._executor = ExecutorStub(self._channel)
-        self._admin = AdminStub(self._channel)
-        self._transfer = KvTransferStub(self._channel)
-        self._lora = lora_pb2_grpc.LoraStub(self._channel)
-        self._profiler = ProfilerStub(self._channel)
-        self._health: Any = HealthStub(self._channel)
+        self._calls = _BlockingCalls(self._channel, address)
 
     def __enter__(self) -> Self:
         return self
@@ -110,75 +127,37 @@ class Client:
     def close(self) -> None:
         self._channel.close()
 
-    def info(self, timeout: float = CALL_TIMEOUT) -> pb.Info:
-        with translated(self.address):
-            return self._executor.GetInfo(pb.GetInfoRequest(), timeout=timeout)
-
-    def tokenizer(self, timeout: float = CALL_TIMEOUT) -> pb.Tokenizer:
-        with translated(self.address):
-            return self._executor.GetTokenizer(pb.GetTokenizerRequest(), timeout=timeout)
-
-    def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
-        with translated(self.address):
-            return self._admin.GetStatus(pb.GetStatusRequest(), timeout=timeout)
+    info = _blocking(UnaryCalls.info)
+    tokenizer = _blocking(UnaryCalls.tokenizer)
+    status = _blocking(UnaryCalls.status)
+    probe = _blocking(UnaryCalls.probe)
+    recover = _blocking(UnaryCalls.recover)
+    set_role = _blocking(UnaryCalls.set_role)
+    link = _blocking(UnaryCalls.link)
+    unlink = _blocking(UnaryCalls.unlink)
+    links = _blocking(UnaryCalls.links)
+    pull = _blocking(UnaryCalls.pull)
+    release = _blocking(UnaryCalls.release)
+    load_lora = _blocking(UnaryCalls.load_lora)
+    unload_lora = _blocking(UnaryCalls.unload_lora)
+    list_loras = _blocking(UnaryCalls.list_loras)
+    start_profile = _blocking(UnaryCalls.start_profile)
+    stop_profile = _blocking(UnaryCalls.stop_profile)
+    is_healthy = _blocking(UnaryCalls.is_healthy)
 
     def events(self, timeout: float | None = None) -> Iterator[pb.Event]:
         """The daemon's state now, and then every change. Keepalives end it if the daemon hangs."""
         with translated(self.address):
-            call = self._admin.WatchEvents(pb.WatchEventsRequest(), timeout=timeout)
+            call = self._calls._admin.WatchEvents(pb.WatchEventsRequest(), timeout=timeout)
             try:
                 yield from call
             finally:
                 call.cancel()
 
-    def probe(self, timeout: float = STEP_TIMEOUT) -> None:
-        """Raises unless every rank can run a forward pass."""
-        with translated(self.address):
-            self._admin.Probe(pb.ProbeRequest(), timeout=timeout)
-
-    def recover(
-        self, command: pb.RecoveryCommand.ValueType, timeout: float = RECOVER_TIMEOUT
-    ) -> pb.RecoverResponse:
-        with translated(self.address):
-            return self._admin.Recover(pb.RecoverRequest(command=command), timeout=timeout)
-
-    def set_role(self, role: pb.Role.ValueType, timeout: float = CALL_TIMEOUT) -> None:
-        with translated(self.address):
-            self._transfer.SetRole(transfer_pb2.SetRoleRequest(role=role), timeout=timeout)
-
-    def link(self, peer: str, timeout: float = CALL_TIMEOUT) -> pb.LinkStatus:
-        """Has this decode instance link to a prefill instance. It returns at once."""
-        with translated(self.address):
-            return self._transfer.Link(transfer_pb2.LinkRequest(peer=peer), timeout=timeout)
-
-    def unlink(self, peer: str, timeout: float = CALL_TIMEOUT) -> None:
-        with translated(self.address):
-            self._transfer.Unlink(transfer_pb2.UnlinkRequest(peer=peer), timeout=timeout)
-
-    def links(self, timeout: float = CALL_TIMEOUT) -> list[pb.LinkStatus]:
-        with translated(self.address):
-            reply = self._transfer.ListLinks(transfer_pb2.ListLinksRequest(), timeout=timeout)
-        return list(reply.links)
-
     def wait_linked(self, peer: str, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not is_linked(self.links(), peer, last_look=time.monotonic() > deadline):
             time.sleep(RETRY_SECONDS)
-
-    def pull(
-        self,
-        epoch: pb.Epoch,
-        items: Iterable[transfer_pb2.PullItem],
-        dp_group: int = 0,
-        timeout: float = STEP_TIMEOUT,
-    ) -> list[transfer_pb2.PullResult]:
-        request = transfer_pb2.PullRequest(dp_group=dp_group, epoch=epoch, items=items)
-        with translated(self.address):
-            return list(self._transfer.Pull(request, timeout=timeout).results)
-
-    def release(self, handles: Iterable[str], timeout: float = CALL_TIMEOUT) -> None:
-        with translated(self.address):
-            self._transfer.Release(transfer_pb2.ReleaseRequest(handles=handles), timeout=timeout)
 
     def lease_events(
         self, epoch: pb.Epoch, dp_group: int = 0, timeout: float | None = None
@@ -186,48 +165,11 @@ class Client:
         """Each lease of the epoch as it ends. Raises ABORTED when the epoch does."""
         request = transfer_pb2.WatchLeasesRequest(dp_group=dp_group, epoch=epoch)
         with translated(self.address):
-            call = self._transfer.WatchLeases(request, timeout=timeout)
+            call = self._calls._transfer.WatchLeases(request, timeout=timeout)
             try:
                 yield from call
             finally:
                 call.cancel()
-
-    def load_lora(
-        self, name: str, path: str | os.PathLike[str], timeout: float = STEP_TIMEOUT
-    ) -> lora_pb2.LoraResult:
-        """`path` is absolute, and on the daemon's nodes. A refusal is in the result's outcome."""
-        request = lora_pb2.LoadLoraRequest(name=name, path=os.fspath(path))
-        with translated(self.address):
-            return self._lora.Load(request, timeout=timeout)
-
-    def unload_lora(
-        self, name: str, force: bool = False, timeout: float = CALL_TIMEOUT
-    ) -> lora_pb2.LoraResult:
-        """`force` ends the sequences that use it."""
-        request = lora_pb2.UnloadLoraRequest(name=name, force=force)
-        with translated(self.address):
-            return self._lora.Unload(request, timeout=timeout)
-
-    def list_loras(self, timeout: float = CALL_TIMEOUT) -> lora_pb2.LoraList:
-        with translated(self.address):
-            return self._lora.List(lora_pb2.ListLorasRequest(), timeout=timeout)
-
-    def start_profile(
-        self, prefix: str = "", max_steps: int = 0, timeout: float = PROFILE_TIMEOUT
-    ) -> None:
-        with translated(self.address):
-            request = StartProfileRequest(prefix=prefix, max_steps=max_steps)
-            self._profiler.StartProfile(request, timeout=timeout)
-
-    def stop_profile(self, timeout: float = PROFILE_TIMEOUT) -> StopProfileResponse:
-        with translated(self.address):
-            return self._profiler.StopProfile(StopProfileRequest(), timeout=timeout)
-
-    def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
-        """`service` is "readiness" or "liveness"."""
-        with translated(self.address):
-            response = self._health.Check(HealthCheckRequest(service=service), timeout=timeout)
-        return bool(response.status == HealthCheckResponse.SERVING)
 
     def wait_healthy(self, timeout: float, service: str = "readiness") -> None:
         """Waits for a daemon that is loading, recovering, or not even listening yet."""
@@ -242,7 +184,7 @@ class Client:
     @contextmanager
     def open(self, scheduler: str = "stepring.Client", dp_group: int = 0) -> Iterator[StepStream]:
         """Takes the lease on a DP group for the length of the block."""
-        stream = StepStream(self.address, self._executor)
+        stream = StepStream(self.address, self._calls._executor)
         try:
             stream.run(pb.Open(scheduler=scheduler, dp_group=dp_group), CALL_TIMEOUT)
             yield stream

@@ -6,12 +6,6 @@ from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.errors import StepringError
 from stepring.v1 import executor_pb2 as pb
 
-CALL_TIMEOUT = 10.0
-# Longer than the daemon's default step timeout, so that its more useful error comes first.
-STEP_TIMEOUT = 600.0
-RECOVER_TIMEOUT = 3600.0
-PROFILE_TIMEOUT = 3600.0
-RETRY_SECONDS = 0.05
 MAX_UNANSWERED = 256
 
 Message = pb.Open | pb.Step | pb.Cleanup | pb.Export

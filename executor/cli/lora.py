@@ -6,7 +6,7 @@ from pathlib import Path
 
 from executor.cli.table import print_table
 from executor.cli.target import add_target, connect, ranged
-from stepring.stream_state import STEP_TIMEOUT
+from stepring.timeouts import STEP_TIMEOUT
 from stepring.v1 import lora_pb2 as pb
 
 SHOWN_DIGEST = 12

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from executor.cli.table import print_table
 from executor.cli.target import add_target, connect, ranged
-from stepring.stream_state import RECOVER_TIMEOUT
+from stepring.timeouts import RECOVER_TIMEOUT
 from stepring.v1 import executor_pb2 as pb
 
 # Each command's name here, its name in MindIE, and its number.

@@ -12,7 +12,7 @@ from typing import Protocol
 import grpc
 
 from stepring import Handover, Output, StepringError
-from stepring.stream_state import RETRY_SECONDS
+from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode

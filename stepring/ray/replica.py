@@ -19,7 +19,7 @@ from stepring.gateway.instance import Instance
 from stepring.gateway.routing import Job
 from stepring.ray.config import Options
 from stepring.ray.remote import TARGET_TIMEOUT, Description, answering
-from stepring.stream_state import RETRY_SECONDS
+from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 STOP_TIMEOUT = 10.0
@@ -106,8 +106,8 @@ def _reserve_port(host: str) -> tuple[socket.socket, str]:
 def _start_daemon(settings: Options) -> subprocess.Popen[bytes]:
     """The kernel ties it to the calling thread, so that must be the one with the event loop."""
     python = [sys.executable, "-P"]
-    tether = [*python, str(Path(__file__).with_name("die_with_parent.py")), str(os.getpid())]
-    command = [*tether, *python, "-m", "executor", "serve", *_flags(settings)]
+    wrapper = [*python, str(Path(__file__).with_name("die_with_parent.py")), str(os.getpid())]
+    command = [*wrapper, *python, "-m", "executor", "serve", *_flags(settings)]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment())
 
 

@@ -14,7 +14,7 @@ from stepring.async_client import AsyncClient, AsyncStepStream
 from stepring.errors import StepringError
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.scheduler.transfer_client import TransferClient
-from stepring.stream_state import RETRY_SECONDS
+from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode

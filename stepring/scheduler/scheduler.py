@@ -17,7 +17,7 @@ from stepring.scheduler.driver import Driver, Options
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.scheduler.planner import Counters
 from stepring.scheduler.request import Handover, Output, length_limit
-from stepring.stream_state import STEP_TIMEOUT
+from stepring.timeouts import STEP_TIMEOUT
 from stepring.v1 import executor_pb2 as pb
 
 CLOSE_TIMEOUT = 1.0

@@ -9,7 +9,7 @@ import grpc
 from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
 from stepring.scheduler.handover import HandoverPlanner, Pull
-from stepring.stream_state import RETRY_SECONDS
+from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 

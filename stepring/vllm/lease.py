@@ -20,7 +20,8 @@ import grpc
 
 from stepring.client import Client, StepStream
 from stepring.errors import StepringError
-from stepring.stream_state import CALL_TIMEOUT, MAX_UNANSWERED, STEP_TIMEOUT, Message
+from stepring.stream_state import MAX_UNANSWERED, Message
+from stepring.timeouts import CALL_TIMEOUT, STEP_TIMEOUT
 from stepring.v1 import executor_pb2 as pb
 
 logger = logging.getLogger("vllm.stepring")

@@ -1,0 +1,8 @@
+"""The clients' default deadlines, in seconds."""
+
+CALL_TIMEOUT = 10.0
+# Longer than the daemon's default step timeout, so that its more useful error comes first.
+STEP_TIMEOUT = 600.0
+RECOVER_TIMEOUT = 3600.0
+PROFILE_TIMEOUT = 3600.0
+RETRY_SECONDS = 0.05
