@@ -53,20 +53,20 @@ class Tls:
             contents = [Path(path).read_bytes() for path in (self.cert, self.key, self.ca)]
         except OSError as error:
             _refuse(f"cannot read {error.filename}: {error.strerror}")
-        shower = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        judge = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        client_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            shower.load_cert_chain(self.cert, self.key, password=self._refuse_password)
+            server_context.load_cert_chain(self.cert, self.key, password=self._refuse_password)
         except ssl.SSLError as error:
             if error.reason == "KEY_VALUES_MISMATCH":
                 _refuse(f"{self.key} is not the key of {self.cert}")
             _refuse(f"{self.cert} must be a PEM certificate, and {self.key} its PEM key")
         try:
-            judge.load_verify_locations(self.ca)
+            client_context.load_verify_locations(self.ca)
         except ssl.SSLError:
             _refuse(f"{self.ca} must be a CA's PEM certificate")
         try:
-            _show(shower, judge)
+            _handshake(server_context, client_context)
         except ssl.SSLCertVerificationError as error:
             # Only these: peers may well trust another CA than this end does.
             if error.verify_code in (NOT_YET_VALID, EXPIRED):
@@ -77,11 +77,14 @@ class Tls:
         _refuse(f"{self.key} is encrypted; write a plain copy with `openssl pkey`")
 
 
-def _show(shower: ssl.SSLContext, judge: ssl.SSLContext) -> None:
-    """A handshake in memory, as far as the judging of the certificate."""
-    judge.check_hostname = False
+def _handshake(server_context: ssl.SSLContext, client_context: ssl.SSLContext) -> None:
+    """In memory, as far as the verification of the certificate."""
+    client_context.check_hostname = False
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client, server = judge.wrap_bio(back, there), shower.wrap_bio(there, back, server_side=True)
+    client, server = (
+        client_context.wrap_bio(back, there),
+        server_context.wrap_bio(there, back, server_side=True),
+    )
     for end in (client, server, client):
         with suppress(ssl.SSLWantReadError):
             end.do_handshake()

@@ -17,21 +17,31 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from stepring import StepringError, TextCodec
-from stepring.gateway.choice import Choice, Piece
+from stepring.gateway.choice import Choice, Delta
 from stepring.gateway.codecs import Codecs
-from stepring.gateway.replies import ChatReply, CompletionReply, Json, Reply
-from stepring.gateway.requests import Chat, Completion, Generation, invalid
-from stepring.gateway.routing import Card, Job, Router
-from stepring.gateway.wire import (
+from stepring.gateway.http import (
     EventStream,
     error_response,
     first_error,
     read_body,
     while_connected,
 )
+from stepring.gateway.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+    invalid,
+)
+from stepring.gateway.responses import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    Json,
+    ResponseBuilder,
+)
+from stepring.gateway.routing import Job, ModelCard, Router
 
 Code = grpc.StatusCode
-Emit = Callable[[Piece], Awaitable[None]]
+Emit = Callable[[Delta], Awaitable[None]]
 MAX_REQUESTS = 1024
 MAX_BODY_BYTES = 4 << 20
 
@@ -56,8 +66,8 @@ def create_app(
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
     for path, shape, reply in (
-        ("/v1/completions", Completion, CompletionReply),
-        ("/v1/chat/completions", Chat, ChatReply),
+        ("/v1/completions", CompletionRequest, CompletionResponseBuilder),
+        ("/v1/chat/completions", ChatCompletionRequest, ChatResponseBuilder),
     ):
         app.router.routes.append(Route(path, Endpoint(routes, shape, reply), methods=["POST"]))
     for kind in (StepringError, HTTPException, Exception):
@@ -141,7 +151,7 @@ class Routes:
         finally:
             self._running.discard(running)
 
-    def _describe(self, card: Card) -> Json:
+    def _describe(self, card: ModelCard) -> Json:
         return {
             "id": card.name,
             "object": "model",
@@ -158,8 +168,8 @@ class Endpoint:
     """Plain ASGI, so that one scope holds a request's place and its jobs until its last byte."""
 
     routes: Routes
-    shape: type[Generation]
-    reply: type[Reply]
+    shape: type[GenerationRequest]
+    reply: type[ResponseBuilder]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -171,7 +181,7 @@ class Endpoint:
             with self.routes.admitted(asked.choices, held=1):
                 await while_connected(request, self._answer(asked, request, send))
 
-    async def _answer(self, asked: Generation, request: Request, send: Send) -> None:
+    async def _answer(self, asked: GenerationRequest, request: Request, send: Send) -> None:
         async with self.routes.until_given_up():
             codec = await self.routes.codecs.of(asked.model)
             card = await self.routes.router.find(asked.model)
@@ -181,13 +191,13 @@ class Endpoint:
         if asked.stream:
             await _stream(run, reply, EventStream(send), asked.stream_options.include_usage)
             return
-        pieces = [Piece(index) for index in range(asked.choices)]
+        deltas = [Delta(index) for index in range(asked.choices)]
 
-        async def collect(piece: Piece) -> None:
-            pieces[piece.index].extend(piece)
+        async def collect(delta: Delta) -> None:
+            deltas[delta.index].extend(delta)
 
         await run(collect)
-        await JSONResponse(reply.whole(pieces))(request.scope, request.receive, send)
+        await JSONResponse(reply.whole(deltas))(request.scope, request.receive, send)
 
     async def _run(self, jobs: list[Job], codec: TextCodec, stops: list[str], emit: Emit) -> None:
         async def run_choice(index: int, job: Job) -> None:
@@ -195,8 +205,8 @@ class Endpoint:
             choice = Choice(index, decoder, stops)
             async with aclosing(self.routes.router.generate(job)) as outputs:
                 async for output in outputs:
-                    await emit(piece := choice.take(output))
-                    if piece.finish_reason:
+                    await emit(delta := choice.take(output))
+                    if delta.finish_reason:
                         return
 
         async with self.routes.until_given_up(), first_error(), asyncio.TaskGroup() as group:
@@ -205,10 +215,10 @@ class Endpoint:
 
 
 async def _stream(
-    run: Callable[[Emit], Awaitable[None]], reply: Reply, events: EventStream, usage: bool
+    run: Callable[[Emit], Awaitable[None]], reply: ResponseBuilder, events: EventStream, usage: bool
 ) -> None:
     try:
-        await run(lambda piece: events.send(reply.chunk(piece)))
+        await run(lambda delta: events.send(reply.chunk(delta)))
     except StepringError as error:
         if not events.has_begun:
             raise

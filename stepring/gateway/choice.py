@@ -16,7 +16,7 @@ class Token:
 
 
 @dataclass
-class Piece:
+class Delta:
     """A stretch of the choice `index`. Its text can lag behind its tokens."""
 
     index: int
@@ -24,7 +24,7 @@ class Piece:
     tokens: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
 
-    def extend(self, later: "Piece") -> None:
+    def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.tokens += later.tokens
         self.finish_reason = later.finish_reason
@@ -38,24 +38,24 @@ class Choice:
         self._shown = 0
         self._held = ""
 
-    def take(self, output: Output) -> Piece:
-        """Once a piece has a finish reason the choice is over, whatever the output's is."""
-        piece = Piece(self._index, finish_reason=output.finish_reason)
+    def take(self, output: Output) -> Delta:
+        """Once a delta has a finish reason the choice is over, whatever the output's is."""
+        delta = Delta(self._index, finish_reason=output.finish_reason)
         for position, id_ in enumerate(output.token_ids):
             logprobs = output.logprobs[position] if output.logprobs else None
-            piece.tokens.append(Token(id_, self._shown + len(self._held), logprobs))
+            delta.tokens.append(Token(id_, self._shown + len(self._held), logprobs))
             ending = output.finish_reason if position == len(output.token_ids) - 1 else None
             if ending != "stop":  # a stop token is no more part of the text than a stop string
                 self._held += self._decoder(id_)
             if ending:
                 self._held += self._decoder.held_back()
             if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-                self._held, piece.finish_reason = self._held[: min(found)], "stop"
+                self._held, delta.finish_reason = self._held[: min(found)], "stop"
                 break
-        end = len(self._held) if piece.finish_reason else self._start_of_possible_stop()
-        piece.text, self._held = self._held[:end], self._held[end:]
+        end = len(self._held) if delta.finish_reason else self._start_of_possible_stop()
+        delta.text, self._held = self._held[:end], self._held[end:]
         self._shown += end
-        return piece
+        return delta
 
     def _start_of_possible_stop(self) -> int:
         for start in range(len(self._held) if self._stops else 0):

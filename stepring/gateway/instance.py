@@ -10,8 +10,9 @@ from functools import partial
 import grpc
 
 from stepring import AsyncClient, Handover, Output, Scheduler, StepringError
-from stepring.gateway.routing import Card, Job
+from stepring.gateway.routing import Job, ModelCard
 from stepring.scheduler.driver import LONG_OUTAGE
+from stepring.scheduler.request import longest_sequence
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -22,12 +23,12 @@ log = logging.getLogger("stepring")
 
 
 class Instance:
-    """A `Stage` for as long as `run` runs. `name` is what the daemon calls the lease's holder."""
+    """An `Upstream` while `run` runs. `name` is what the daemon calls the lease's holder."""
 
     def __init__(
         self, client: AsyncClient, name: str, has_peers: bool = False, prefix_caching: bool = True
     ) -> None:
-        self.cards: dict[str, Card] = {}
+        self.cards: dict[str, ModelCard] = {}
         self.problem: str | None = "not yet asked"
         self._client = client
         self._scheduler: Scheduler | None = None
@@ -73,13 +74,15 @@ class Instance:
             self._note(str(error).removeprefix(f"{self._client.address}: "))
             return
         if status.HasField("info"):
-            model, kv = status.info.model, status.info.kv
+            model = status.info.model
             digests = {model.name: ""} | {each.name: each.digest for each in status.info.adapters}
             base = f"{model.weights_fingerprint} {model.dtype}"
-            room = min(model.max_model_len, kv.device_blocks * kv.block_size + 1)
+            room = longest_sequence(status.info)
             boot_id = next((group.epoch.boot_id for group in status.groups), 0)
             self.cards = {
-                name: Card(name, model.name, model.max_model_len, room, f"{base} {digest}", boot_id)
+                name: ModelCard(
+                    name, model.name, model.max_model_len, room, f"{base} {digest}", boot_id
+                )
                 for name, digest in digests.items()
             }
             self._now_serves = _essentials(status.info)

@@ -26,7 +26,7 @@ log = logging.getLogger("stepring")
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """A name that requests may ask for: a model's, or that of an adapter for the model `base`."""
 
     name: str
@@ -39,7 +39,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Job:
-    model: Card
+    model: ModelCard
     prompt: list[int]
     sampling: pb.Sampling
     ignore_eos: bool = False
@@ -50,14 +50,14 @@ class Job:
         return None if self.model.name == self.model.base else self.model.name
 
 
-class Stage(Protocol):
+class Upstream(Protocol):
     """Somewhere that jobs run: a daemon, or a Ray deployment. UNAVAILABLE means "try another"."""
 
     @property
     def is_up(self) -> bool: ...
 
     @property
-    def cards(self) -> Mapping[str, Card]:
+    def cards(self) -> Mapping[str, ModelCard]:
         """As they were when it was last up."""
 
     async def refresh(self) -> None:
@@ -74,16 +74,19 @@ class Stage(Protocol):
 
 
 class Router:
-    """A job waits up to `wait` seconds for one of the `targets`, and never for a prefill stage."""
+    """A job waits up to `wait` seconds for one of the `targets`, and never for the `prefills`."""
 
     def __init__(
-        self, targets: Sequence[Stage], prefills: Sequence[Stage] = (), wait: float = WAIT_SECONDS
+        self,
+        targets: Sequence[Upstream],
+        prefills: Sequence[Upstream] = (),
+        wait: float = WAIT_SECONDS,
     ) -> None:
-        self.prefill_fallbacks = 0  # prompts that no prefill stage computed
+        self.prefill_fallbacks = 0  # prompts that no prefill upstream computed
         self._targets = targets
         self._prefills = prefills
         self._wait = wait
-        self._load = Counter[Stage]()
+        self._load = Counter[Upstream]()
         self._without_prefill: set[str] = set()
 
     @property
@@ -95,7 +98,7 @@ class Router:
         return bool(self._prefills)
 
     @property
-    def cards(self) -> dict[str, Card]:
+    def cards(self) -> dict[str, ModelCard]:
         cards = [card for each in self._targets for card in each.cards.values()]
         return {card.name: card for card in sorted(cards, key=lambda card: card.max_model_len)}
 
@@ -104,7 +107,7 @@ class Router:
         up = [target for target in self._targets if target.is_up]
         await asyncio.gather(*(target.refresh() for target in up or self._targets))
 
-    async def find(self, name: str) -> Card:
+    async def find(self, name: str) -> ModelCard:
         deadline = time.monotonic() + self._wait
         while name not in self.cards:
             await self.refresh()
@@ -118,7 +121,7 @@ class Router:
         message = f"there is no model {name[:200]!r}; there are: {', '.join(self.cards)}"
         raise StepringError(Code.NOT_FOUND, message, "model")
 
-    async def wait_for_target(self, name: str) -> Stage:
+    async def wait_for_target(self, name: str) -> Upstream:
         deadline = time.monotonic() + self._wait
         while not (able := _serving(self._targets, name)):
             if name not in self.cards:
@@ -149,7 +152,7 @@ class Router:
 
     async def _run(
         self, job: Job, weights: str | None
-    ) -> AsyncGenerator[tuple[Card, Output], None]:
+    ) -> AsyncGenerator[tuple[ModelCard, Output], None]:
         """Each output comes with the card of the target that made it."""
         async with AsyncExitStack() as hold:
             handover, fell_back = None, False
@@ -169,7 +172,7 @@ class Router:
                             fell_back = False
                         yield card, output
 
-    def _choose_target(self, job: Job, weights: str | None) -> Stage:
+    def _choose_target(self, job: Job, weights: str | None) -> Upstream:
         name = job.model.name
         if not (able := _serving(self._targets, name)):
             raise StepringError(Code.UNAVAILABLE, f"no instance of {name} is up")
@@ -179,7 +182,7 @@ class Router:
             raise StepringError(Code.FAILED_PRECONDITION, message)
         return target
 
-    async def _choose_prefill(self, job: Job) -> Stage | None:
+    async def _choose_prefill(self, job: Job) -> Upstream | None:
         name = job.model.name
         # An adapter may have been loaded there since they were last asked.
         unaware = (each for each in self._prefills if job.lora and name not in each.cards)
@@ -191,23 +194,23 @@ class Router:
             log.warning("no prefill instance of %s is up, so decode computes its prompts", name)
         return source
 
-    def _choose(self, stages: Sequence[Stage], job: Job) -> Stage | None:
-        def cost(stage: Stage) -> int:
-            return self._load[stage] * TOKENS_PER_REQUEST - stage.cached_tokens(job)
+    def _choose(self, upstreams: Sequence[Upstream], job: Job) -> Upstream | None:
+        def cost(upstream: Upstream) -> int:
+            return self._load[upstream] * TOKENS_PER_REQUEST - upstream.cached_tokens(job)
 
         name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
-        able = _serving(stages, name)
-        able = [stage for stage in able if length <= stage.cards[name].room] or able
+        able = _serving(upstreams, name)
+        able = [upstream for upstream in able if length <= upstream.cards[name].room] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
 
     @contextmanager
-    def _counted(self, stage: Stage) -> Iterator[None]:
-        self._load[stage] += 1
+    def _counted(self, upstream: Upstream) -> Iterator[None]:
+        self._load[upstream] += 1
         try:
             yield
         finally:
-            self._load[stage] -= 1
+            self._load[upstream] -= 1
 
 
-def _serving(stages: Sequence[Stage], name: str) -> list[Stage]:
-    return [stage for stage in stages if stage.is_up and name in stage.cards]
+def _serving(upstreams: Sequence[Upstream], name: str) -> list[Upstream]:
+    return [upstream for upstream in upstreams if upstream.is_up and name in upstream.cards]

@@ -8,11 +8,11 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from stepring.gateway.wire import CLIENT_TIMEOUT
+from stepring.gateway.http import CLIENT_TIMEOUT
 
 DRAIN_SECONDS = 30
 # For the errors of requests that the drain has cut off.
-LAST_WORDS_SECONDS = 5
+ERROR_GRACE_SECONDS = 5
 FLUSH_SECONDS = 0.2
 
 
@@ -22,7 +22,7 @@ class Server(uvicorn.Server):
         options |= {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
         # The default of 5 s is also how long clients reuse a connection, so the two would race.
         options["timeout_keep_alive"] = CLIENT_TIMEOUT
-        timeout = DRAIN_SECONDS + LAST_WORDS_SECONDS
+        timeout = DRAIN_SECONDS + ERROR_GRACE_SECONDS
         super().__init__(
             uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=timeout, **options)
         )

@@ -7,24 +7,24 @@ from pydantic import Field, ImportString, ValidationError, model_validator
 from ray import serve
 
 from stepring.gateway.app import MAX_REQUESTS
-from stepring.ray.config import LLMConfig, Options, Shape, deep_merge
+from stepring.ray.config import ConfigModel, LLMConfig, Options, deep_merge
 from stepring.ray.deployments import Ingress, PDProxy, ingress_app
 from stepring.ray.replica import Replica
 
-Parsed = TypeVar("Parsed", bound=Shape)
+Parsed = TypeVar("Parsed", bound=ConfigModel)
 
 
-class ProxyClsConfig(Shape):
+class ProxyClsConfig(ConfigModel):
     proxy_cls: ImportString[type[PDProxy]] = PDProxy
     proxy_extra_kwargs: Options = Field(default_factory=dict)
 
 
-class IngressClsConfig(Shape):
+class IngressClsConfig(ConfigModel):
     ingress_cls: ImportString[type[Ingress]] = Ingress
     ingress_extra_kwargs: Options = Field(default_factory=dict)
 
 
-class IngressArgs(Shape):
+class IngressArgs(ConfigModel):
     ingress_cls_config: IngressClsConfig = IngressClsConfig()
     ingress_deployment_config: Options = Field(default_factory=dict)
 

@@ -37,7 +37,7 @@ DTYPES = {"half": "float16", "float": "float32"}
 ACCELERATORS = {"npu": ("NPU", "/dev/davinci_manager"), "cuda": ("GPU", "/dev/nvidiactl")}
 
 
-class Shape(BaseModel):
+class ConfigModel(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -55,12 +55,12 @@ class Shape(BaseModel):
         return given
 
 
-class ModelLoadingConfig(Shape):
+class ModelLoadingConfig(ConfigModel):
     model_id: Annotated[str, Field(min_length=1)]
     model_source: str | None = None
 
 
-class LLMConfig(Shape):
+class LLMConfig(ConfigModel):
     """`experimental_configs["stepring"]` takes any setting of `stepring serve`, by its TOML key."""
 
     model_loading_config: ModelLoadingConfig

@@ -1,4 +1,4 @@
-"""A deployment as one of the gateway's stages. Ray picks the replica for each call.
+"""A deployment as one of the gateway's upstreams. Ray picks the replica for each call.
 
 A deployment that is called this way has `describe`, `tokenizer`, `generate` and perhaps `prefill`.
 The last two are generators, whose first item only says that a replica has the call.
@@ -15,11 +15,11 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from stepring import Handover, Output, StepringError
-from stepring.gateway.routing import Card, Job
+from stepring.gateway.routing import Job, ModelCard
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
-Description = tuple[bool, dict[str, Card]]  # whether it is up, and what it serves
+Description = tuple[bool, dict[str, ModelCard]]  # whether it is up, and what it serves
 # Seconds for a replica to take a call. Ray may first have to start one.
 TARGET_TIMEOUT = 600.0
 PREFILL_TIMEOUT = 5.0
@@ -41,7 +41,7 @@ async def answering(items: AsyncGenerator[object, None]) -> AsyncGenerator[objec
 class Remote:
     def __init__(self, handle: DeploymentHandle) -> None:
         self.is_up = False
-        self.cards: dict[str, Card] = {}
+        self.cards: dict[str, ModelCard] = {}
         self._handle = handle
         self._streams = handle.options(stream=True)
         self._watcher: asyncio.Task[None] | None = None

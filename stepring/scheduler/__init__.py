@@ -1,1 +1,1 @@
-"""The reference scheduler. `blocks` and `planner` do no I/O; a `driver` runs them on a stream."""
+"""The reference scheduler. A `planner` does no I/O; a `driver` runs it on a step stream."""

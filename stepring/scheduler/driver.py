@@ -19,7 +19,7 @@ from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
 # A stream can end with these when the daemon dies, or holds on to this scheduler's last stream.
-PASSING = (
+RETRYABLE = (
     Code.UNAVAILABLE,
     Code.ALREADY_EXISTS,
     Code.DEADLINE_EXCEEDED,
@@ -51,20 +51,20 @@ class Driver:
         # The scheduler's drivers, and among them those whose groups fail together with this one.
         self.peers: Sequence[Driver] = [self]
         self.partners: Sequence[Driver] = [self]
-        self.has_tried = asyncio.Event()  # for its first lease
+        self.attempted = asyncio.Event()  # for its first lease
         self.is_up = False
         self.failure: StepringError | None = None
         self._client = client
         self._group = dp_group
         self._options = options
-        self._has_news = asyncio.Event()
-        self._waited = self._unheard = 0.0
+        self._wakeup = asyncio.Event()
+        self._down_for = self._unreachable_for = 0.0
         self._exports: dict[int, int] = {}  # each one's request id, by its id on the stream
-        self._told = False  # of this outage, in the log
+        self._logged_outage = False
 
     def add(self, *request: Any, **extras: Any) -> int:
         """Takes what the planner's does."""
-        self._has_news.set()
+        self._wakeup.set()
         return self.planner.add(*request, **extras)
 
     def abort(self, request_id: int) -> None:
@@ -81,7 +81,7 @@ class Driver:
         try:
             while not self.failure:
                 why = await self._hold_lease()
-                self.has_tried.set()
+                self.attempted.set()
                 await self._wait_until_served(why)
         except StepringError as error:
             self.stop(error)
@@ -89,7 +89,7 @@ class Driver:
             self.stop(StepringError(Code.INTERNAL, f"the scheduler failed: {error!r}"))
             raise
         finally:
-            self.has_tried.set()
+            self.attempted.set()
 
     async def _hold_lease(self) -> str:
         """Returns why it has ended, if that may pass."""
@@ -98,24 +98,24 @@ class Driver:
             async with self._client.open(self._options.name, self._group) as stream:
                 self.planner.adopt(await self._client.info())
                 self.is_up = True
-                self.has_tried.set()
+                self.attempted.set()
                 transfer_client = TransferClient(
-                    self._client, self._group, self.planner, self._has_news.set
+                    self._client, self._group, self.planner, self._wakeup.set
                 )
                 async with aclosing(transfer_client):
                     await self._drive(stream, transfer_client)
         except StepringError as error:
             if stream is None and error.code == Code.INVALID_ARGUMENT:
-                self._leave_to_a_lower_group()
-            if error.code not in PASSING or not (
-                self.has_tried.is_set() or await self._will_open(error)
+                self._migrate_to_a_lower_group()
+            if error.code not in RETRYABLE or not (
+                self.attempted.is_set() or await self._is_recovering(error)
             ):
                 raise
             self.planner.lose_kv(error if error.code == Code.DEADLINE_EXCEEDED else None)
             return str(error)
         return "the daemon is stopping"
 
-    async def _will_open(self, error: StepringError) -> bool:
+    async def _is_recovering(self, error: StepringError) -> bool:
         """A first lease is waited for only behind a recovery, which ends with no one's help."""
         recovering = (pb.STATE_RECOVERING, pb.STATE_READY)
         return error.code == Code.UNAVAILABLE and (await self._client.status()).state in recovering
@@ -123,17 +123,17 @@ class Driver:
     async def _drive(self, stream: AsyncStepStream, transfer_client: TransferClient) -> None:
         draining, planner, self._exports = False, self.planner, {}
         while not self.failure:
-            self._has_news.clear()
+            self._wakeup.clear()
             await self._fill_pipeline(stream)
-            transfer_client.tend(stream.epoch)
+            transfer_client.poll(stream.epoch)
             if draining:
-                planner.turn_away_prefills("the daemon is stopping")
+                planner.reject_prefills("the daemon is stopping")
             if stream.in_flight:
                 draining |= await self._take_response(stream) == pb.STATE_DRAINING
             elif draining and not (planner.leases or planner.pulls):
                 return
             else:
-                await self._has_news.wait()
+                await self._wakeup.wait()
         await self._discard_responses(stream)
 
     async def _fill_pipeline(self, stream: AsyncStepStream) -> None:
@@ -155,7 +155,7 @@ class Driver:
             self.planner.admit_no_newer()
         if response.HasField("result") and not self.failure:
             self.planner.apply(response.result)
-            self._waited, self._told = 0, False
+            self._down_for, self._logged_outage = 0, False
         export = self._exports.pop(response.id, None)
         if export and response.epoch.number == epoch:
             self.planner.on_exported(export, response)
@@ -181,13 +181,13 @@ class Driver:
         return [(await stream.receive(timeout)).error for _ in range(stream.in_flight)]
 
     async def _wait_until_served(self, why: str, has_lease: bool = False) -> None:
-        """Requests move to a group that is up. Those that run out of patience here fail."""
+        """Requests move to a group that is up. Those that time out here fail."""
         self.is_up = served = False
         while not (served or self.failure):
-            self._hand_over()
-            self.planner.turn_away_prefills(why)
-            if len(self.planner) and not self._told:
-                self._told = True
+            self._fail_over()
+            self.planner.reject_prefills(why)
+            if len(self.planner) and not self._logged_outage:
+                self._logged_outage = True
                 log.warning("waiting for DP group %d: %s", self._group, why)
             started, heard = time.monotonic(), False
             try:
@@ -207,42 +207,42 @@ class Driver:
                 why = str(error)
             # A first event that says yes, to a lease that is then refused, must not make this spin.
             await asyncio.sleep(started + RETRY_SECONDS - time.monotonic())
-            self._spend_patience(time.monotonic() - started, heard, why)
+            self._enforce_timeouts(time.monotonic() - started, heard, why)
 
-    def _spend_patience(self, seconds: float, heard: bool, why: str) -> None:
+    def _enforce_timeouts(self, seconds: float, heard: bool, why: str) -> None:
         # Time that this process spent frozen is not the daemon's fault.
         seconds = min(seconds, WATCH_SECONDS)
         busy = bool(len(self.planner))
-        self._waited = self._waited + seconds if busy else 0
-        self._unheard = self._unheard + seconds if busy and not heard else 0
-        for spent, patience in (
-            (self._unheard, self._options.reconnect_timeout),
-            (self._waited, self._options.recovery_timeout),
+        self._down_for = self._down_for + seconds if busy else 0
+        self._unreachable_for = self._unreachable_for + seconds if busy and not heard else 0
+        for spent, limit in (
+            (self._unreachable_for, self._options.reconnect_timeout),
+            (self._down_for, self._options.recovery_timeout),
         ):
-            if spent > patience:
-                message = f"gave up after {patience:g} s: {why}"
+            if spent > limit:
+                message = f"gave up after {limit:g} s: {why}"
                 self.planner.fail_all(StepringError(Code.UNAVAILABLE, message))
-                self._waited = self._unheard = 0
+                self._down_for = self._unreachable_for = 0
 
-    def _hand_over(self) -> None:
+    def _fail_over(self) -> None:
         up = [peer for peer in self.peers if peer.is_up and not peer.failure]
         if others := [peer for peer in up if peer not in self.partners]:
-            self._deal_requests(others, struck_too=self._waited > LONG_OUTAGE)
+            self._migrate_requests(others, struck_too=self._down_for > LONG_OUTAGE)
 
-    def _leave_to_a_lower_group(self) -> None:
-        """The daemon has come back with fewer groups. The heir need not have noticed that yet."""
+    def _migrate_to_a_lower_group(self) -> None:
+        """The daemon has come back with fewer groups. The target need not have noticed that yet."""
         if lower := [peer for peer in self.peers if peer._group < self._group and not peer.failure]:
-            self._deal_requests(lower, struck_too=True)
+            self._migrate_requests(lower, struck_too=True)
 
-    def _deal_requests(self, heirs: Sequence["Driver"], struck_too: bool) -> None:
-        for request in self.planner.hand_over(struck_too):
-            heir = min(heirs, key=lambda peer: len(peer.planner))
-            heir.planner.take_over(request)
-            heir._has_news.set()
+    def _migrate_requests(self, targets: Sequence["Driver"], struck_too: bool) -> None:
+        for request in self.planner.migrate_out(struck_too):
+            target = min(targets, key=lambda peer: len(peer.planner))
+            target.planner.migrate_in(request)
+            target._wakeup.set()
 
     def _wake_partners(self) -> None:
         for driver in self.partners:
-            driver._has_news.set()
+            driver._wakeup.set()
 
 
 def _serves(event: pb.Event, dp_group: int, has_lease: bool) -> bool:

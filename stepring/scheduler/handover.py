@@ -66,7 +66,7 @@ class HandoverPlanner(Planner):
             if not pull.started:
                 self.on_pulled(pull, None)
         if request := self._arrived.pop(request_id, None):
-            self._free_blocks(request)
+            self.kv_cache.free(request)
         return super().abort(request_id) or bool(lease or pull or request)
 
     def lose_kv(self, fault: StepringError | None = None) -> None:
@@ -90,7 +90,7 @@ class HandoverPlanner(Planner):
 
     # The prefill side
 
-    def turn_away_prefills(self, why: str) -> None:
+    def reject_prefills(self, why: str) -> None:
         """The decode side can compute them sooner than this one will be back."""
         for request in [each for each in self._waiting.values() if each.on_export]:
             self._fail(request, _unavailable(why))
@@ -110,7 +110,7 @@ class HandoverPlanner(Planner):
 
     def on_lease_end(self, request_id: int) -> None:
         if lease := self.leases.pop(request_id, None):
-            self.blocks.give_back(lease.blocks)
+            self.kv_cache.device.free(lease.blocks)
             if not (lease.handle or lease.unwanted):
                 lease.request.deliver(_unavailable("the daemon did not keep its lease"))
 
@@ -124,12 +124,12 @@ class HandoverPlanner(Planner):
             self._last_cleanup = self.steps_answered + self.steps_in_flight
         if messages and isinstance(step := messages[-1], pb.Step):
             for request in map(self._running.__getitem__, step.sequence_ids):
-                if request.on_export and request.planned == request.prompt_length:
+                if request.on_export and request.computed_tokens == request.prompt_length:
                     messages.append(self._export(request))
         return messages
 
     def _export(self, request: Request) -> pb.Export:
-        self.blocks.share(request.blocks)
+        self.kv_cache.device.share(request.blocks)
         self.leases[request.id] = Lease(request, list(request.blocks))
         return pb.Export(
             id=request.id,
@@ -154,9 +154,9 @@ class HandoverPlanner(Planner):
         del self.pulls[request.id]
         request.handover = None
         if pull.unwanted:
-            self._free_blocks(request)
+            self.kv_cache.free(request)
         elif failure:
-            self._free_blocks(request)
+            self.kv_cache.free(request)
             self.fall_back(failure)
             self._waiting[request.id] = request
             self._waiting.move_to_end(request.id, last=False)
@@ -173,10 +173,10 @@ class HandoverPlanner(Planner):
     ) -> None:
         self.counters.pulls += 1
         request.token_ids += token_ids
-        request.planned = request.prompt_length
-        self._cache_blocks(request, request.planned)
+        request.computed_tokens = request.prompt_length
+        self.kv_cache.cache_blocks(request, request.computed_tokens)
         if reason := request.finish_reason:
-            self._free_blocks(request)
+            self.kv_cache.free(request)
         else:
             self._arrived[request.id] = request
         request.deliver(Output(list(token_ids), list(logprobs), reason))
@@ -189,14 +189,13 @@ class HandoverPlanner(Planner):
                 break
             if not self._reserve(request, spare=len(self.pulls) + len(self._arrived)):
                 break
+            end = self.kv_cache.blocks_for(request.prompt_length)
             item = PullItem(
                 peer=request.handover.peer,
                 handle=request.handover.handle,
-                start_token=request.planned,
+                start_token=request.computed_tokens,
                 end_token=request.prompt_length,
-                block_ids=request.blocks[
-                    request.cached_blocks : self._blocks_for(request.prompt_length)
-                ],
+                block_ids=request.blocks[request.cached_blocks : end],
                 adapter_digest=request.adapter_digest,
             )
             self.pulls[request.id] = Pull(self._waiting.pop(request.id), item, self._last_cleanup)

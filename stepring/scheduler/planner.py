@@ -17,8 +17,8 @@ from typing import Any, Literal
 import grpc
 
 from stepring.errors import StepringError
-from stepring.scheduler.blocks import BlockPool
-from stepring.scheduler.request import Output, Request, length_limit
+from stepring.scheduler.kv_cache_manager import KVCacheManager
+from stepring.scheduler.request import Output, Request, length_limit, longest_sequence
 from stepring.stream_state import Message
 from stepring.v1 import executor_pb2 as pb
 
@@ -88,12 +88,12 @@ class Planner:
         self._prefix_caching = prefix_caching
         self._max_strikes = max_strikes
         self._suspects: set[int] = set()
-        self._owes_dummy = False
+        self._needs_dummy_step = False
         self._turn = 0  # the batch that was planned last
         self._ids = ids or itertools.count(1)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
-        self._gone: list[int] = []  # not yet cleaned up
+        self._finished_ids: list[int] = []  # not yet cleaned up
         self._in_flight: deque[_Rows] = deque()
         self.adopt(info)
 
@@ -125,18 +125,18 @@ class Planner:
         self._admit_below = math.inf
         self.lose_kv()
         for request in list(self._waiting.values()):
-            self.take_over(request)
+            self.migrate_in(request)
 
-    def take_over(self, request: Request) -> None:
+    def migrate_in(self, request: Request) -> None:
         """Queues a request that has no KV, and was accepted under another Info."""
         self._waiting[request.id] = request
-        request.digests = []
-        room = min(self.info.model.max_model_len, self.blocks.size * self._block_size + 1)
+        request.block_hashes = []
+        room = longest_sequence(self.info)
         if request.max_length > room:
             message = f"the daemon now has room for {room} tokens, not {request.max_length}"
             self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
 
-    def hand_over(self, struck_too: bool) -> list[Request]:
+    def migrate_out(self, struck_too: bool) -> list[Request]:
         """After `lose_kv`, gives up the requests with no strike, or with one. Never a suspect."""
         leaving = [id_ for id_, request in self._waiting.items() if request.strikes <= struck_too]
         return [self._waiting.pop(id_) for id_ in leaving]
@@ -179,12 +179,12 @@ class Planner:
 
     def ask_for_the_epoch(self) -> None:
         """Any response tells it, and no sequence has the id 0."""
-        self._gone.append(0)
+        self._finished_ids.append(0)
 
     def _drop(self, request_id: int) -> bool:
         self._suspects.discard(request_id)
         if request := self._waiting.pop(request_id, None):
-            self.host_blocks.give_back(request.host_blocks)
+            self.kv_cache.host.free(request.host_blocks)
         elif request := self._running.get(request_id):
             self._retire(request)
         return request is not None
@@ -192,9 +192,9 @@ class Planner:
     def plan(self) -> list[Message]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""
         step, rows = pb.Step(), _Rows()
-        if self._owes_dummy:
+        if self._needs_dummy_step:
             # A step that succeeds tells the daemon that it is not in a crash loop.
-            self._owes_dummy, step.dummy = False, True
+            self._needs_dummy_step, step.dummy = False, True
             self._in_flight.append(rows)
             return [step]
         if self._suspects and self._suspects.isdisjoint(self._running):
@@ -211,9 +211,9 @@ class Planner:
                 break
 
         messages: list[Message] = []
-        if self._gone:
-            messages.append(pb.Cleanup(sequence_ids=self._gone))
-            self._gone = []
+        if self._finished_ids:
+            messages.append(pb.Cleanup(sequence_ids=self._finished_ids))
+            self._finished_ids = []
         if has_work:
             rows.write_to(step)
             messages.append(step)
@@ -242,7 +242,7 @@ class Planner:
             if request := self._running.get(id_):
                 request.token_ids += tokens
                 if end // self._block_size > request.cached_blocks:
-                    self._cache_blocks(request, computed=min(end, len(request.token_ids) - 1))
+                    self.kv_cache.cache_blocks(request, min(end, len(request.token_ids) - 1))
                 if request.strikes and (
                     len(request.token_ids) >= request.length_at_strike + TOKENS_TO_CLEAR
                 ):
@@ -261,11 +261,10 @@ class Planner:
                 self._strike(request, fault)
         self._requeue_running()
         for request in self._waiting.values():
-            request.planned, request.host_blocks = 0, []
+            request.computed_tokens, request.host_blocks = 0, []
         self._in_flight.clear()
-        self._gone.clear()
-        self.blocks = BlockPool(self.info.kv.device_blocks)
-        self.host_blocks = BlockPool(self.info.kv.host_blocks)
+        self._finished_ids.clear()
+        self.kv_cache = KVCacheManager(self.info, self._prefix_caching)
 
     def fail_all(self, error: StepringError) -> None:
         for request in [*self._running.values(), *self._waiting.values()]:
@@ -281,7 +280,7 @@ class Planner:
         if request.strikes >= self._max_strikes:
             message = f"the request was running at {request.strikes} faults in a row; the last: "
             self._fail(request, StepringError(grpc.StatusCode.ABORTED, f"{message}{fault}"))
-            self._owes_dummy = True
+            self._needs_dummy_step = True
         elif request.strikes >= SUSPECT_STRIKES:
             self._suspects.add(request.id)
 
@@ -301,7 +300,7 @@ class Planner:
 
     def _has_prompts(self) -> bool:
         return len(self) > len(self._running) or any(
-            each.planned < len(each.token_ids) - 1 for each in self._running.values()
+            each.computed_tokens < len(each.token_ids) - 1 for each in self._running.values()
         )
 
     def _fill(self, step: pb.Step, rows: _Rows) -> None:
@@ -309,7 +308,11 @@ class Planner:
         batch = [each for each in self._running.values() if each.batch == self._turn]
         budget, crowded = self._max_tokens, False
         for request in batch:
-            if budget and request.id in self._running and request.planned < request.max_length - 1:
+            if (
+                budget
+                and request.id in self._running
+                and request.computed_tokens < request.max_length - 1
+            ):
                 running = len(self._running)
                 count = self._add_row(step, rows, request, budget)
                 budget -= count
@@ -321,20 +324,18 @@ class Planner:
 
     def _add_row(self, step: pb.Step, rows: _Rows, request: Request, budget: int) -> int:
         """Returns how many tokens the row computes; 0 if there were no blocks for it."""
-        pending = len(request.token_ids) - request.planned
+        pending = len(request.token_ids) - request.computed_tokens
         count = min(pending, budget) if pending > 1 else 1
-        end = min(request.planned + count + rows.iterations - 1, request.max_length - 1)
+        end = min(request.computed_tokens + count + rows.iterations - 1, request.max_length - 1)
         needed = 0
         if end > len(request.blocks) * self._block_size:
-            needed = self._blocks_for(end) - len(request.blocks)
-            while needed > self.blocks.free:
+            needed = self.kv_cache.blocks_for(end) - len(request.blocks)
+            while needed > self.kv_cache.device.num_free:
                 # A victim's tokens must all be known before it can be added again.
                 if self._in_flight or self._preempt_youngest(step) is request:
                     return 0
-            new_blocks = self.blocks.take(needed)
-            request.blocks += new_blocks
-            rows.new_block_ids += new_blocks
-        request.planned = end
+            rows.new_block_ids += self.kv_cache.append_blocks(request, needed)
+        request.computed_tokens = end
         rows.ids.append(request.id)
         rows.ends.append(end)
         rows.token_counts.append(count)
@@ -350,33 +351,14 @@ class Planner:
         if not self._reserve(request):
             return None
         if request.host_blocks:
-            step.swap_in.sources.extend(request.host_blocks)
-            step.swap_in.targets.extend(request.blocks[: len(request.host_blocks)])
-            self.host_blocks.give_back(request.host_blocks)
-            request.host_blocks = []
+            self.kv_cache.swap_in(request, step)
         return self._start(step, self._waiting.pop(request.id))
 
     def _reserve(self, request: Request, spare: int = 0) -> bool:
-        """Gives it the blocks for all that it must compute before it samples, if it can."""
-        length = len(request.token_ids)
-        hits = []
-        if self._prefix_caching and not request.host_blocks:
-            # At least one token is left to compute, as sampling needs its logits.
-            full_blocks = (length - 1) // self._block_size
-            hits = self.blocks.take_cached(request.digests_of(full_blocks, self._block_size))
-        # A handover brings one more token.
-        end = min(length + bool(request.handover), request.max_length - 1)
-        needed = self._blocks_for(end) - len(hits)
         # A spare block for each running request keeps this one from being preempted at once.
-        if needed + len(self._running) + spare > self.blocks.free:
-            self.blocks.give_back(hits)
+        if not self.kv_cache.allocate(request, watermark=len(self._running) + spare):
             return False
-
-        request.blocks = hits + self.blocks.take(needed)
-        request.cached_blocks = len(hits)
-        if not request.host_blocks:
-            request.planned = len(hits) * self._block_size
-            self.counters.prefix_hit_tokens += request.planned
+        self.counters.prefix_hit_tokens += request.cached_blocks * self._block_size
         return True
 
     def _start(self, step: pb.Step, request: Request) -> Request:
@@ -385,7 +367,7 @@ class Planner:
             id=request.id,
             token_ids=request.token_ids,
             prompt_length=request.prompt_length,
-            computed_tokens=request.planned,
+            computed_tokens=request.computed_tokens,
             block_ids=request.blocks,
             sampling=request.sampling,
             adapter=request.adapter,
@@ -395,13 +377,8 @@ class Planner:
 
     def _preempt_youngest(self, step: pb.Step) -> Request:
         victim = next(reversed(self._running.values()))
-        computed = victim.blocks[: self._blocks_for(victim.planned)]
         self.counters.preemptions += 1
-        if len(computed) <= self.host_blocks.free:
-            victim.host_blocks = self.host_blocks.take(len(computed))
-            step.swap_out.sources.extend(computed)
-            step.swap_out.targets.extend(victim.host_blocks)
-            self.counters.swaps += 1
+        self.counters.swaps += self.kv_cache.swap_out(victim, step)
         self._retire(victim)
         self._waiting[victim.id] = victim
         self._waiting.move_to_end(victim.id, last=False)
@@ -410,23 +387,8 @@ class Planner:
     def _retire(self, request: Request) -> None:
         # Its blocks are free at once: steps run in order, so its queued rows come before any reuse.
         del self._running[request.id]
-        self._gone.append(request.id)
-        self._free_blocks(request)
-
-    def _free_blocks(self, request: Request) -> None:
-        self.blocks.give_back(request.blocks)
-        request.blocks = []
-
-    def _cache_blocks(self, request: Request, computed: int) -> None:
-        full_blocks = computed // self._block_size
-        if self._prefix_caching and full_blocks > request.cached_blocks:
-            request.extend_digests(full_blocks, self._block_size)
-            for index in range(request.cached_blocks, full_blocks):
-                self.blocks.cache(request.blocks[index], request.digests[index])
-            request.cached_blocks = full_blocks
-
-    def _blocks_for(self, tokens: int) -> int:
-        return math.ceil(tokens / self._block_size)
+        self._finished_ids.append(request.id)
+        self.kv_cache.free(request)
 
 
 def _identity(model: pb.ModelInfo) -> str:

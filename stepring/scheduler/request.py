@@ -7,7 +7,7 @@ from typing import Literal
 import grpc
 
 from stepring.errors import StepringError
-from stepring.scheduler.blocks import chain
+from stepring.scheduler.block_pool import hash_blocks
 from stepring.v1 import executor_pb2 as pb
 
 
@@ -45,10 +45,10 @@ class Request:
     on_export: Callable[[str], None] | None = None  # if set, its prompt's KV is exported
     handover: Handover | None = None  # if set, its prompt's KV is yet to be pulled
     batch: int = 0  # of those that can overlap
-    planned: int = 0  # tokens that will have KV once the steps in flight have run
+    computed_tokens: int = 0  # that will have KV once the steps in flight have run
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # hold its KV while it is swapped out
-    digests: list[bytes] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
     cached_blocks: int = 0  # leading blocks that the prefix cache has been told of
     strikes: int = 0  # faults in a row that struck while it was running
     length_at_strike: int = 0
@@ -67,14 +67,15 @@ class Request:
                 return "length"
         return None
 
-    def digests_of(self, blocks: int, block_size: int) -> list[bytes]:
-        self.extend_digests(blocks, block_size)
-        return self.digests[:blocks]
+    def extend_block_hashes(self, blocks: int, block_size: int) -> None:
+        previous = self.block_hashes[-1] if self.block_hashes else self.adapter_digest.encode()
+        rest = self.token_ids[len(self.block_hashes) * block_size : blocks * block_size]
+        self.block_hashes += hash_blocks(previous, rest, block_size)
 
-    def extend_digests(self, blocks: int, block_size: int) -> None:
-        previous = self.digests[-1] if self.digests else self.adapter_digest.encode()
-        rest = self.token_ids[len(self.digests) * block_size : blocks * block_size]
-        self.digests += chain(previous, rest, block_size)
+
+def longest_sequence(info: pb.Info) -> int:
+    """That fits both the model and the KV cache, where its last token needs no room."""
+    return min(info.model.max_model_len, info.kv.device_blocks * info.kv.block_size + 1)
 
 
 def length_limit(prompt: Sequence[int], sampling: pb.Sampling, info: pb.Info) -> int:

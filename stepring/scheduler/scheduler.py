@@ -12,7 +12,7 @@ import grpc
 
 from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
-from stepring.scheduler.blocks import chain, digest
+from stepring.scheduler.block_pool import hash_block, hash_blocks
 from stepring.scheduler.driver import Driver, Options
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.scheduler.planner import Counters
@@ -93,7 +93,7 @@ class Scheduler:
         self._tasks = [asyncio.create_task(driver.run()) for driver in self._drivers]
         try:
             for driver in self._drivers:
-                await driver.has_tried.wait()
+                await driver.attempted.wait()
                 if driver.failure:
                     raise driver.failure
         except BaseException:
@@ -212,16 +212,16 @@ class Scheduler:
         if not self._least_busy().is_up:
             raise StepringError(grpc.StatusCode.UNAVAILABLE, f"{self._client.address} is down")
         adapter = await self._adapter(lora)
-        news: asyncio.Queue[Output | str | StepringError] = asyncio.Queue(
+        events: asyncio.Queue[Output | str | StepringError] = asyncio.Queue(
             self.info.model.max_model_len
         )
         request_id = self._least_busy().add(
-            prompt, options, news.put_nowait, adapter=adapter, on_export=news.put_nowait
+            prompt, options, events.put_nowait, adapter=adapter, on_export=events.put_nowait
         )
         try:
-            if not isinstance(first := await news.get(), Output):
+            if not isinstance(first := await events.get(), Output):
                 raise cast(StepringError, first)
-            if not isinstance(handle := await news.get(), str):
+            if not isinstance(handle := await events.get(), str):
                 raise cast(StepringError, handle)
         except BaseException:
             self._abort(request_id)
@@ -272,7 +272,8 @@ class Scheduler:
 
 def _cached(driver: Driver, prompt: Sequence[int], salt: str) -> int:
     size = driver.planner.info.kv.block_size
-    return size * driver.planner.blocks.count_cached(chain(salt.encode(), prompt[:-1], size))
+    hashes = hash_blocks(salt.encode(), prompt[:-1], size)
+    return size * driver.planner.kv_cache.device.count_cached(hashes)
 
 
 def _asked(prompt: Sequence[int], sampling: pb.Sampling) -> bytes:
@@ -281,7 +282,7 @@ def _asked(prompt: Sequence[int], sampling: pb.Sampling) -> bytes:
     drawing.CopyFrom(sampling)
     drawing.ClearField("max_tokens")
     drawing.ClearField("stop_token_ids")
-    return digest(drawing.SerializeToString(), prompt)
+    return hash_block(drawing.SerializeToString(), prompt)
 
 
 def _usable(

@@ -25,17 +25,17 @@ class TransferClient:
         self._wake = wake
         self._tasks: set[asyncio.Task[None]] = set()
         self._watched = pb.Epoch()
-        self._doubt: StepringError | None = None
+        self._lost_pull: StepringError | None = None
 
     async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def tend(self, current: pb.Epoch) -> None:
+    def poll(self, current: pb.Epoch) -> None:
         """Raises if the stream must end, because a rank may still be writing for a lost pull."""
-        if self._doubt:
-            raise self._doubt
+        if self._lost_pull:
+            raise self._lost_pull
         planner = self._planner
         if not (planner.leases or planner.pulls):
             return
@@ -79,6 +79,8 @@ class TransferClient:
         try:
             (result,) = await self._client.pull(epoch, [pull.item], self._group)
         except StepringError as error:
-            self._doubt = StepringError(grpc.StatusCode.UNAVAILABLE, f"a pull was lost: {error}")
+            self._lost_pull = StepringError(
+                grpc.StatusCode.UNAVAILABLE, f"a pull was lost: {error}"
+            )
         else:
             self._planner.on_pulled(pull, result.error.message or None)

@@ -30,7 +30,7 @@ POLL_SECONDS = 0.2
 IDLE_CHECK_SECONDS = 1.0
 REMINDER_SECONDS = 10.0
 Code = grpc.StatusCode
-WORTH_WAITING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ALREADY_EXISTS)
+RETRYABLE = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ALREADY_EXISTS)
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ def _open(client: Client, dp_group: int, wait: float, resources: ExitStack) -> S
         try:
             return resources.enter_context(client.open(name, dp_group))
         except StepringError as error:
-            if error.code not in WORTH_WAITING:
+            if error.code not in RETRYABLE:
                 raise
             now = time.monotonic()
             if now >= deadline:

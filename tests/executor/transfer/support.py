@@ -45,8 +45,8 @@ async def until(condition, timeout=30):
 
 
 def blocks_in_use(*schedulers):
-    pools = [driver.planner.blocks for each in schedulers for driver in each._drivers]
-    return sum(pool.size - pool.free for pool in pools)
+    pools = [driver.planner.kv_cache.device for each in schedulers for driver in each._drivers]
+    return sum(pool.size - pool.num_free for pool in pools)
 
 
 def computed_tokens(daemon):

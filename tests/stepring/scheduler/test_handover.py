@@ -136,7 +136,7 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
         if not job.aborted:
             assert job.outputs[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
     for side in prefill, decode:
-        assert side.planner.blocks.free == side.info.kv.device_blocks
+        assert side.planner.kv_cache.device.num_free == side.info.kv.device_blocks
 
 
 def test_overlapping_batches_share_no_sequence():

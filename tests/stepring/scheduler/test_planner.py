@@ -138,8 +138,8 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
         if each["aborts"] is None:
             assert tokens == expected
             assert parts[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
-    assert planner.blocks.free == info.kv.device_blocks
-    assert planner.host_blocks.free == info.kv.host_blocks
+    assert planner.kv_cache.device.num_free == info.kv.device_blocks
+    assert planner.kv_cache.host.num_free == info.kv.host_blocks
 
 
 def test_a_block_is_shared_only_after_its_step_has_succeeded():

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 
-def digest(previous: bytes, token_ids: Sequence[int]) -> bytes:
+def hash_block(previous: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block by its tokens and, through `previous`, by all the tokens before them."""
     return hashlib.sha256(previous + array("I", token_ids).tobytes()).digest()
 
 
-def chain(previous: bytes, token_ids: Sequence[int], block_size: int) -> Iterator[bytes]:
-    """The digests of the full blocks."""
+def hash_blocks(previous: bytes, token_ids: Sequence[int], block_size: int) -> Iterator[bytes]:
+    """The hashes of the full blocks."""
     for end in range(block_size, len(token_ids) + 1, block_size):
-        yield (previous := digest(previous, token_ids[end - block_size : end]))
+        yield (previous := hash_block(previous, token_ids[end - block_size : end]))
 
 
 class BlockPool:
@@ -24,55 +24,55 @@ class BlockPool:
         # A stack, so that a cache whose memory is committed on first use stays small.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
-        self._users: Counter[int] = Counter()
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._ref_counts: Counter[int] = Counter()
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
-    def take(self, count: int) -> list[int]:
-        """At most `free` blocks."""
+    def allocate(self, count: int) -> list[int]:
+        """At most `num_free` blocks."""
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
-        self._users.update(blocks)
+        self._ref_counts.update(blocks)
         return blocks
 
-    def take_cached(self, digests: Iterable[bytes]) -> list[int]:
+    def take_cached(self, block_hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         blocks = []
-        for each in digests:
-            if (block := self._by_digest.get(each)) is None:
+        for each in block_hashes:
+            if (block := self._by_hash.get(each)) is None:
                 break
             self._evictable.pop(block, None)
             blocks.append(block)
-        self._users.update(blocks)
+        self._ref_counts.update(blocks)
         return blocks
 
     def share(self, blocks: Sequence[int]) -> None:
-        """Adds a user to blocks that have one."""
-        self._users.update(blocks)
+        """Adds a reference to blocks that are in use."""
+        self._ref_counts.update(blocks)
 
-    def count_cached(self, digests: Iterable[bytes]) -> int:
-        return sum(1 for _ in takewhile(self._by_digest.__contains__, digests))
+    def count_cached(self, block_hashes: Iterable[bytes]) -> int:
+        return sum(1 for _ in takewhile(self._by_hash.__contains__, block_hashes))
 
-    def give_back(self, blocks: Sequence[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
         # Last block first: a prefix's tail is of no use once its head has been evicted.
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._users[block]
-            if block in self._digests:
+            del self._ref_counts[block]
+            if block in self._hashes:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def cache(self, block: int, content: bytes) -> None:
-        if self._by_digest.setdefault(content, block) == block:
-            self._digests[block] = content
+    def cache(self, block: int, block_hash: bytes) -> None:
+        if self._by_hash.setdefault(block_hash, block) == block:
+            self._hashes[block] = block_hash
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._by_digest[self._digests.pop(block)]
+        del self._by_hash[self._hashes.pop(block)]
         return block

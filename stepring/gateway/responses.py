@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from stepring import TextCodec
-from stepring.gateway.choice import Piece, Token
+from stepring.gateway.choice import Delta, Token
 
 Json = dict[str, object]
 # JSON has no infinity, and this is what OpenAI sends in its place.
 LOWEST_LOGPROB = -9999.0
 
 
-class Reply(ABC):
+class ResponseBuilder(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
@@ -31,25 +31,25 @@ class Reply(ABC):
         self._completion_tokens = 0
         self._begun: set[int] = set()
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(piece, self._whole_text(piece)) for piece in pieces]
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(delta, self._whole_text(delta)) for delta in deltas]
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, piece: Piece) -> Json:
-        choice = self._choice(piece, self._chunk_text(piece))
-        self._begun.add(piece.index)
+    def chunk(self, delta: Delta) -> Json:
+        choice = self._choice(delta, self._chunk_text(delta))
+        self._begun.add(delta.index)
         return {**self._head, "object": self.chunk_kind, "choices": [choice]}
 
     def usage_chunk(self) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
-    def _choice(self, piece: Piece, text: Json) -> Json:
-        self._completion_tokens += len(piece.tokens)
+    def _choice(self, delta: Delta, text: Json) -> Json:
+        self._completion_tokens += len(delta.tokens)
         return {
-            "index": piece.index,
+            "index": delta.index,
             **text,
-            "logprobs": self._logprobs(piece.tokens) if self._has_logprobs else None,
-            "finish_reason": piece.finish_reason,
+            "logprobs": self._logprobs(delta.tokens) if self._has_logprobs else None,
+            "finish_reason": delta.finish_reason,
         }
 
     def _usage(self) -> Json:
@@ -67,22 +67,22 @@ class Reply(ABC):
             yield self._codec.token_bytes(id_), max(LOWEST_LOGPROB, logprob)
 
     @abstractmethod
-    def _whole_text(self, piece: Piece) -> Json: ...
+    def _whole_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, piece: Piece) -> Json: ...
+    def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
 
 
-class CompletionReply(Reply):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
     continues_prompt = True
 
-    def _whole_text(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
     _chunk_text = _whole_text
 
@@ -96,18 +96,18 @@ class CompletionReply(Reply):
         }
 
 
-class ChatReply(Reply):
+class ChatResponseBuilder(ResponseBuilder):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
     continues_prompt = False
 
-    def _whole_text(self, piece: Piece) -> Json:
-        return {"message": {"role": "assistant", "content": piece.text, "refusal": None}}
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
 
-    def _chunk_text(self, piece: Piece) -> Json:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        return {"delta": {**role, "content": piece.text}}
+    def _chunk_text(self, delta: Delta) -> Json:
+        role = {} if delta.index in self._begun else {"role": "assistant"}
+        return {"delta": {**role, "content": delta.text}}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         content = []

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from stepring import StepringError, TextCodec
-from stepring.gateway.routing import Card, Job
+from stepring.gateway.routing import Job, ModelCard
 from stepring.v1 import executor_pb2 as pb
 
 MAX_CHOICES = 128
@@ -55,7 +55,7 @@ FIRST_ERROR = Field(fail_fast=True)
 TokenIds = Annotated[list[Count], FIRST_ERROR]
 
 
-class Shape(BaseModel):
+class OpenAIBaseModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -68,11 +68,11 @@ class Shape(BaseModel):
         }
 
 
-class StreamOptions(Shape):
+class StreamOptions(OpenAIBaseModel):
     include_usage: bool = False
 
 
-class Generation(Shape):
+class GenerationRequest(OpenAIBaseModel):
     """What both endpoints take."""
 
     prompt_field: ClassVar[str]
@@ -125,7 +125,7 @@ class Generation(Shape):
     @abstractmethod
     def encode(self, codec: TextCodec) -> list[list[int]]: ...
 
-    def jobs(self, card: Card, prompts: list[list[int]]) -> list[Job]:
+    def jobs(self, card: ModelCard, prompts: list[list[int]]) -> list[Job]:
         """`n` for each prompt, in the order of the choices."""
         longest = max(map(len, prompts))
         if longest + (self.max_tokens or 1) > card.max_model_len:
@@ -158,7 +158,7 @@ class Generation(Shape):
         )
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
     prompt_field = "prompt"
 
     prompt: Annotated[list[str], FIRST_ERROR] | Annotated[list[TokenIds], FIRST_ERROR]
@@ -186,12 +186,12 @@ class Completion(Generation):
         return [codec.encode(each) if isinstance(each, str) else each for each in self.prompt]
 
 
-class TextPart(Shape):
+class TextPart(OpenAIBaseModel):
     type: Literal["text"]
     text: str
 
 
-class Message(Shape):
+class Message(OpenAIBaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[TextPart], FIRST_ERROR]
     name: str | None = None
@@ -208,7 +208,7 @@ class Message(Shape):
         } | ({"name": self.name} if self.name else {})
 
 
-class Chat(Generation):
+class ChatCompletionRequest(GenerationRequest):
     prompt_field = "messages"
 
     messages: Annotated[list[Message], Field(min_length=1), FIRST_ERROR]
