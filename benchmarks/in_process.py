@@ -28,7 +28,8 @@ def load(folder: Path, stream_interval: float) -> Engine:
     topology = make_topology(settings.layout, model.shape)
     backend = TorchBackend(make_spec(settings, model, topology), Placement(0, 1, 0, 1, 0))
     kv = backend.allocate(backend.load().device_blocks)
-    info = make_info(Plan(settings, model, topology, backend.spec), kv)
+    info = make_info(Plan(settings, model, topology, backend.spec))
+    info.kv.CopyFrom(kv)
 
     def run(prompts: Prompts, count: int) -> tuple[float, list[list[int]]]:
         planner = Planner(info, prefix_caching=False, stream_interval=stream_interval)

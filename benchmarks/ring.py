@@ -20,7 +20,7 @@ from pathlib import Path
 from benchmarks import ring_ends
 from benchmarks.figures import Figure, amount, ratio, rounds
 from benchmarks.machine import CORES, ROOT, VLLM_ENVIRONMENT, VLLM_PYTHON
-from executor.pool.pool import CALL_BYTES
+from executor.transport.outlets import CALL_BYTES
 from shm import Ring
 
 ROUNDS = 7

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Iterable
 
 from executor.errors import Fault
+from executor.event_log import EventLog
 from executor.logs import log
 from stepring.v1.executor_pb2 import (
     STATE_DRAINING,
@@ -41,9 +41,8 @@ class Lifecycle:
         self.now = Event(state=STATE_STARTING, time=time.time())
         self.exit_code = 0
         self.over = asyncio.Event()  # failed, or done draining: streams must end now
-        self._history = deque([self.now], KEPT_EVENTS)
-        self._count = 1
-        self._changed = asyncio.Event()
+        self._events: EventLog[Event] = EventLog(KEPT_EVENTS)
+        self._events.append(self.now)
 
     def __str__(self) -> str:
         return describe(self.now)
@@ -68,13 +67,14 @@ class Lifecycle:
         if event != self.now:
             event.time = time.time()
             self.now = event
-            self._history.append(event)
-            self._count += 1
+            self._events.append(event)
             say = {STATE_RECOVERING: log.warning, STATE_FAILED: log.error}.get(state, log.info)
             say(str(self))
-            self._changed.set()
-            self._changed = asyncio.Event()
         return True
+
+    def progress(self, detail: str) -> None:
+        """Says what the start is at."""
+        self.move(STATE_STARTING, detail)
 
     def fail(self, fault: Fault) -> None:
         if not self.over.is_set():
@@ -82,15 +82,11 @@ class Lifecycle:
             self.move(STATE_FAILED, str(fault))
             self.over.set()
 
-    async def events(self) -> AsyncIterator[Event]:
+    def events(self) -> AsyncIterator[Event]:
         """The state now, and then each change."""
-        seen = self._count - 1
-        while True:
-            while behind := min(self._count - seen, len(self._history)):
-                seen = self._count - behind + 1
-                yield self._history[-behind]
-            await self._changed.wait()
+        return self._events.follow(seen=self._events.count - 1)
 
     async def stopping(self) -> None:
-        while not self.is_stopping:
-            await self._changed.wait()
+        async for event in self.events():
+            if event.state in _STOPPING:
+                return

@@ -13,6 +13,7 @@ from pathlib import PurePath
 
 from executor.dispatch.lane import CallError, Outcomes
 from executor.dispatch.mesh import Mesh
+from executor.dispatch.meshes import Meshes
 from executor.logs import log
 from executor.plan import Plan
 from executor.tasks import Spawn
@@ -40,9 +41,9 @@ class Refused(Exception):
 
 
 class Adapters:
-    info: Info  # the one that schedulers get, from when the model is loaded
-
-    def __init__(self, plan: Plan, meshes: Sequence[Mesh], spawn: Spawn) -> None:
+    def __init__(self, plan: Plan, meshes: Meshes, info: Info, spawn: Spawn) -> None:
+        """It keeps the adapters in `info` up to date."""
+        self._info = info
         self._settings = plan.settings
         self._rank_infos = plan.topology.rank_infos
         self._slots = 0 if plan.settings.is_layerwise else plan.spec.max_loras
@@ -120,11 +121,11 @@ class Adapters:
     def prune(self, mesh: Mesh) -> None:
         """Has a healthy mesh drop all that is not loaded, ahead of any step that is sent later."""
         if self._slots and mesh.is_healthy:
-            self._send(mesh, self._change())
+            mesh.send_or_fail(self._change(), mesh.step_timeout)
 
     def _had_fault(self, rebuilds: int) -> bool:
-        """Whether a mesh is down, or has been recovered since there were that many rebuilds."""
-        return self._rebuilds != rebuilds or not all(mesh.is_healthy for mesh in self._meshes)
+        """Whether a mesh is down, or has recovered since there were that many rebuilds."""
+        return self._rebuilds != rebuilds or not self._meshes.are_healthy
 
     def _check_enabled(self) -> None:
         if self._settings.is_layerwise:
@@ -139,7 +140,7 @@ class Adapters:
         if not (0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()):
             message = f"name: give 1 to {MAX_NAME} printable characters, with no space at an end"
             raise CallError(CODE_INVALID_ARGUMENT, message)
-        if name == self.info.model.name:
+        if name == self._info.model.name:
             message = f"{name!r} is the model's own name. Choose another"
             raise Refused(pb.LORA_OUTCOME_DUPLICATE_NAME, message)
         if name in self._loaded or name in self._coming:
@@ -179,7 +180,9 @@ class Adapters:
         adapter = await self._stage(wanted, self._meshes)
         require_no_fault()
         self._adding = [adapter]
-        answers = [self._send(mesh, self._change(add=adapter)) for mesh in self._meshes]
+        answers = [
+            mesh.send_or_fail(self._change(add=adapter), mesh.step_timeout) for mesh in self._meshes
+        ]
         for answer in await asyncio.gather(*answers):
             if isinstance(answer, CallError):
                 raise CallError(CODE_UNAVAILABLE, str(answer))
@@ -247,27 +250,14 @@ class Adapters:
             )
 
     def _publish(self) -> None:
-        del self.info.adapters[:]
-        self.info.adapters.extend(map(_named, self._loaded.values()))
+        del self._info.adapters[:]
+        self._info.adapters.extend(map(_named, self._loaded.values()))
         for mesh in self._meshes:
             self.prune(mesh)
 
     def _change(self, add: pb.LoraAdapter | None = None) -> Call:
         keep = map(_named, [*self._loaded.values(), *self._adding])
         return Call(change_loras=LoraChange(keep=keep, add=_named(add) if add else None))
-
-    def _send(self, mesh: Mesh, call: Call) -> asyncio.Future[Outcomes | CallError]:
-        """If it fails, ranks may differ in what they have, so it is a fault like a step's."""
-        answer: asyncio.Future[Outcomes | CallError] = asyncio.Future()
-
-        def on_end(result: Outcomes | CallError) -> None:
-            if isinstance(result, CallError):
-                mesh.on_step_error(result, call)
-            if not answer.cancelled():
-                answer.set_result(result)
-
-        mesh.steps.send(call, self._settings.step_timeout, on_end)
-        return answer
 
 
 def _named(adapter: pb.LoraAdapter) -> Adapter:

@@ -108,7 +108,8 @@ def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
     )
 
 
-def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
+def make_info(plan: Plan) -> pb.Info:
+    """All but what only a load can tell: the KV cache and the weights' fingerprint."""
     settings, model, spec, sizes = plan.settings, plan.model, plan.spec, plan.topology.sizes
     return pb.Info(
         model=pb.ModelInfo(
@@ -120,7 +121,6 @@ def make_info(plan: Plan, kv: pb.KvInfo) -> pb.Info:
             max_model_len=model.max_model_len,
             eos_token_ids=model.eos_token_ids,
         ),
-        kv=kv,
         limits=spec.limits,
         backend=spec.backend,
         overlap=spec.overlap,

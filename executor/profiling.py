@@ -8,12 +8,13 @@ import asyncio
 import operator
 import re
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from executor.config.settings import Settings
 from executor.dispatch.lane import CallError, Outcomes
 from executor.dispatch.mesh import Mesh
+from executor.dispatch.meshes import Meshes
 from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.tasks import Spawn
@@ -40,7 +41,7 @@ class _Profile:
 
 class Profiling:
     def __init__(
-        self, meshes: Sequence[Mesh], lifecycle: Lifecycle, settings: Settings, spawn: Spawn
+        self, meshes: Meshes, lifecycle: Lifecycle, settings: Settings, spawn: Spawn
     ) -> None:
         self._meshes = meshes
         self._lifecycle = lifecycle
@@ -83,7 +84,7 @@ class Profiling:
     def _require_healthy(self) -> None:
         if not self._settings.profile_dir:
             raise Refused("profiling is off; start the daemon with --profile-dir DIR to turn it on")
-        if not all(mesh.is_healthy for mesh in self._meshes):
+        if not self._meshes.are_healthy:
             raise Refused(f"the daemon is {self._lifecycle}; try again when it is ready")
 
     async def _start(self, profile: _Profile, name: TraceName) -> None:
@@ -92,8 +93,7 @@ class Profiling:
             call.start_trace.first_rank = mesh.ranks[0]
             return self._ask(mesh, call)
 
-        parts = await asyncio.gather(*map(start, self._meshes))
-        outcomes = (part[rank] for part in parts for rank in sorted(part))
+        outcomes = (each for _, each in sorted((await self._meshes.on_each(start)).items()))
         profile.failure = next((each for each in outcomes if isinstance(each, CallError)), None)
         if not profile.failure:
             log.info("started a profile", prefix=name.prefix, max_steps=profile.max_steps)

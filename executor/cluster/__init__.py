@@ -1,1 +1,1 @@
-"""Several nodes as one instance: a master, and slaves that relay its calls to their workers."""
+"""Several nodes as one instance: who may join the master, and a slave's way back to it."""

@@ -5,60 +5,51 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 import grpc
 
 from executor.cluster.compatibility import differences, disagreement, facts_of
-from executor.cluster.link import Link, LinkLost, Wire
 from executor.config.settings import Settings
+from executor.dispatch.meshes import Meshes
 from executor.errors import Fault, StreamEnd
+from executor.event_log import Change
 from executor.lifecycle import Lifecycle, describe
 from executor.logs import log
 from executor.plan import Plan
-from executor.pool.pool import Listener
 from executor.tasks import background_tasks
+from executor.transport.link import Link, LinkLost, Wire
+from executor.transport.outlets import Outlet, SlaveOutlets
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.cluster_pb2 import Hello, MasterMessage, Relayed, SlaveMessage
+from stepring.v1.cluster_pb2 import Hello, MasterMessage, SlaveMessage
 from stepring.v1.worker_pb2 import Reply
 
 DISMISS_TIMEOUT = 2.0
 
 
-class MembershipListener(Listener, Protocol):
-    def on_node_joined(self, node: int, living: set[int]) -> None:
-        """`living` has the ranks whose workers are still there from before."""
-
-    def on_node_lost(self, node: int, message: str) -> None: ...
-
-
 @dataclass
-class _Member:
-    link: Link[MasterMessage, SlaveMessage] | None = None
+class _Member(SlaveOutlets):
     hello: Hello = field(default_factory=Hello)
     status: pb.Status = field(default_factory=pb.Status)
     absence: str = "has not called"
 
 
 class Membership:
-    def __init__(
-        self, settings: Settings, lifecycle: Lifecycle, listener: MembershipListener
-    ) -> None:
+    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         self.weights = ""  # the master's fingerprint, once it has them
         self.departures = 0
         self._settings = settings
         self._lifecycle = lifecycle
-        self._listener = listener
+        self._meshes = Meshes()
         self._facts: dict[str, str] = {}
         self._members = {node: _Member() for node in range(1, settings.nodes)}
-        self._changed = asyncio.Event()
+        self._changed = Change()
 
-    def expect(self, plan: Plan) -> None:
-        self._facts = facts_of(plan)
+    def expect(self, plan: Plan, meshes: Meshes) -> None:
+        """Until then, every slave is told to try again."""
+        self._facts, self._meshes = facts_of(plan), meshes
 
-    def post(self, node: int, mesh: int, lane: str, call: bytes) -> None:
-        if link := self._members[node].link:
-            link.send(MasterMessage(call=Relayed(mesh=mesh, lane=lane, body=call)))
+    def outlet(self, node: int, mesh: int, lane: str) -> Outlet:
+        return self._members[node].of(mesh, lane)
 
     def ip_of(self, nodes: list[int]) -> str:
         """Where the first of these nodes can be reached by the others."""
@@ -148,7 +139,7 @@ class Membership:
         member.link, member.hello, member.status = link, hello, hello.status
         log.info("a node joined", node=hello.node, ip=hello.slave_ip)
         living = {each.rank for each in hello.status.workers if each.state != pb.WORKER_STATE_DEAD}
-        self._listener.on_node_joined(hello.node, living)
+        self._meshes.regain_node(hello.node, living)
         self._note(member, "")
         try:
             async with background_tasks() as spawn:
@@ -162,16 +153,16 @@ class Membership:
             self.departures += 1
             self._note(member, member.absence or link.ending)
             if not self._lifecycle.over.is_set():
-                self._listener.on_node_lost(hello.node, f"node {hello.node} {member.absence}")
+                self._meshes.lose_node(hello.node, f"node {hello.node} {member.absence}")
 
     def _hear(self, member: _Member, message: SlaveMessage) -> None:
         if message.HasField("reply"):
             reply = message.reply
-            self._listener.on_reply(
-                reply.mesh, reply.lane, reply.rank, Reply.FromString(reply.body)
+            self._meshes.lane(reply.mesh, reply.lane).deliver(
+                reply.rank, Reply.FromString(reply.body)
             )
         elif message.HasField("loss"):
-            self._listener.on_loss(message.loss.rank, message.loss.message)
+            self._meshes.lose_rank(message.loss.rank, message.loss.message)
         elif message.HasField("heartbeat"):
             member.status = message.heartbeat
 
@@ -185,5 +176,4 @@ class Membership:
 
     def _note(self, member: _Member, absence: str) -> None:
         member.absence = absence
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.notify()

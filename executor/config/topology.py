@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 from executor.errors import ConfigError
 
@@ -77,6 +78,11 @@ class Topology:
     def lockstep(self) -> bool:
         """Whether all DP groups must enter every forward pass."""
         return len(self.meshes) < self.sizes["dp"]
+
+    def by_mesh(self, node: int) -> dict[int, list[RankInfo]]:
+        """A node's ranks, under the index of their mesh."""
+        ranks = groupby(self.on_node(node), lambda each: self.mesh_of(each.rank))
+        return {mesh: list(same) for mesh, same in ranks}
 
     def mesh_of(self, rank: int) -> int:
         return rank // len(self.meshes[0])

@@ -6,13 +6,13 @@ Locks and unlocks travel in line with the steps, so that all ranks refuse the sa
 import asyncio
 import math
 import secrets
-from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
+from executor.dispatch.batcher import Batcher
 from executor.dispatch.lane import CallError
-from executor.dispatch.mesh import Mesh
+from executor.event_log import EventLog
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import LEASE_END_EXPIRED, LEASE_END_RELEASED, LeaseEnd, LeaseEvent
 from stepring.v1.worker_pb2 import Locks, Reply
@@ -30,18 +30,19 @@ class Lease:
 
 
 class BlockLeases:
-    def __init__(self, mesh: Mesh, group: int, info: pb.Info, default_seconds: float) -> None:
-        """`group` counts from the mesh's first."""
+    def __init__(
+        self, batcher: Batcher, group: int, epoch: pb.Epoch, info: pb.Info, default_seconds: float
+    ) -> None:
+        """`group` counts from the mesh's first, and `epoch` is always its current one."""
         self.live: dict[str, Lease] = {}
-        self._mesh = mesh
+        self._batcher = batcher
         self._group = group
+        self._epoch = epoch
         self._info = info
         self._default_seconds = default_seconds
         self._to_unlock: list[LeaseEvent] = []
         self._unlocks_in_flight = 0
-        self._history: deque[LeaseEvent] = deque(maxlen=MAX_LEASES)
-        self._count = 0
-        self._changed = asyncio.Event()
+        self._ended: EventLog[LeaseEvent] = EventLog(MAX_LEASES)
 
     def add(self, export: pb.Export) -> asyncio.Future[Reply]:
         self._check(export)
@@ -79,26 +80,19 @@ class BlockLeases:
             if lease.expiry:
                 lease.expiry.cancel()
         self.live, self._to_unlock = {}, []
-        self._history = deque(maxlen=MAX_LEASES)
-        self._announce()
+        self._ended.close()
+        self._ended = EventLog(MAX_LEASES)
 
     def fate_of(self, handle: str) -> LeaseEnd.ValueType | None:
-        ended = (*self._history, *self._to_unlock)
+        ended = (*self._ended.recent, *self._to_unlock)
         return next((event.end for event in ended if event.handle == handle), None)
 
-    async def events(self) -> AsyncIterator[LeaseEvent]:
-        """Until the epoch ends."""
-        history, seen = self._history, 0
-        while history is self._history:
-            if behind := min(self._count - seen, len(history)):
-                seen = self._count - behind + 1
-                yield history[-behind]
-            else:
-                await self._changed.wait()
+    def events(self) -> AsyncIterator[LeaseEvent]:
+        """From the epoch's start until its end."""
+        return self._ended.follow()
 
     def submit(self, locks: Locks) -> asyncio.Future[Reply]:
-        epoch = self._mesh.epochs[self._group].number
-        return self._mesh.batcher.submit(self._group, epoch, b"", 0, locks)
+        return self._batcher.submit(self._group, self._epoch.number, b"", 0, locks)
 
     def _unlock(self) -> None:
         if self._to_unlock and self._unlocks_in_flight < MAX_UNLOCKS_IN_FLIGHT:
@@ -107,17 +101,11 @@ class BlockLeases:
             unlocked = self.submit(Locks(unlock=[event.handle for event in events]))
             unlocked.add_done_callback(self._on_unlocked)
             # No need to wait: any step that follows from these comes behind the unlock.
-            self._history += events
-            self._count += len(events)
-            self._announce()
+            self._ended.append(*events)
 
     def _on_unlocked(self, _: object) -> None:
         self._unlocks_in_flight -= 1
         self._unlock()
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
 
     def _check(self, export: pb.Export) -> None:
         require_role(self._info, pb.ROLE_PREFILL, "export KV")

@@ -1,10 +1,10 @@
 """A DP group: who holds its lease, and which of their requests may run."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from executor.dispatch.block_leases import BlockLeases
 from executor.dispatch.lane import CallError
 from executor.dispatch.mesh import Mesh
 from executor.lifecycle import Lifecycle
@@ -14,20 +14,12 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Abandon, Call, Nothing, Reply
 
 CONTROL_TIMEOUT = 5.0
+DRAINED_AFTER_IDLE = 1.0
 SKIP_NOTHING = 2**64 - 1
 
 
 class DpGroup:
-    def __init__(
-        self,
-        number: int,
-        mesh: Mesh,
-        leases: BlockLeases,
-        lifecycle: Lifecycle,
-        holding: asyncio.Lock,
-        spawn: Spawn,
-    ) -> None:
-        """The groups of a mesh share `holding`, as only one at a time may hold its ranks."""
+    def __init__(self, number: int, mesh: Mesh, lifecycle: Lifecycle, spawn: Spawn) -> None:
         self.number = number
         self.holder = ""
         self.vacant = asyncio.Event()
@@ -35,26 +27,23 @@ class DpGroup:
         self._index = mesh.dp_groups.index(number)
         self.epoch = mesh.epochs[self._index]
         self.mesh = mesh
-        self.leases = leases  # on blocks, for decode peers
+        self.leases = mesh.leases[self._index]  # on blocks, for decode peers
         self.pulls = 0
-        mesh.on_epochs_end.append(leases.end_epoch)
+        self.answered_at = 0.0  # its holder sets this
         self._lifecycle = lifecycle
-        self._holding = holding
         self._spawn = spawn
         self._reset: asyncio.Future[Reply] | None = None
 
     @property
     def state(self) -> pb.State.ValueType:
         state = self._lifecycle.state
-        return pb.STATE_READY if state == pb.STATE_RECOVERING and self.mesh.is_healthy else state
+        if state in (pb.STATE_READY, pb.STATE_RECOVERING):
+            return pb.STATE_READY if self.mesh.is_healthy else pb.STATE_RECOVERING
+        return state
 
     @property
     def in_flight(self) -> int:
         return self.mesh.batcher.in_flight[self._index]
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.in_flight or self.pulls or self.leases.live)
 
     def status(self) -> pb.GroupStatus:
         return pb.GroupStatus(
@@ -96,6 +85,21 @@ class DpGroup:
         passes = (request.step.iterations or 1) if kind == "step" else 0
         return self.mesh.batcher.submit(self._index, self.epoch.number, raw, passes)
 
+    async def drained(self) -> None:
+        """Waits until the daemon is stopping and the holder has had nothing to run for a while."""
+        await self._lifecycle.stopping()
+        # A holder that waits for a recovery is silent, and learns of the drain only now.
+        self.answered_at = time.monotonic()
+        over = self._lifecycle.over
+        while not over.is_set() and (
+            self.in_flight
+            or self.pulls
+            or self.leases.live
+            or time.monotonic() < self.answered_at + DRAINED_AFTER_IDLE
+        ):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(over.wait(), DRAINED_AFTER_IDLE / 10)
+
     def require_healthy(self) -> None:
         if not self.mesh.is_healthy or self._lifecycle.state == pb.STATE_PAUSED:
             raise CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self._lifecycle}")
@@ -112,19 +116,19 @@ class DpGroup:
             raise CallError(pb.CODE_ABORTED, "the epoch's step stream has ended")
 
     def _drop_work(self) -> None:
-        rounds = self.mesh.batcher
-        rounds.drop_queued(self._index, CallError(pb.CODE_ABORTED, "its stream has ended"))
+        batcher = self.mesh.batcher
+        batcher.drop_queued(self._index, CallError(pb.CODE_ABORTED, "its stream has ended"))
         # One at a time, or schedulers that come and go would pile them up behind a hang.
         resetting = self._reset is not None and not self._reset.done()
         if self.in_flight > resetting:
             self._spawn(self._skip_sent(self.epoch.number))
         if not resetting:
-            self._reset = rounds.submit(self._index, self.epoch.number, b"", passes=0)
+            self._reset = batcher.submit(self._index, self.epoch.number, b"", passes=0)
 
     async def _skip_sent(self, epoch: int) -> None:
         """Spares the devices the epoch's calls that are already in the ring."""
         control = self.mesh.control
-        async with self._holding:
+        async with self.mesh.hold_lock:
             if not self.mesh.is_healthy:
                 return
             abandon = Abandon(group=self._index, epoch=epoch, after=SKIP_NOTHING)

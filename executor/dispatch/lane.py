@@ -7,15 +7,18 @@ so only the oldest has a running clock: waiting for its turn is not a call's fau
 import asyncio
 import itertools
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from executor.transport.outlets import Outlet
 from stepring.alarm import Alarm
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call, Failure, Reply
 
 MAX_PENDING = 1024
+# A rank sees a closed connection before its daemon sees the death that closed it.
+CAUSE_DELAY = 0.5
 # A slave's workers outlive a master, and may still owe replies to the one before.
 _IDS = itertools.count(secrets.randbits(62) + 1)
 
@@ -53,14 +56,14 @@ class _Pending:
 
 
 class Lane:
-    """Knows nothing of the transport: that gets calls through `post`, and gives to `deliver`."""
+    """Calls leave through the outlets, and whoever reads a reply hands it to `deliver`."""
 
     def __init__(
-        self, ranks: Iterable[int], post: Callable[[bytes], None], absent: Mapping[int, CallError]
+        self, ranks: Iterable[int], outlets: Sequence[Outlet], absent: Mapping[int, CallError]
     ) -> None:
         """`absent` is a live view of the ranks that cannot answer, each with the reason."""
         self._ranks = tuple(ranks)
-        self._post = post
+        self._outlets = outlets
         self._absent = absent
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, _Pending] = {}
@@ -85,12 +88,15 @@ class Lane:
     def deliver(self, rank: int, reply: Reply) -> None:
         if (pending := self._pending.get(reply.id)) is None:
             return  # it came after its call had ended
-        if reply.HasField("failure"):
-            message = f"rank {rank}: {reply.failure.message}"
-            error = CallError(pb.CODE_INTERNAL, message, [rank], reply.failure.kind)
-            self._record(pending, rank, error)
-        else:
+        if not reply.HasField("failure"):
             self._record(pending, rank, reply)
+            return
+        message = f"rank {rank}: {reply.failure.message}"
+        error = CallError(pb.CODE_INTERNAL, message, [rank], reply.failure.kind)
+        if error.kind == Failure.KIND_NETWORK:
+            self._loop.call_later(CAUSE_DELAY, self._record, pending, rank, error)
+        else:
+            self._record(pending, rank, error)
 
     @property
     def awaited(self) -> list[int]:
@@ -138,7 +144,9 @@ class Lane:
             self._record_absent(pending)
         if id_ in self._pending:
             self._restart_clock()
-            self._post(call.SerializeToString())
+            body = call.SerializeToString()
+            for outlet in self._outlets:
+                outlet.post(body)
 
     def _record_absent(self, pending: _Pending) -> None:
         for rank, why in list(self._absent.items()):

@@ -1,20 +1,27 @@
-"""A mesh: the ranks that share collectives, and so fail and are recovered together."""
+"""A mesh: the ranks that share collectives, and so fail and recover together."""
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
+from executor.config.settings import Settings
 from executor.config.topology import RankInfo
 from executor.dispatch.batcher import Batcher
+from executor.dispatch.block_leases import BlockLeases
 from executor.dispatch.histogram import RECOVERY_BOUNDS, Histogram
-from executor.dispatch.lane import CallError, Lane
+from executor.dispatch.lane import CallError, Lane, Outcomes
+from executor.transport.outlets import CALL_BYTES, PROCESS_LANE, Outlet
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Call, Failure, Reply
+from stepring.v1.worker_pb2 import Call
 
 BOOT_ID = secrets.randbits(64)
-# A rank sees a closed connection before its daemon sees the death that closed it.
-CAUSE_DELAY = 0.5
+
+
+@dataclass(frozen=True)
+class MeshFault:
+    error: CallError
+    call: Call | None  # the one that failed, unless a rank was lost
 
 
 class Mesh:
@@ -22,74 +29,80 @@ class Mesh:
         self,
         index: int,
         rank_infos: Sequence[RankInfo],
-        step_timeout: float,
-        post: Callable[["Mesh", str, bytes], None],
-        on_fault: Callable[["Mesh", CallError, Call | None], None],
+        outlets: Mapping[str, Sequence[Outlet]],
+        settings: Settings,
+        info: pb.Info,
     ) -> None:
+        """For each lane, `outlets` has one to each of the mesh's nodes."""
         self.index = index
         self.rank_infos = rank_infos
-        self.ranks = [rank_info.rank for rank_info in rank_infos]
-        self.nodes = sorted({rank_info.node for rank_info in rank_infos})
-        self.dp_groups = sorted({rank_info.dp_group for rank_info in rank_infos})
+        self.ranks = [each.rank for each in rank_infos]
+        self.nodes = sorted({each.node for each in rank_infos})
+        self.dp_groups = sorted({each.dp_group for each in rank_infos})
+        self.leaders = self.ranks[:: len(rank_infos) // len(self.dp_groups)]
         self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
-        self.is_healthy = False
-        self.on_epochs_end: list[Callable[[], None]] = []
-        self.faults = 0
-        self.recovery_times = Histogram(RECOVERY_BOUNDS)
-        self._on_fault = on_fault
+        self.step_timeout = settings.step_timeout
 
+        self.is_healthy = False
+        self.detail = ""  # why it is not
+        # The supervisor takes each. One is enough, since only a healthy mesh can have a fault.
+        self.faults: asyncio.Queue[MeshFault] = asyncio.Queue(1)
+        self.fault_count = 0
+        self.recovery_times = Histogram(RECOVERY_BOUNDS)
         # Ranks without a worker, and among them those whose node is out of reach too.
         self.absent = dict.fromkeys(self.ranks, CallError(pb.CODE_UNAVAILABLE, "not started"))
         self.unreachable: dict[int, CallError] = {}
-        self._lanes = {
-            name: Lane(self.ranks, partial(post, self, name), absent)
-            for name, absent in (
-                ("step", self.absent),
-                ("control", self.absent),
-                ("transfer", self.absent),
-                ("recovery", self.absent),
-                ("process", self.unreachable),
-            )
-        }
-        self.steps, self.control, self.transfer, self.recovery, self.process = self._lanes.values()
-        self.leaders = leaders = self.ranks[:: len(rank_infos) // len(self.dp_groups)]
-        self.step_timeout = step_timeout
-        self.batcher = Batcher(self.steps, leaders, step_timeout, self.on_step_error)
 
-    def deliver(self, lane: str, rank: int, reply: Reply) -> None:
-        if reply.HasField("failure") and reply.failure.kind == Failure.KIND_NETWORK:
-            loop = asyncio.get_running_loop()
-            loop.call_later(CAUSE_DELAY, self._lanes[lane].deliver, rank, reply)
-        else:
-            self._lanes[lane].deliver(rank, reply)
+        self.lanes = {name: Lane(self.ranks, outlets[name], self.absent) for name in CALL_BYTES}
+        self.lanes[PROCESS_LANE] = Lane(self.ranks, outlets[PROCESS_LANE], self.unreachable)
+        self.steps, self.control, self.transfer, self.recovery, self.process = self.lanes.values()
+        self.batcher = Batcher(
+            self._request_lane(), self.leaders, self.step_timeout, self.on_step_error
+        )
+        self.leases = [
+            BlockLeases(self.batcher, group, epoch, info, settings.kv_lease_timeout)
+            for group, epoch in enumerate(self.epochs)
+        ]
+        self.hold_lock = asyncio.Lock()  # only one DP group at a time may hold the ranks
 
     def ring_depths(self, rank: int) -> dict[str, int]:
-        rings = self._lanes.keys() - {"process", "requests"}
-        return {name: self._lanes[name].depth(rank) for name in sorted(rings)}
+        return {name: self.lanes[name].depth(rank) for name in sorted(CALL_BYTES)}
+
+    def send_or_fail(self, call: Call, timeout: float) -> asyncio.Future[Outcomes | CallError]:
+        """For a call that changes the ranks: if it fails they may differ, so that is a fault."""
+        answer: asyncio.Future[Outcomes | CallError] = asyncio.Future()
+
+        def on_end(result: Outcomes | CallError) -> None:
+            if isinstance(result, CallError):
+                self.on_step_error(result, call)
+            if not answer.cancelled():
+                answer.set_result(result)
+
+        self.steps.send(call, timeout, on_end)
+        return answer
 
     def lose(self, ranks: Iterable[int], error: CallError) -> None:
         self.absent.update(dict.fromkeys(ranks, error))
-        if self.end_epochs(error):
-            self._on_fault(self, error, None)
-        for lane in self._lanes.values():
+        self._fail(MeshFault(error, None), in_flight=error)
+        for lane in self.lanes.values():
             lane.give_up_on_absent()
 
     def lose_node(self, node: int, error: CallError) -> None:
-        ranks = [rank_info.rank for rank_info in self.rank_infos if rank_info.node == node]
+        ranks = [each.rank for each in self.rank_infos if each.node == node]
         self.unreachable.update(dict.fromkeys(ranks, error))
         self.lose(ranks, error)
 
     def regain_node(self, node: int, living: set[int]) -> None:
-        for rank_info in self.rank_infos:
-            if rank_info.node == node:
-                self.unreachable.pop(rank_info.rank, None)
-                if rank_info.rank in living:
-                    self.absent.pop(rank_info.rank, None)
+        for each in self.rank_infos:
+            if each.node == node:
+                self.unreachable.pop(each.rank, None)
+                if each.rank in living:
+                    self.absent.pop(each.rank, None)
 
     def on_step_error(self, error: CallError, call: Call) -> None:
-        behind = CallError(pb.CODE_ABORTED, f"a request before this one failed: {error}")
-        if error.code != pb.CODE_RESOURCE_EXHAUSTED and self.end_epochs(behind):
-            self._on_fault(self, error, call)
+        if error.code != pb.CODE_RESOURCE_EXHAUSTED:
+            behind = CallError(pb.CODE_ABORTED, f"a request before this one failed: {error}")
+            self._fail(MeshFault(error, call), in_flight=behind)
 
     def end_epochs(self, error: CallError) -> bool:
         """Fails the steps in flight, and takes no more. Returns whether the mesh was healthy."""
@@ -99,8 +112,18 @@ class Mesh:
         for group, epoch in enumerate(self.epochs):
             epoch.number += 1
             self.batcher.drop_queued(group, error)
-        for listener in self.on_epochs_end:
-            listener()
+            self.leases[group].end_epoch()
         for lane in (self.steps, self.control, self.transfer):
             lane.fail_all(error)
         return True
+
+    def _request_lane(self) -> Lane:
+        return self.steps
+
+    def _fail(self, fault: MeshFault, in_flight: CallError) -> None:
+        if self.is_healthy:
+            self.detail = str(fault.error)
+            self.fault_count += 1
+            # First, so that the supervisor runs before the schedulers' streams hear of it.
+            self.faults.put_nowait(fault)
+            self.end_epochs(in_flight)

@@ -9,29 +9,26 @@ from typing import Any, cast
 
 import grpc
 
-from executor.cluster.link import Link, LinkLost
 from executor.dispatch.lane import CallError
 from executor.dispatch.mesh import Mesh
 from executor.layerwise.compatibility import disagreement, shortage, terms_of
-from executor.layerwise.relay import EdgeMesh
+from executor.layerwise.relay import EdgeMesh, Uplink
 from executor.logs import log
 from executor.node.master import Master
-from executor.node.slave import REDIAL_SECONDS, channel_options
 from executor.recovery.supervisor import Supervisor
+from executor.transport.link import REDIAL_SECONDS, Link, LinkLost, channel_options
 from stepring.channel import async_channel
 from stepring.errors import explain
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.layerwise_pb2 import Claim, CloudMessage, EdgeMessage, Pass, Terms
+from stepring.v1.layerwise_pb2 import Claim, CloudMessage, EdgeMessage, Terms
 from stepring.v1.layerwise_pb2_grpc import LayerwiseStub
 from stepring.v1.worker_pb2 import Failure
 
 # A broken network gives another reason with every try, and each would be logged.
 SAY_EVERY_SECONDS = 2.0
 
-Uplink = Link[EdgeMessage, CloudMessage]
 
-
-class Unfit(Exception):
+class Incompatible(Exception):
     """What answers is no cloud for this edge, and only a person can change that."""
 
 
@@ -73,8 +70,8 @@ class EdgeSupervisor(Supervisor):
         while True:
             try:
                 return await self._pair(mesh, own)
-            except Unfit as unfit:
-                why = str(unfit)
+            except Incompatible as incompatible:
+                why = str(incompatible)
                 # Later, the schedulers' requests are worth waiting for the right cloud.
                 if not self._promised:
                     message = f"cannot pair with {self._cloud}: {why}"
@@ -86,13 +83,13 @@ class EdgeSupervisor(Supervisor):
                 raise CallError(pb.CODE_DEADLINE_EXCEEDED, message)
             if not is_paused and time.monotonic() > said_at + SAY_EVERY_SECONDS:
                 said_at = time.monotonic()
-                say = partial(self._say, mesh) if self._promised else self._progress
+                say = partial(self._say, mesh) if self._promised else self._lifecycle.progress
                 say(f"waiting for {self._cloud}: {why}")
             await asyncio.sleep(REDIAL_SECONDS)
 
     async def _pair(self, mesh: EdgeMesh, own: Terms) -> list[pb.KvInfo]:
         """One try for all of the mesh's DP groups."""
-        mesh.hang_up()
+        mesh.pairing.close()
         self._lost.pop(mesh, None)
         offers = []
         with ExitStack() as stack:
@@ -101,9 +98,9 @@ class EdgeSupervisor(Supervisor):
                 stack.callback(call.cancel)
                 link: Uplink = Link(call, EdgeMessage, 2 * self._settings.keepalive)
                 offers.append(await self._claim(call, link, group, own))
-                mesh.uplinks[index] = partial(_send, link)
+                mesh.uplinks[index] = link
                 stack.callback(self._spawn(self._listen(mesh, index, link)).cancel)
-            mesh.hang_up = stack.pop_all().close
+            mesh.pairing = stack.pop_all()
         log.info("paired with the cloud", dp_groups=mesh.dp_groups, blocks=offers[0].device_blocks)
         return offers
 
@@ -112,11 +109,11 @@ class EdgeSupervisor(Supervisor):
             terms = (await link.read()).terms
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNIMPLEMENTED):
-                raise Unfit(error.details()) from None
+                raise Incompatible(error.details()) from None
             raise
         promised = self._promised or pb.KvInfo()
         if why := disagreement(own, terms) or shortage(promised, terms):
-            raise Unfit(why)
+            raise Incompatible(why)
         claim = EdgeMessage(claim=Claim(dp_group=group, device_blocks=promised.device_blocks))
         # If it fails, the read says why.
         with suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
@@ -144,10 +141,6 @@ class EdgeSupervisor(Supervisor):
 class Edge(Master):
     mesh_type = EdgeMesh
     supervisor_type = EdgeSupervisor
-
-
-def _send(link: Uplink, forward: Pass) -> None:
-    link.send(EdgeMessage(forward=forward))
 
 
 def _reason(error: Exception) -> str:

@@ -4,25 +4,26 @@ A scheduler's request and each answer of the cloud are both calls on the step la
 reply to each at once, with the passes that it has started and the requests that it has finished.
 """
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from executor.dispatch.batcher import Batcher
 from executor.dispatch.lane import CallError, Lane, Outcomes
 from executor.dispatch.mesh import Mesh
+from executor.transport.link import Link
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.layerwise_pb2 import Pass
+from stepring.v1.layerwise_pb2 import CloudMessage, EdgeMessage
 from stepring.v1.worker_pb2 import Call, Reply, Resume
+
+Uplink = Link[EdgeMessage, CloudMessage]
 
 
 class EdgeMesh(Mesh):
+    _requests: "_Requests"
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.uplinks: dict[int, Callable[[Pass], None]] = {}  # by the group's place in the mesh
-        self.hang_up: Callable[[], object] = lambda: None
-        # A request's deadline runs on a lane of its own, and so covers its trips to the cloud.
-        self._requests = self._lanes["requests"] = _Requests(self, self._submit)
-        self.batcher = Batcher(self._requests, self.leaders, self.step_timeout, self.on_step_error)
+        self.uplinks: dict[int, Uplink] = {}  # by the group's place in the mesh
+        self.pairing = ExitStack()  # closing it hangs up
 
     def resume(self, group: int, hidden: bytes) -> None:
         self._call(Call(resume=Resume(group=group, hidden=hidden)))
@@ -32,12 +33,18 @@ class EdgeMesh(Mesh):
 
     def end_epochs(self, error: CallError) -> bool:
         if was_healthy := super().end_epochs(error):
-            self.hang_up()  # so that no answer of this epoch can reach the next
+            self.pairing.close()  # so that no answer of this epoch can reach the next
             self._requests.fail_all(error)
         return was_healthy
 
-    def _submit(self, run: bytes) -> None:
+    def post(self, run: bytes) -> None:
+        """The outlet of the requests' lane."""
         self._call(Call(submit=run))
+
+    def _request_lane(self) -> Lane:
+        """A request's deadline runs on a lane of its own, and so covers its trips to the cloud."""
+        self._requests = self.lanes["requests"] = _Requests(self)
+        return self._requests
 
     def _call(self, call: Call) -> None:
         if self.is_healthy:
@@ -50,14 +57,14 @@ class EdgeMesh(Mesh):
         for group, rank in enumerate(self.leaders):
             if isinstance(reply := result[rank], Reply):
                 for forward in reply.progress.passes:
-                    self.uplinks[group](forward)
+                    self.uplinks[group].send(EdgeMessage(forward=forward))
                 for finished in reply.progress.finished:
                     self._requests.deliver(rank, finished)
 
 
 class _Requests(Lane):
-    def __init__(self, mesh: Mesh, post: Callable[[bytes], None]) -> None:
-        super().__init__(mesh.leaders, post, mesh.absent)
+    def __init__(self, mesh: EdgeMesh) -> None:
+        super().__init__(mesh.leaders, [mesh], mesh.absent)
         self._steps = mesh.steps
 
     def missed(self, seconds: float, *ranks: int) -> CallError:

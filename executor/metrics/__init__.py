@@ -1,1 +1,1 @@
-"""Prometheus metrics: what the step path counts, what a scrape reads, and the listener."""
+"""Prometheus metrics: what a scrape reads, and the listener."""

@@ -107,7 +107,7 @@ def _of_ranks(master: Master, status: pb.Status) -> Iterator[Metric]:
             mesh,
             rank_info.rank,
         )
-        for mesh in dict.fromkeys(group.mesh for group in master.groups)
+        for mesh in master.meshes
         for rank_info in mesh.rank_infos
     ]
     times = [(k, mesh.batcher.times[rank]) for k, mesh, rank in ranks]
@@ -149,7 +149,7 @@ def _of_ranks(master: Master, status: pb.Status) -> Iterator[Metric]:
 def _of_faults(master: Master) -> Iterator[Metric]:
     groups = [({"dp_group": group.number}, group.mesh) for group in master.groups]
     yield _counter(
-        "faults", "Faults that cost the DP group its KV.", ((k, m.faults) for k, m in groups)
+        "faults", "Faults that cost the DP group its KV.", ((k, m.fault_count) for k, m in groups)
     )
     yield _histogram(
         "recovery_duration_seconds",

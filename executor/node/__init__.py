@@ -1,0 +1,1 @@
+"""A master or a slave, put together from the packages below."""

@@ -1,20 +1,22 @@
 """What a master and a slave have in common: a plan, the workers for it, and a status."""
 
 import os
+import resource
 import socket
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from executor import preflight
 from executor.config.settings import Settings
 from executor.lifecycle import Lifecycle
 from executor.plan import VERSION, Plan
-from executor.pool.pool import Pool
+from executor.pool.pool import Destination, Pool
 from executor.pool.process_control import ProcessControl
 from executor.process.forkserver import fork_server
 from executor.tasks import Spawn, background_tasks
+from executor.transport.outlets import LocalOutlets, local_outlets
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Reply
 
 
 class Node(ABC):
@@ -27,13 +29,16 @@ class Node(ABC):
     async def run(self) -> None:
         """Runs until it is cancelled, and then stops the workers. Raises a Fault that ends it."""
         async with fork_server(self.settings.load_timeout) as forks:
-            plan = await preflight.make_plan(self.settings, forks, self.progress)
-            self._pool = Pool(plan, forks, listener=self)
-            async with self._pool.running(), background_tasks() as spawn:
-                await self.work(plan, ProcessControl(self._pool, self, spawn), spawn)
-
-    def progress(self, detail: str) -> None:
-        self.lifecycle.move(pb.STATE_STARTING, detail)
+            plan = await preflight.make_plan(self.settings, forks, self.lifecycle.progress)
+            # A worker takes about twenty descriptors, and the usual soft limit is 1024.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            local = plan.topology.by_mesh(self.settings.node_rank)
+            async with local_outlets({mesh: len(each) for mesh, each in local.items()}) as outlets:
+                self._pool = pool = Pool(plan, forks, outlets, self._route(plan, outlets))
+                async with pool.running(), background_tasks() as spawn:
+                    ProcessControl(pool, spawn).serve()
+                    await self._work(plan, outlets, spawn)
 
     def status(self) -> pb.Status:
         workers = self._pool.workers if self._pool else {}
@@ -56,14 +61,14 @@ class Node(ABC):
         )
 
     @abstractmethod
-    async def work(self, plan: Plan, keeper: ProcessControl, spawn: Spawn) -> None: ...
-
-    @abstractmethod
     async def drain(self) -> None:
         """Comes between the order to stop and the end of `run`."""
 
     @abstractmethod
-    def on_reply(self, mesh: int, lane: str, rank: int, reply: Reply) -> None: ...
+    def _route(self, plan: Plan, outlets: Mapping[int, LocalOutlets]) -> Destination:
+        """Sets up where this node's workers send their replies."""
 
     @abstractmethod
-    def on_loss(self, rank: int, message: str) -> None: ...
+    async def _work(
+        self, plan: Plan, outlets: Mapping[int, LocalOutlets], spawn: Spawn
+    ) -> None: ...

@@ -6,28 +6,24 @@ from collections import defaultdict
 
 from executor.config.topology import RankInfo
 from executor.logs import log
-from executor.pool.pool import Listener, Pool
+from executor.pool.pool import Pool
 from executor.pool.worker import Worker
 from executor.tasks import Spawn
+from executor.transport.outlets import PROCESS_LANE
 from stepring.v1.worker_pb2 import Call, Failure, Reply
 
 
 class ProcessControl:
     """One handler for each of the lane's fields in `Call.body`, under that field's name."""
 
-    def __init__(self, pool: Pool, listener: Listener, spawn: Spawn) -> None:
+    def __init__(self, pool: Pool, spawn: Spawn) -> None:
         self._pool = pool
-        self._listener = listener
         self._spawn = spawn
         self._starting: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def post(self, mesh: int, lane: str, call: bytes) -> None:
-        """Takes every lane, and passes the others on to the workers."""
-        if lane != "process":
-            self._pool.post(mesh, lane, call)
-            return
-        for rank_info in self._pool.rank_infos[mesh]:
-            self._spawn(self._answer(mesh, rank_info, Call.FromString(call)))
+    def serve(self) -> None:
+        for mesh in self._pool.rank_infos:
+            self._spawn(self._take_calls(mesh))
 
     async def kill(self, call: Call, rank_info: RankInfo) -> Reply:
         if rank_info.rank in call.kill.ranks:
@@ -58,6 +54,12 @@ class ProcessControl:
         worker = self._pool.workers.get(rank_info.rank)
         return worker if worker and not worker.gone.is_set() else None
 
+    async def _take_calls(self, mesh: int) -> None:
+        while True:
+            call = Call.FromString(await self._pool.outlets[mesh].process_calls.get())
+            for rank_info in self._pool.rank_infos[mesh]:
+                self._spawn(self._answer(mesh, rank_info, call))
+
     async def _answer(self, mesh: int, rank_info: RankInfo, call: Call) -> None:
         try:
             async with asyncio.timeout(call.timeout):
@@ -65,4 +67,4 @@ class ProcessControl:
         except TimeoutError:
             return  # the master's own clock reports it
         reply.id = call.id
-        self._listener.on_reply(mesh, "process", rank_info.rank, reply)
+        self._pool.destination.lane(mesh, PROCESS_LANE).deliver(rank_info.rank, reply)

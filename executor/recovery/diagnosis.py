@@ -1,12 +1,18 @@
-"""Finds out what the ranks of a mesh that missed a deadline are doing."""
+"""Says which ranks are late, and finds out what those that missed a deadline are doing."""
+
+import asyncio
+from itertools import groupby
 
 from executor.dispatch.lane import CallError
 from executor.dispatch.mesh import Mesh
+from executor.dispatch.meshes import Meshes
+from executor.lifecycle import Lifecycle
 from executor.logs import log
 from stepring.v1.executor_pb2 import RankReport, RunRequest
 from stepring.v1.worker_pb2 import Call, Nothing, Round
 
 TIMEOUT = 5.0
+STRAGGLER_SECONDS = 1.0
 OTHER_CALLS = {
     "fetch": "a KV pull",
     "probe": "a health probe",
@@ -34,6 +40,20 @@ async def diagnose(mesh: Mesh, error: CallError, call: Call, role: str) -> list[
         log.warning(message, rank=rank, stack=report.stack)
         reports.append(report)
     return reports
+
+
+async def name_stragglers(meshes: Meshes, lifecycle: Lifecycle, stage: str) -> None:
+    """Keeps saying which ranks the start waits for, once others have answered."""
+    everyone = [each for mesh in meshes for each in mesh.rank_infos]
+    while True:
+        await asyncio.sleep(STRAGGLER_SECONDS)
+        late = [everyone[rank] for mesh in meshes for rank in mesh.steps.awaited]
+        if 0 < len(late) < len(everyone):
+            names = (
+                f"rank {', '.join(str(each.rank) for each in same)} on node {node}"
+                for node, same in groupby(late, key=lambda each: each.node)
+            )
+            lifecycle.progress(f"{stage}; waiting for {' and '.join(names)}")
 
 
 def _describe(mesh: Mesh, request: Round.Request) -> str:

@@ -3,26 +3,25 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from executor.cluster.membership import Membership
 from executor.dispatch.lane import CallError, Outcomes
-from executor.dispatch.mesh import Mesh
+from executor.dispatch.mesh import Mesh, MeshFault
+from executor.dispatch.meshes import Meshes
 from executor.errors import ConfigError, Fault
 from executor.lifecycle import Lifecycle
 from executor.logs import log
 from executor.lora import Adapters
 from executor.plan import Plan, merge_capacity
 from executor.recovery import rebuild
-from executor.recovery.diagnosis import diagnose
+from executor.recovery.diagnosis import diagnose, name_stragglers
 from executor.tasks import Spawn, background_tasks
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Call, Failure
+from stepring.v1.worker_pb2 import Call, Failure, Halt, Reply
 
 KEPT_INCIDENTS = 8
-STRAGGLER_SECONDS = 1.0
 # A mesh that has stood this long is not in a crash loop, even if it had no steps to prove it.
 STABLE_SECONDS = 60.0
 
@@ -38,7 +37,6 @@ class _Record:
     steps_done: int = 0  # when it last became healthy
     healthy_at: float = 0
     incident: pb.Incident | None = None  # the one that it has not yet recovered from
-    detail: str = ""
     task: asyncio.Task[None] | None = None
 
 
@@ -49,26 +47,31 @@ class Supervisor:
         self,
         plan: Plan,
         lifecycle: Lifecycle,
-        meshes: Sequence[Mesh],
+        meshes: Meshes,
         membership: Membership,
+        adapters: Adapters,
         spawn: Spawn,
-        pause: Callable[[CallError], None],
     ) -> None:
         self.meshes = meshes
-        self.adapters = Adapters(plan, meshes, spawn)
         self.incidents: deque[pb.Incident] = deque(maxlen=KEPT_INCIDENTS)
         self._plan = plan
         self._settings = plan.settings
         self._lifecycle = lifecycle
         self._membership = membership
         self._spawn = spawn
-        self._pause = pause
+        self._adapters = adapters
+        self._pauses = 0
+        self._reinit: asyncio.Task[Outcomes] | None = None
         self._records = {mesh: _Record() for mesh in meshes}
 
     async def start(self) -> pb.KvInfo:
         """A slave that goes away meanwhile is waited for. Any other failure ends the daemon."""
+        for mesh in self.meshes:
+            self._spawn(self._watch(mesh))
         while True:
-            await self._membership.wait_for(range(1, self._settings.nodes), self._progress)
+            await self._membership.wait_for(
+                range(1, self._settings.nodes), self._lifecycle.progress
+            )
             departures = self._membership.departures
             try:
                 async with background_tasks() as spawn:
@@ -79,21 +82,41 @@ class Supervisor:
                 if self._membership.departures == departures:
                     raise _as_fault(error) from None
 
-    def on_fault(self, mesh: Mesh, error: CallError, call: Call | None) -> None:
-        self._records[mesh].incident = incident = pb.Incident(time=time.time(), cause=str(error))
-        self.incidents.append(incident)
-        mesh.faults += 1
-        if self._lifecycle.is_stopping and self._settings.on_fault != "recover":
-            self._lifecycle.fail(Fault(str(error)))
-        elif self._lifecycle.state != pb.STATE_PAUSED:
-            self._records[mesh].task = self._spawn(self._recover(mesh, error, call, incident))
-            self._say(mesh, str(error))
-
     @property
     def can_serve(self) -> bool:
         """Whether any mesh takes steps, or is on its way to."""
         tasks = (record.task for record in self._records.values() if record.task)
-        return any(mesh.is_healthy for mesh in self.meshes) or not all(t.done() for t in tasks)
+        is_up = any(mesh.is_healthy or not mesh.faults.empty() for mesh in self.meshes)
+        return is_up or not all(task.done() for task in tasks)
+
+    def pause(self, why: str, abort: bool) -> Coroutine[object, object, Outcomes]:
+        """Takes effect at once. The coroutine tells the ranks."""
+        self._lifecycle.move(pb.STATE_PAUSED, why)
+        self._pauses += 1
+        for task in (self._reinit, *(record.task for record in self._records.values())):
+            if task:
+                task.cancel()
+        self.meshes.end_epochs(f"the daemon is {self._lifecycle}")
+        return self.meshes.on_each(
+            lambda mesh: mesh.recovery.poll(
+                Call(halt=Halt(abort=abort)), self._settings.fault_grace
+            )
+        )
+
+    async def reinit(self) -> Outcomes | None:
+        """One try for each mesh that is down. Gives None if another pause overtook it."""
+
+        async def restart(mesh: Mesh) -> Outcomes:
+            if not mesh.is_healthy:
+                await self._rebuild(mesh)
+            return dict.fromkeys(mesh.ranks, Reply(message="restarted"))
+
+        # A task of its own, since a caller that gives up must not leave a mesh half rebuilt.
+        if self._reinit is None or self._reinit.done():
+            self._reinit = self._spawn(self.meshes.on_each(restart))
+        task, pauses = self._reinit, self._pauses
+        await asyncio.wait([task])
+        return None if self._pauses != pauses or task.cancelled() else task.result()
 
     def resume(self, failures: Outcomes) -> None:
         """Ends a pause. The meshes that are not healthy go on recovering by themselves."""
@@ -102,29 +125,20 @@ class Supervisor:
                 error = failures[mesh.ranks[0]]
                 if not isinstance(error, CallError):
                     error = CallError(pb.CODE_UNAVAILABLE, "a rank was lost during the pause")
-                self._records[mesh].detail = str(error)
+                mesh.detail = str(error)
                 self._records[mesh].task = self._spawn(self._keep_recovering(mesh, error))
         self.announce()
 
-    def stop_recovering(self) -> None:
-        for record in self._records.values():
-            if record.task:
-                record.task.cancel()
-
-    async def recover(self, mesh: Mesh) -> None:
-        """One try. Raises the CallError that ended it."""
-        async with background_tasks() as spawn:
-            spawn(rebuild.kill_frozen_meanwhile(mesh))
-            if not await rebuild.clear(mesh, self._settings.fault_grace):
-                await self._load(mesh)
-                await rebuild.allocate(mesh, self._settings, self._kv)
-            await self.adapters.restore(mesh)
-        self._mark_healthy([mesh])
+    def grow_kv(self, blocks: int) -> None:
+        """Makes the KV cache anew. Steps that are sent later find it done, being on one lane."""
+        self._kv.device_blocks = blocks
+        for mesh in self.meshes:
+            mesh.send_or_fail(Call(allocate=self._kv), self._settings.load_timeout)
 
     def announce(self) -> None:
         """Moves to the state that the meshes are in."""
         if broken := [mesh for mesh in self.meshes if not mesh.is_healthy]:
-            detail = "; ".join(dict.fromkeys(self._records[mesh].detail for mesh in broken))
+            detail = "; ".join(dict.fromkeys(mesh.detail for mesh in broken))
             groups = (group for mesh in broken for group in mesh.dp_groups)
             self._lifecycle.move(pb.STATE_RECOVERING, detail, groups)
         else:
@@ -139,37 +153,49 @@ class Supervisor:
             return await self._load(mesh)
 
         loading = f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})"
-        self._progress(loading)
+        self._lifecycle.progress(loading)
         async with background_tasks() as spawn:
-            spawn(self._name_stragglers(loading))
+            spawn(name_stragglers(self.meshes, self._lifecycle, loading))
             self._kv = kv = merge_capacity(await _gathered(map(load, self.meshes)))
-        self._progress(f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up")
+        self._lifecycle.progress(
+            f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up"
+        )
         made = await _gathered(rebuild.allocate(mesh, settings, kv) for mesh in self.meshes)
         self._mark_healthy(self.meshes)
         return merge_capacity(made)
 
-    async def _name_stragglers(self, stage: str) -> None:
-        rank_infos = self._plan.topology.rank_infos
-        while True:
-            await asyncio.sleep(STRAGGLER_SECONDS)
-            late = [rank_infos[rank] for mesh in self.meshes for rank in mesh.steps.awaited]
-            if 0 < len(late) < len(rank_infos):
-                names = (
-                    f"rank {', '.join(str(rank_info.rank) for rank_info in same)} on node {node}"
-                    for node, same in groupby(late, key=lambda rank_info: rank_info.node)
-                )
-                self._progress(f"{stage}; waiting for {' and '.join(names)}")
-
     async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
         return await rebuild.load(mesh, self._settings, self._membership.ip_of(mesh.nodes))
 
-    async def _recover(
-        self, mesh: Mesh, error: CallError, call: Call | None, incident: pb.Incident
-    ) -> None:
-        if call and error.code == pb.CODE_DEADLINE_EXCEEDED:
-            incident.ranks.extend(await diagnose(mesh, error, call, self._settings.role))
+    async def _rebuild(self, mesh: Mesh) -> None:
+        """One try. Raises the CallError that ended it."""
+        async with background_tasks() as spawn:
+            spawn(rebuild.kill_frozen_meanwhile(mesh))
+            if not await rebuild.clear(mesh, self._settings.fault_grace):
+                await self._load(mesh)
+                await rebuild.allocate(mesh, self._settings, self._kv)
+            await self._adapters.restore(mesh)
+        self._mark_healthy([mesh])
+
+    async def _watch(self, mesh: Mesh) -> None:
+        record = self._records[mesh]
+        while True:
+            fault = await mesh.faults.get()
+            record.incident = incident = pb.Incident(time=time.time(), cause=str(fault.error))
+            self.incidents.append(incident)
+            was_resumed = record.task and not record.task.done()  # since the fault
+            if self._lifecycle.is_stopping and self._settings.on_fault != "recover":
+                self._lifecycle.fail(Fault(str(fault.error)))
+            elif self._lifecycle.state != pb.STATE_PAUSED and not was_resumed:
+                record.task = self._spawn(self._handle(mesh, fault, incident))
+                self.announce()
+
+    async def _handle(self, mesh: Mesh, fault: MeshFault, incident: pb.Incident) -> None:
+        error = fault.error
+        if fault.call and error.code == pb.CODE_DEADLINE_EXCEEDED:
+            incident.ranks.extend(await diagnose(mesh, error, fault.call, self._settings.role))
         if self._settings.on_fault == "pause":
-            self._pause(error)
+            self._spawn(self.pause(str(error), abort=True))
         elif self._settings.on_fault == "exit":
             self._lifecycle.fail(Fault(str(error)))
         else:
@@ -197,7 +223,7 @@ class Supervisor:
             await asyncio.sleep(backoff(record.attempts))
             record.attempts += 1
             try:
-                await self.recover(mesh)
+                await self._rebuild(mesh)
             except CallError as again:
                 error = again
                 self._say(mesh, f"try {record.attempts} failed: {error}")
@@ -209,7 +235,7 @@ class Supervisor:
                 raise error
         for mesh in meshes:
             mesh.is_healthy = True
-            self.adapters.prune(mesh)
+            self._adapters.prune(mesh)
             record = self._records[mesh]
             record.steps_done, record.healthy_at = sum(mesh.batcher.steps_done), time.monotonic()
             if incident := record.incident:
@@ -219,11 +245,8 @@ class Supervisor:
             record.incident = None
 
     def _say(self, mesh: Mesh, detail: str) -> None:
-        self._records[mesh].detail = detail
+        mesh.detail = detail
         self.announce()
-
-    def _progress(self, detail: str) -> None:
-        self._lifecycle.move(pb.STATE_STARTING, detail)
 
 
 async def _gathered(jobs: Iterable[Coroutine[None, None, list[pb.KvInfo]]]) -> list[pb.KvInfo]:

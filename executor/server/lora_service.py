@@ -6,18 +6,13 @@ import grpc
 
 from executor.dispatch.lane import CallError
 from executor.lora import Adapters, Refused
-from executor.node.base import Node
-from executor.server.status_codes import Context, abort, abort_with, loaded
+from executor.server.service import Service
+from executor.server.status_codes import Context, abort, abort_with
 from stepring.v1 import lora_pb2 as pb
 from stepring.v1 import lora_pb2_grpc
 
-LORA = "stepring.v1.Lora"
 
-
-class LoraService(lora_pb2_grpc.LoraServicer):
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
+class LoraService(Service, lora_pb2_grpc.LoraServicer):
     async def Load(self, request: pb.LoadLoraRequest, context: Context) -> pb.LoraResult:
         adapters = await self._adapters(context)
         if self._node.lifecycle.is_stopping:
@@ -34,8 +29,8 @@ class LoraService(lora_pb2_grpc.LoraServicer):
         return (await self._adapters(context)).listing()
 
     async def _adapters(self, context: Context) -> Adapters:
-        master, *_ = await loaded(self._node, context)
-        return master.adapters
+        instance = await self._instance(context)
+        return instance.adapters
 
 
 async def _result(done: str, job: Awaitable[pb.LoraAdapter], context: Context) -> pb.LoraResult:

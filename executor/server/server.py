@@ -1,22 +1,39 @@
-"""The gRPC server's socket and its transport settings."""
+"""The gRPC server's socket, its transport settings and its services."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from executor.config.settings import Settings
 from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.node.base import Node
-from executor.server.services import add_services
+from executor.server.admin_service import AdminService
+from executor.server.cluster_service import ClusterService
+from executor.server.executor_service import ExecutorService
+from executor.server.health_service import HealthService
+from executor.server.layerwise_service import LayerwiseService
+from executor.server.lora_service import LoraService
+from executor.server.profiler_service import ProfilerService
+from executor.server.transfer_service import KvPeerService, KvTransferService
 from stepring import StepringError
 from stepring.channel import MAX_MESSAGE_BYTES
+from stepring.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
+from stepring.v1.executor_pb2_grpc import add_AdminServicer_to_server
+from stepring.v1.layerwise_pb2_grpc import add_LayerwiseServicer_to_server
+from stepring.v1.lora_pb2_grpc import add_LoraServicer_to_server
+from stepring.v1.peer_pb2_grpc import add_KvPeerServicer_to_server
+from stepring.v1.profile_pb2_grpc import add_ProfilerServicer_to_server
+from stepring.v1.transfer_pb2_grpc import add_KvTransferServicer_to_server
 
 # Time for the last answers to leave. Health watches never end, so they are cut after it.
 STOP_GRACE = 1.0
 MAX_CALLS = 4096
+REFLECTED = ("Executor", "Admin", "Cluster", "Lora", "KvTransfer", "Layerwise", "Profiler")
 
 
 @asynccontextmanager
@@ -35,7 +52,7 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         "grpc.http2.max_ping_strikes": 0,
     }
     server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=MAX_CALLS)
-    add_services(server, node)
+    _add_services(server, node)
     address = settings.address
     address.ensure_free()
     try:
@@ -53,3 +70,19 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         yield
     finally:
         await server.stop(STOP_GRACE)
+
+
+def _add_services(server: grpc.aio.Server, node: Node) -> None:
+    server.add_generic_rpc_handlers([ExecutorService(node).handler()])
+    add_AdminServicer_to_server(AdminService(node), server)
+    add_ClusterServicer_to_server(ClusterService(node), server)
+    add_KvTransferServicer_to_server(KvTransferService(node), server)
+    add_KvPeerServicer_to_server(KvPeerService(node), server)
+    add_LayerwiseServicer_to_server(LayerwiseService(node), server)
+    add_LoraServicer_to_server(LoraService(node), server)
+    add_ProfilerServicer_to_server(ProfilerService(node), server)
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
+    own = [f"stepring.v1.{name}" for name in REFLECTED]
+    reflection.enable_server_reflection(
+        [*own, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )

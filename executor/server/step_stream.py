@@ -6,7 +6,6 @@ Requests and results pass as the bytes that they came in. Nothing here looks at 
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TypeAlias
 
 import grpc
@@ -21,7 +20,6 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Reply
 
 OPEN_TIMEOUT = 10.0
-DRAINED_AFTER_IDLE = 1.0
 MAX_NAME = 200
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -34,7 +32,6 @@ class StepStream:
         self._lifecycle = lifecycle
         self._window = asyncio.Semaphore(window)
         self._answers: asyncio.Queue[Answer | StreamEnd] = asyncio.Queue(window + 2)
-        self._answered_at = time.monotonic()
 
     async def serve(self, request: pb.RunRequest, groups: Sequence[DpGroup]) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the scheduler goes away."""
@@ -89,19 +86,11 @@ class StepStream:
     async def _write(self, group: DpGroup, request_id: int, outcome: bytes) -> None:
         # Two serialized messages in a row parse as their merge.
         header = pb.RunResponse(id=request_id, epoch=group.epoch, state=group.state)
-        self._answered_at = time.monotonic()
+        group.answered_at = time.monotonic()
         await self._context.write(header.SerializeToString() + outcome)
 
     async def _end_with_the_daemon(self, group: DpGroup) -> None:
-        await self._lifecycle.stopping()
-        # A scheduler that waits for a recovery is silent, and learns of the drain only now.
-        self._answered_at = time.monotonic()
-        over = self._lifecycle.over
-        while not over.is_set() and (
-            group.is_busy or time.monotonic() < self._answered_at + DRAINED_AFTER_IDLE
-        ):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(over.wait(), DRAINED_AFTER_IDLE / 10)
+        await group.drained()
         message = f"the daemon is {self._lifecycle}"
         self._answers.put_nowait(StreamEnd(grpc.StatusCode.UNAVAILABLE, message))
 

@@ -1,1 +1,1 @@
-"""The daemon's part of prefill/decode: roles, leases, links and pulls. Workers move the bytes."""
+"""The daemon's part of prefill/decode: roles, links and pulls. Workers move the bytes."""

@@ -117,9 +117,7 @@ def test_a_node_that_is_slow_to_load_is_named_and_waited_for(tiny_llama, tmp_pat
 
 
 def test_a_node_that_never_comes_ends_the_wait():
-    membership = Membership(
-        Settings(model="m", nodes=2, load_timeout=0.1), Lifecycle(), listener=None
-    )
+    membership = Membership(Settings(model="m", nodes=2, load_timeout=0.1), Lifecycle())
     with pytest.raises(Fault, match=r"waited 0\.1 s for node 1, which has not called"):
         asyncio.run(membership.wait_for([0, 1], print))
 

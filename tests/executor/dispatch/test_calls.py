@@ -3,6 +3,7 @@
 import asyncio
 import random
 from itertools import permutations
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,8 @@ from stepring.v1.worker_pb2 import Call, Failure, Reply
 
 def make_lane(ranks, absent=None):
     sent = []
-    return Lane(range(ranks), lambda raw: sent.append(Call.FromString(raw)), absent or {}), sent
+    outlet = SimpleNamespace(post=lambda raw: sent.append(Call.FromString(raw)))
+    return Lane(range(ranks), [outlet], absent or {}), sent
 
 
 def test_a_late_reply_answers_no_newer_call():
@@ -67,13 +69,15 @@ def test_a_reply_from_a_rank_that_was_given_up_on_does_not_undo_its_loss(order):
 async def simulate(work, numbers):
     """Each group keeps two steps in flight, and is slower to send one than the daemon is."""
     lane, sent = make_lane(len(work))
-    rounds = Batcher(lane, list(range(len(work))), 60, on_error=None)
+    batcher = Batcher(lane, list(range(len(work))), 60, on_error=None)
     answers = [[] for _ in work]
     done = 0
     while True:
         for group in numbers.sample(range(len(work)), len(work)):
-            while rounds.in_flight[group] < 2 and (index := len(answers[group])) < len(work[group]):
-                answers[group].append(rounds.submit(group, 1, b"%d" % index, work[group][index]))
+            while batcher.in_flight[group] < 2 and (index := len(answers[group])) < len(
+                work[group]
+            ):
+                answers[group].append(batcher.submit(group, 1, b"%d" % index, work[group][index]))
         if done == len(sent):
             return sent, [[answer.result().run for answer in each] for each in answers]
         bodies = {request.group: request.body for request in sent[done].run.requests}

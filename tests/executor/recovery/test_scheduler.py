@@ -11,7 +11,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from executor.server.step_stream import DRAINED_AFTER_IDLE
+from executor.dispatch.dp_group import DRAINED_AFTER_IDLE
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint

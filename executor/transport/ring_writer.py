@@ -3,18 +3,19 @@
 import asyncio
 from contextlib import suppress
 
-from executor.dispatch.lane import MAX_PENDING
 from shm import AsyncWriter, PeerGone, Ring
 
 # Calls have their own deadlines, and a reader that misses one is killed and evicted.
 SEND_TIMEOUT = 1e7
+# More than a lane can have pending, since calls that have been failed may still wait here.
+MAX_QUEUED = 2048
 
 
 class RingWriter:
     def __init__(self, ring: Ring, readers: int) -> None:
         self.ring = ring
         self._writer = AsyncWriter(ring)
-        self._calls: asyncio.Queue[bytes] = asyncio.Queue(2 * MAX_PENDING)
+        self._calls: asyncio.Queue[bytes] = asyncio.Queue(MAX_QUEUED)
         self._is_sending = False
         for reader in range(readers):
             ring.evict(reader)

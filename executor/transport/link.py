@@ -1,4 +1,4 @@
-"""Either end of the stream between the master and one slave."""
+"""Either end of a stream between two daemons: a master and a slave, or an edge and its cloud."""
 
 import asyncio
 import time
@@ -9,8 +9,10 @@ import grpc
 from google.protobuf.message import Message
 
 from executor.tasks import background_tasks
+from stepring.channel import CLIENT_OPTIONS, MAX_MESSAGE_BYTES
 
 HEARTBEAT_SECONDS = 0.5
+REDIAL_SECONDS = 0.25
 MAX_UNSENT = 1 << 16
 
 Sent = TypeVar("Sent", bound=Message)
@@ -85,3 +87,19 @@ class Link(Generic[Sent, Heard]):
             self.beat()
             await asyncio.sleep(HEARTBEAT_SECONDS)
         raise LinkLost(f"has left {MAX_UNSENT} messages unread")
+
+
+def channel_options(keepalive: float) -> list[tuple[str, int]]:
+    """gRPC then drops a connection that has gone silent about when the link does, and redials."""
+    keepalive_ms = int(keepalive * 1000)
+    options = dict(CLIENT_OPTIONS) | {
+        # A call is a scheduler's request and a little more.
+        "grpc.max_receive_message_length": 2 * MAX_MESSAGE_BYTES,
+        "grpc.keepalive_time_ms": keepalive_ms,
+        "grpc.keepalive_timeout_ms": keepalive_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.ping_timeout_ms": keepalive_ms,
+        "grpc.min_reconnect_backoff_ms": 2 * keepalive_ms,  # the time that one dial may take
+        "grpc.dns_min_time_between_resolutions_ms": 1000,  # a new master may have a new address
+    }
+    return list(options.items())

@@ -1,0 +1,53 @@
+"""The Executor service: what a scheduler calls."""
+
+import asyncio
+from typing import Any
+
+import grpc
+
+from executor.errors import ConfigError
+from executor.model.config import read_tokenizer
+from executor.server.service import Service
+from executor.server.status_codes import Context, abort, until_it_ends
+from executor.server.step_stream import StepStream, read_open
+from stepring.v1 import executor_pb2 as pb
+
+EXECUTOR = "stepring.v1.Executor"
+
+
+class ExecutorService(Service):
+    def handler(self) -> grpc.GenericRpcHandler:
+        """By hand, since the generated one would turn Run's bytes into messages and back."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "GetInfo": grpc.unary_unary_rpc_method_handler(
+                self.get_info, response_serializer=pb.Info.SerializeToString
+            ),
+            "GetTokenizer": grpc.unary_unary_rpc_method_handler(
+                self.get_tokenizer, response_serializer=pb.Tokenizer.SerializeToString
+            ),
+            "Run": grpc.stream_stream_rpc_method_handler(self.run),
+        }
+        return grpc.method_handlers_generic_handler(EXECUTOR, methods)
+
+    async def get_info(self, _: bytes, context: Context) -> pb.Info:
+        return (await self._instance(context)).info
+
+    async def get_tokenizer(self, _: bytes, context: Context) -> pb.Tokenizer:
+        model = (await self._instance(context)).plan.model
+        try:
+            return await asyncio.to_thread(read_tokenizer, model.folder)
+        except ConfigError as error:
+            await abort(context, grpc.StatusCode.NOT_FOUND, error)
+
+    async def run(self, _: object, context: Context) -> None:
+        # First, since gRPC's client hides a refusal that overtakes its own write.
+        opening = await until_it_ends(read_open(context), context)
+        if opening is None:
+            return
+        instance = await self._instance(context)
+        if instance.info.role == pb.ROLE_CLOUD:
+            message = "this is a layerwise cloud, which takes steps only from its edge; call that"
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, message)
+        window = instance.info.limits.max_steps_in_flight
+        stream = StepStream(context, self._node.lifecycle, window)
+        await until_it_ends(stream.serve(opening, instance.groups), context)

@@ -1,0 +1,1 @@
+"""How bytes leave the daemon: rings to its workers, and links to other daemons."""
