@@ -1,6 +1,7 @@
 """Models for tests: tiny random ones made on the spot, and one real one."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 MOE_FAMILIES = ("granitemoe", "mixtral", "qwen3_moe")
@@ -35,16 +37,17 @@ _MOE_CONFIGS = {
 
 
 def smollm2() -> Path:
-    return _download(SMOLLM2)
+    return _download(SMOLLM2, SMOLLM2_REVISION)
 
 
 def granite() -> Path:
     return _download(GRANITE)
 
 
-def _download(name):
-    patterns = ["*.json", "*.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+@cache
+def _download(name, revision=None):
+    files = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
+    return Path(snapshot_download(name, revision=revision, **files))
 
 
 def tiny_checkpoint(folder: Path, family: str, **config) -> Path:

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -7,6 +8,8 @@ import pytest
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 # The models are small, and OpenMP threads that spin for each other crawl on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or each process that the tests start compiles all that it imports, which may be the whole of vLLM.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 from tests import queued, reference
 from tests.checkpoints import tiny_checkpoint
@@ -29,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    sys.dont_write_bytecode = False
     if config.getoption("queued"):
         config.option.device = "cuda"
         os.environ["PYTHONPATH"] = queued.search_path()

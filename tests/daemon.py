@@ -16,9 +16,13 @@ import psutil
 
 from stepring import AsyncClient, Client, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
+from tests import zygote
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "executor"]
+# Under pytest, COMMAND is forked from a zygote. Any other command, such as this one, is an exec.
+EXEC = ["env", *COMMAND]
+UNDER_PYTEST = "PYTEST_VERSION" in os.environ
 START_TIMEOUT = 600
 
 _reserved_ports = []
@@ -55,15 +59,22 @@ def as_flags(settings):
             yield json.dumps(value) if isinstance(value, dict) else str(value)
 
 
-def cli(*arguments, env=None, **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        env=environment(**env or {}),
-        capture_output=True,
-        text=True,
-        timeout=120,
-        **options,
-    )
+def popen(command, **options):
+    is_forked = UNDER_PYTEST and command[: len(COMMAND)] == COMMAND
+    return (zygote.Popen if is_forked else subprocess.Popen)(command, **options)
+
+
+def cli(*arguments, env=None, command=COMMAND, input=None, **options):
+    command = [*command, *map(str, arguments)]
+    options |= dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    if input is not None:
+        options["stdin"] = subprocess.PIPE
+    with popen(command, env=environment(**env or {}), text=True, **options) as process:
+        try:
+            output = process.communicate(input, timeout=120)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, *output)
 
 
 class Daemon:
@@ -78,9 +89,7 @@ class Daemon:
         """Also after it has ended, as systemd would."""
         self._command = [*self._command, *as_flags(changes)]
         with self.log_file.open("a") as log:
-            self.process = subprocess.Popen(
-                self._command, env=self._env, stderr=self._stderr or log
-            )
+            self.process = popen(self._command, env=self._env, stderr=self._stderr or log)
 
     def kill(self):
         self.process.kill()
@@ -127,8 +136,8 @@ class Daemon:
     def exit_code(self):
         return self.process.wait(60)
 
-    def cli(self, command, *arguments, **options):
-        return cli(command, "--target", self.address, *arguments, **options)
+    def cli(self, name, *arguments, **options):
+        return cli(name, "--target", self.address, *arguments, **options)
 
 
 @contextmanager
@@ -155,7 +164,7 @@ def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=
                     daemon.process.wait(15)
                 finally:
                     daemon.kill()
-                    if sys.exception() or "PYTEST_VERSION" in os.environ:
+                    if sys.exception() or UNDER_PYTEST:
                         print(log_file.read_text()[-8000:])  # pytest shows it if the test failed
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from executor.config.load import load_settings
 from executor.errors import ConfigError
-from tests.daemon import ROOT
+from tests.daemon import EXEC, ROOT
 
 UNIT = (ROOT / "systemd/stepring@.service").read_text()
 UNITS = ("stepring@example.service", "stepring-nvidia.service")
@@ -71,7 +71,8 @@ def notify_socket(request, tmp_path_factory):
 
 def test_systemd_hears_status_readiness_the_watchdog_and_the_stop(null, notify_socket):
     name, read_until = notify_socket
-    with null(wait=False, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "1500000"}) as daemon:
+    env = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "1500000"}
+    with null(wait=False, env=env, command=EXEC) as daemon:
         lines = read_until("READY=1")
         assert daemon.client.is_healthy()
         assert any(line.startswith("STATUS=starting: ") for line in lines)

@@ -10,7 +10,7 @@ from executor.errors import ConfigError
 from executor.model.config import read_tokenizer
 from stepring import TextCodec
 from tests.checkpoints import smollm2
-from tests.daemon import COMMAND, ROOT, cli, environment
+from tests.daemon import COMMAND, EXEC, ROOT, cli, environment
 from tests.reference import Reference
 
 
@@ -108,7 +108,7 @@ def test_an_unreachable_daemon_is_one_line_and_exit_1(tmp_path, command):
 
 @pytest.mark.parametrize("command", [["health"], ["generate", "a", "--max-tokens=1"]])
 def test_client_commands_import_neither_torch_nor_transformers(daemon, command):
-    done = daemon.cli(*command, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    done = daemon.cli(*command, env={"PYTHONPROFILEIMPORTTIME": "1"}, command=EXEC)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "grpc" in imported
@@ -141,7 +141,8 @@ def test_output_that_cannot_be_written_is_one_line_and_exit_1(daemon):
         done = subprocess.run(command, env=environment(), timeout=60, **pipes)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "No space left on device" in done.stderr
-    assert daemon.cli("generate", "Grüße", env={"PYTHONIOENCODING": "ascii"}).returncode == 0
+    ascii_only = {"env": {"PYTHONIOENCODING": "ascii"}, "command": EXEC}
+    assert daemon.cli("generate", "Grüße", **ascii_only).returncode == 0
 
 
 def test_a_damaged_tokenizer_config_is_named(tmp_path):

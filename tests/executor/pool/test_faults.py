@@ -10,7 +10,7 @@ import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import COMMAND, generate, is_gone, wait_for
+from tests.daemon import COMMAND, EXEC, generate, is_gone, run_daemon, wait_for
 from tests.doubles import Fault
 from tests.executor.conftest import step_of
 
@@ -30,12 +30,14 @@ def test_capacity_is_the_minimum_over_ranks_which_get_mindies_flags(null):
         assert {flag: words[words.index(flag) + 1] for flag in expected} == expected
 
 
-def test_no_torch_in_the_daemon_no_grpc_in_a_worker_and_nothing_in_dev_shm(daemon):
-    daemon.client.tokenizer()
-    process = psutil.Process(daemon.process.pid)
-    own, forker, worker = (
-        Path(f"/proc/{each.pid}/maps").read_text() for each in (process, *process.children())
-    )
+def test_no_torch_in_the_daemon_no_grpc_in_a_worker_and_nothing_in_dev_shm(tiny_llama):
+    with run_daemon(tiny_llama, command=EXEC, kv_blocks=64, swap_gib=0.001) as daemon:
+        assert generate(daemon, [[1]], 2)
+        daemon.client.tokenizer()
+        process = psutil.Process(daemon.process.pid)
+        own, forker, worker = (
+            Path(f"/proc/{each.pid}/maps").read_text() for each in (process, *process.children())
+        )
     assert ("cygrpc" in forker, "libtorch" in forker) == (False, True)
     assert ("cygrpc" in own, "libtorch" in own) == (True, False)
     assert ("cygrpc" in worker, "libtorch" in worker) == (False, True)

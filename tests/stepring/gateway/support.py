@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 import tempfile
 import urllib.error
 import urllib.request
@@ -14,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import COMMAND, START_TIMEOUT, environment, free_address, wait_for
+from tests.daemon import COMMAND, START_TIMEOUT, environment, free_address, popen, wait_for
 from tests.reference import Reference
 
 NAME = "tiny"
@@ -116,7 +115,7 @@ def run_gateway(targets, prefills=(), flags=(), key=None, wait=True):
     command += [f"--target={each}" for each in targets] + [f"--prefill={each}" for each in prefills]
     env = environment(**{"STEPRING_API_KEY": key} if key else {})
     with tempfile.NamedTemporaryFile() as log, api.openai:
-        api.process = subprocess.Popen(command, env=env, stderr=log)
+        api.process = popen(command, env=env, stderr=log)
         api.log = Path(log.name).read_text
 
         def is_ready():
