@@ -31,7 +31,7 @@ def import_clients():
 def import_daemon(vllm_device=None):
     """In the fork server's own order. The daemon comes last, since it brings gRPC."""
     from stepring.v1.worker_pb2 import Spec
-    from workers import backends
+    from workers.backends import registry
     from workers.platform.process import prepare
 
     prepare(os.getppid())
@@ -40,7 +40,7 @@ def import_daemon(vllm_device=None):
     sys.modules["grpc"] = None
     _import(*WORKERS)
     if vllm_device in ("cpu", "npu") and find_spec("vllm"):
-        backends.find("vllm").preload(Spec(backend="vllm", device=vllm_device))
+        registry.find("vllm").preload(Spec(backend="vllm", device=vllm_device))
     _import(*_extras())
     del sys.modules["grpc"]
     _import(SETTINGS)
