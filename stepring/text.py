@@ -11,11 +11,9 @@ import grpc
 import jinja2.sandbox
 import tokenizers
 
+from stepring.detokenizer import BROKEN, StreamingDecoder
 from stepring.errors import StepringError
 from stepring.v1 import executor_pb2 as pb
-
-BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
-MAX_CHARACTER_BYTES = 4
 
 # A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
 _ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -56,7 +54,7 @@ class TextCodec:
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids)))
 
-    def streaming_decoder(self, after: Sequence[int] = ()) -> "StreamingDecoder":
+    def streaming_decoder(self, after: Sequence[int] = ()) -> StreamingDecoder:
         """For text that continues the tokens `after`, which can decide on a leading space."""
         return StreamingDecoder(self, after)
 
@@ -85,36 +83,6 @@ class TextCodec:
         jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         jinja.globals.update(raise_exception=_refuse, strftime_now=_now)
         return jinja.from_string(self._files.chat_template or _refuse("there is none"))
-
-
-class StreamingDecoder:
-    """Call it with each next token for its text. It holds back half a character.
-
-    The library's DecodeStream cannot be flushed, and raises on some runs of byte tokens.
-    """
-
-    def __init__(self, codec: TextCodec, after: Sequence[int]) -> None:
-        self._codec = codec
-        self._shown = list(after[-MAX_CHARACTER_BYTES:])
-        while BROKEN in codec.decode(self._shown):
-            del self._shown[0]
-        self._held: list[int] = []
-
-    def __call__(self, token_id: int) -> str:
-        if token_id in self._codec.special_ids:
-            return ""
-        self._held.append(token_id)
-        text = self.held_back()
-        if not text or text.endswith(BROKEN):
-            return ""
-        self._shown, self._held = self._held, []
-        return text
-
-    def held_back(self) -> str:
-        """What is left to show if no more tokens come."""
-        before = self._codec.decode(self._shown)
-        text = self._codec.decode(self._shown + self._held)
-        return text[len(before) :] if text.startswith(before) else self._codec.decode(self._held)
 
 
 def _now(pattern: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stepring import Output
-from stepring.text import StreamingDecoder
+from stepring.detokenizer import StreamingDecoder
 from stepring.v1 import executor_pb2 as pb
 
 
