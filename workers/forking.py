@@ -17,13 +17,13 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
+from stepring._shared.die_with_parent import die_with
 from stepring.v1.worker_pb2 import Findings, Fork, ForkServerCall, ForkServerReply, Spec
 from workers.backends import registry
 from workers.errors import WorkerError
 from workers.main import main
 from workers.platform import checks, device
-from workers.platform.process import die_with
-from workers.transfer import transport
+from workers.transfer import protocols
 
 MAX_CALL_BYTES = 1 << 18
 MAX_FDS = 253  # the kernel's limit for one message
@@ -56,7 +56,7 @@ class ForkServerHandlers:
         return _examine(spec, checks.check, registry.choose)
 
     def check(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, registry.check, transport.check)
+        return _examine(spec, registry.check, protocols.check)
 
     def preload(self, spec: Spec) -> ForkServerReply:
         # Optional imports of gRPC, such as OpenTelemetry's, then find nothing.

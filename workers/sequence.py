@@ -52,6 +52,12 @@ class Row:
         return self.sequence.computed + self.count == len(self.sequence.token_ids)
 
 
+def dummy_row(token_ids: list[int], block_ids: list[int]) -> Row:
+    """Computes the last of the tokens, for a warm-up or a dummy batch."""
+    count = len(token_ids)
+    return Row(Sequence(0, token_ids, count, count - 1, block_ids, Sampling(), count + 1), 1)
+
+
 @dataclass(slots=True)
 class Sampled:
     """One token for each row that samples, in the rows' order."""

@@ -5,12 +5,13 @@ Progress goes to stderr. The one line on stdout is the folder, or else what went
 
 import os
 import sys
-import threading
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from tqdm.auto import tqdm
+
+from stepring._shared.die_with_parent import die_with
 
 # Subfolders hold other formats, and Mistral's `consolidated` files repeat the weights.
 IGNORED = ["*/*", "consolidated*"]
@@ -34,15 +35,8 @@ class Progress(tqdm):  # type: ignore[type-arg]
             print(f"downloaded {self.n / 1e6:.0f} of {total / 1e6:.0f} MB", file=sys.stderr)
 
 
-def exit_with_parent() -> NoReturn:
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def main(model: str, *patterns: str) -> int:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+def main(parent_pid: str, model: str, *patterns: str) -> int:
+    die_with(int(parent_pid))
     try:
         print(
             snapshot_download(

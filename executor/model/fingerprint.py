@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from executor.errors import ConfigError
+from stepring._shared.weight_files import DamagedIndexError, weight_files
 
 SAMPLE_BYTES = 4096
 MAX_HEADER_BYTES = 100 << 20  # safetensors' own limit
@@ -26,11 +27,11 @@ def fingerprint(folder: Path) -> str:
 
 def _weight_files(folder: Path) -> list[Path]:
     """Those that a backend would load. One that is missing or damaged is left to it to explain."""
-    names = {"model.safetensors"}
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-        names.update(map(str, index["weight_map"].values()))
-    named = [folder / name for name in names if (folder / name).is_file()]
+    listed: set[Path] = set()
+    for index_first in (False, True):  # the backends differ if a folder has both forms
+        with suppress(DamagedIndexError):
+            listed.update(weight_files(folder, index_first))
+    named = [path for path in listed if path.is_file()]
     return named or list(folder.glob("*.safetensors")) or list(folder.glob("*model*.bin"))
 
 

@@ -1,6 +1,7 @@
 """Finds a model's folder, downloading what is missing."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,7 +24,8 @@ async def fetch(
     output = LogPipe(
         lambda stream, line: answers.append(line) if stream == "stdout" else progress(line)
     )
-    async with adopt(launch("executor.model.download", [model, *patterns]), output) as child:
+    arguments = [str(os.getpid()), model, *patterns]
+    async with adopt(launch("executor.model.download", arguments), output) as child:
         try:
             ending = await asyncio.wait_for(child.ended(), timeout)
         except TimeoutError:

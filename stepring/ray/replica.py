@@ -9,12 +9,12 @@ import subprocess
 import sys
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
-from pathlib import Path
 
 import ray
 from ray import serve
 
 from stepring import AsyncClient, Handover, Tls
+from stepring._shared import die_with_parent
 from stepring.gateway.instance import Instance
 from stepring.gateway.routing import Job
 from stepring.ray.config import Options
@@ -106,7 +106,7 @@ def _reserve_port(host: str) -> tuple[socket.socket, str]:
 def _start_daemon(settings: Options) -> subprocess.Popen[bytes]:
     """The kernel ties it to the calling thread, so that must be the one with the event loop."""
     python = [sys.executable, "-P"]
-    wrapper = [*python, str(Path(__file__).with_name("die_with_parent.py")), str(os.getpid())]
+    wrapper = [*python, "-m", die_with_parent.__name__, str(os.getpid())]
     command = [*wrapper, *python, "-m", "executor", "serve", *_flags(settings)]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment())
 

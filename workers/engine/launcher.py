@@ -23,9 +23,9 @@ class Launcher:
     def __init__(self, backend: Backend) -> None:
         self.overlaps = backend.spec.overlap
         self.unread: Pending | None = None
-        self.lock = threading.RLock()  # held while the readers run
+        self.lock = threading.RLock()  # held while the callbacks run
         self._backend = backend
-        self._readers: list[Callable[[Sampled], None]] = []
+        self._callbacks: list[Callable[[Sampled], None]] = []
         self._latest: tuple[list[Sequence], Tensor] | None = None
         self._is_abandoned = False
 
@@ -54,13 +54,13 @@ class Launcher:
         self.wait()
         self.unread = Pending(self._backend.device)
 
-    def then(self, reader: Callable[[Sampled], None]) -> None:
+    def then(self, callback: Callable[[Sampled], None]) -> None:
         """Calls it, in turn, once all that is launched is done. Without overlap, that is now."""
         with self.lock:
             if self.unread is None:
-                reader(Sampled([]))
+                callback(Sampled([]))
                 return
-            self._readers.append(reader)
+            self._callbacks.append(callback)
         if not self.overlaps:
             self.wait()
 
@@ -74,16 +74,16 @@ class Launcher:
             raise HaltedError("the pass before this one has failed")
 
     def read(self, pending: Pending) -> None:
-        """On any thread. Of those that wait for a pass, the first to wake calls its readers."""
+        """On any thread. Of those that wait for a pass, the first to wake calls its callbacks."""
         pending.wait()
         with self.lock:
             if self.unread is pending:
                 sampled = pending.result()
-                while self._readers:
-                    self._readers.pop(0)(sampled)
+                while self._callbacks:
+                    self._callbacks.pop(0)(sampled)
                 self.unread = None
 
     def abandon(self) -> None:
         """For good, after a failure: what is queued may never finish."""
         with self.lock:
-            self.unread, self._readers, self._is_abandoned = None, [], True
+            self.unread, self._callbacks, self._is_abandoned = None, [], True

@@ -6,7 +6,7 @@ sees the token sooner, but launches the overrun all the same, or the ranks' batc
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Collection, Generator, Iterable
 from functools import partial
 from itertools import islice, repeat
 from time import perf_counter_ns
@@ -26,13 +26,16 @@ Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
 
 
 class Runner:
-    def __init__(self, backend: Backend, mover: BlockMover, kv: pb.KvInfo) -> None:
+    def __init__(
+        self, backend: Backend, mover: BlockMover, kv: pb.KvInfo, leased: Collection[int] = ()
+    ) -> None:
+        """`leased` is a live view of the exported blocks, which no step may write."""
         self.dp_sync = DpSync(backend)
         self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
         self._block_size = kv.block_size
-        self.validator = StepValidator(backend.spec, kv, backend.adapters)
+        self.validator = StepValidator(backend.spec, kv, backend.adapters, leased)
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}

@@ -35,9 +35,11 @@ class Refusal(Exception):
 class StepValidator:
     """Each method raises a Refusal that names the field at fault."""
 
-    def __init__(self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter]) -> None:
+    def __init__(
+        self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter], leased: Collection[int]
+    ) -> None:
         self._adapters = adapters
-        self.leased: Collection[int] = ()  # a live view of the blocks that may not be written
+        self.leased = leased
         self._spec = spec
         self._limits = spec.limits
         self._vocab_size = spec.vocab_size

@@ -1,4 +1,4 @@
-/* The sampler's draw on any cpu. workers/sampling/twin.py says what it must give. */
+/* The sampler's draw on any cpu. workers/sampling/reference.py says what it must give. */
 #ifndef STEPRING_DRAW_H
 #define STEPRING_DRAW_H
 

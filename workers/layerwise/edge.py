@@ -53,7 +53,7 @@ class EdgeHandlers(Handlers):
             work(ended_epoch)
             self._stage_sync.finish()
         except Exception as error:
-            self._break(error)
+            self._fail_step(error)
             raise
         self._control.abortable = False
 

@@ -12,9 +12,8 @@ Weights = TypeVar("Weights")
 class LoraSlots(ABC, Generic[Weights]):
     """A forward pass finds each row's weights in `Sequence.adapter`."""
 
-    modules: Mapping[
-        str, ModuleShape
-    ]  # those that an adapter may change, under transformers' names
+    # Those that an adapter may change, under transformers' names.
+    modules: Mapping[str, ModuleShape]
 
     @abstractmethod
     def prepare(self, adapter: AdapterWeights) -> Weights:

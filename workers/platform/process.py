@@ -1,23 +1,14 @@
 """What the fork server and its workers each do first."""
 
-import ctypes
 import faulthandler
 import os
 import signal
-import sys
 
-PR_SET_PDEATHSIG = 1
+from stepring._shared.die_with_parent import die_with
+
 # About 0.2 ms. With OpenMP's own 6 ms, two threads that come to share a core spin out each other's
 # turns, and a pass takes ten times as long. The daemon also needs a core between steps.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "10000"}
-
-
-def die_with(parent_pid: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_PDEATHSIG, signal.SIGKILL) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    # The parent may have died before the call above.
-    if os.getppid() != parent_pid:
-        sys.exit(f"process {parent_pid} is not this one's parent")
 
 
 def prepare(parent_pid: int) -> None:

@@ -44,7 +44,7 @@ class Handlers:
         self._mover: BlockMover | None = None
         self._epoch = 0
         self._joined = False  # from `allocate` until its collectives are closed
-        self._spoilt = False
+        self._load_failed = False
         self._device_stopped = False
 
     def drain(self) -> None:
@@ -53,7 +53,7 @@ class Handlers:
             try:
                 self._runner.drain()
             except Exception as error:
-                self._break(error)  # which the calls that are owed a reply report
+                self._fail_step(error)  # which the calls that await a reply report
 
     # The step lane
 
@@ -68,26 +68,27 @@ class Handlers:
         if self._capacity:
             self._backend.rejoin()
             return Reply(capacity=self._capacity)
-        self._spoilt = True  # unless it gets through
+        self._load_failed = True  # unless it gets through
         affinity.bind(self._spec, self._placement)
         self._capacity = kv = self._backend.load()
         kv.host_blocks = self._spec.swap_bytes // kv.layout.block_bytes
-        self._spoilt = False
+        self._load_failed = False
         return Reply(capacity=kv)
 
     def allocate(self, call: Call) -> Reply:
         try:
             kv = self._backend.allocate(call.allocate.device_blocks)
         except Exception as error:
-            self._break(error)
+            self._fail_step(error)
             raise
         kv.host_blocks = call.allocate.host_blocks
         if not (self._mover and self._mover.host_blocks == kv.host_blocks):
             self._mover = BlockMover(self._backend, kv)
-        self._runner = Runner(self._backend, self._mover, kv)
-        adopt = partial(device.set_device, self._spec.device, self._placement.device_id)
-        self._replier = Replier(self._runner.launcher, adopt, self._give_up)
-        self._runner.validator.leased, self._transfer.kv = self._transfer.exports.leased, kv
+        self._runner = Runner(self._backend, self._mover, kv, self._transfer.exports.leased)
+        self._replier = Replier(
+            self._runner.launcher, self._control, self._spec.device, self._placement.device_id
+        )
+        self._transfer.kv = kv
         self._joined, self._control.broken = True, False
         return Reply(capacity=kv, health=self._health())
 
@@ -109,7 +110,7 @@ class Handlers:
             if failure_kind(error) not in (Failure.KIND_DEVICE, Failure.KIND_NETWORK):
                 with suppress(Exception):
                     launcher.wait()
-            self._break(error)
+            self._fail_step(error)
             raise
         self._control.abortable = False
         return self._replier.when_done(answer)
@@ -122,7 +123,7 @@ class Handlers:
             self._runner.run_dummy_passes(0)
             self._runner.drain()
         except Exception as error:
-            self._break(error)
+            self._fail_step(error)
             raise
         self._control.abortable = False
         return Reply()
@@ -137,7 +138,7 @@ class Handlers:
             self._joined = False
             self._backend.leave()
             gc.collect()  # a failed pass's traceback can keep a connection open
-            if not self._spoilt:
+            if not self._control.device_faulted:
                 # A pass that was given up may hang. Then so must this, for the rank to be replaced.
                 device.synchronize(self._spec.device)
         elif self._health().healthy:
@@ -193,8 +194,8 @@ class Handlers:
 
     def halt(self, call: Call) -> Reply:
         self._control.halt(call.halt.abort)
-        if call.halt.abort and self._joined and self._replier.owes:
-            self._give_up(HaltedError("the forward pass was aborted"))
+        if call.halt.abort and self._joined and self._replier.has_unanswered:
+            self._fail(HaltedError("the forward pass was aborted"))
         if call.halt.abort and self._capacity and not self._device_stopped:
             self._device_stopped = device.stop(self._spec.device, self._placement.device_id)
         done = "paused, and the device is stopped" if self._device_stopped else "paused"
@@ -215,7 +216,12 @@ class Handlers:
         if skip or drops:
             response = SKIPPED
         elif body:
-            response = self._profiler.run(self._runner.start, RunRequest.FromString(body))
+            parsed = RunRequest.FromString(body)
+            if self._profiler.is_on:
+                with self._profiler.step(parsed):
+                    response = self._runner.start(parsed)
+            else:
+                response = self._runner.start(parsed)
         else:
             response = self._transfer.apply(request.locks)
         return partial(self._reply_with, response)
@@ -237,17 +243,15 @@ class Handlers:
         fits_a_new_mesh = self._backend.can_rejoin or not self._capacity
         return RankHealth(
             healthy=self._joined and not self._control.broken,
-            reusable=fits_a_new_mesh and not self._spoilt,
+            reusable=fits_a_new_mesh and not (self._load_failed or self._control.device_faulted),
         )
 
-    def _break(self, error: Exception) -> None:
+    def _fail_step(self, error: Exception) -> None:
         self._control.abortable = False
-        self._give_up(error)
+        self._fail(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
         """On any thread."""
-        self._control.broken = True
-        # A device fault stays with the process, and may have damaged the weights.
-        self._spoilt |= failure_kind(error) == Failure.KIND_DEVICE
+        self._control.fail(error)
         if self._joined:
             self._replier.fail(error)

@@ -1,50 +1,15 @@
 """Traces a worker's steps. A profiler records the thread that starts it: here the main one."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import torch.profiler
 
-from stepring.v1.executor_pb2 import RunRequest, RunResponse
+from stepring.v1.executor_pb2 import RunRequest
 from workers.errors import WorkerError
 from workers.platform.ascend.trace import NpuTrace
-
-
-class TorchTrace:
-    def __init__(self, folder: Path, name: str, device: str) -> None:
-        self._folder, self._name = folder, name
-        kinds = torch.profiler.ProfilerActivity
-        self._profile = torch.profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if device == "cuda" else [kinds.CPU]
-        )
-        self._profile.start()
-
-    def stop(self) -> None:
-        self._profile.stop()
-
-    def save(self) -> Path:
-        path = self._claim_path()
-        self._profile.export_chrome_trace(str(path))
-        # torch only logs a write that failed. The name is the last thing that it writes.
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 8192))
-            if b'"traceName"' in file.read():
-                return path
-        path.unlink()
-        Path(f"{path}.tmp").unlink(missing_ok=True)
-        raise WorkerError(f"torch could not write all of {path}; is the disk full?")
-
-    def _claim_path(self) -> Path:
-        """Instances may share a folder, and two profiles a second."""
-        path, count = self._folder / f"{self._name}.json", 1
-        while True:
-            with suppress(FileExistsError):
-                path.touch(exist_ok=False)
-                return path
-            count += 1
-            path = self._folder / f"{self._name}-{count}.json"
+from workers.platform.trace import TorchTrace
 
 
 class Profiler:
@@ -52,6 +17,10 @@ class Profiler:
         self._folder = folder
         self._device = device
         self._trace: TorchTrace | NpuTrace | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self._trace is not None
 
     def start(self, name: str) -> None:
         self.discard()  # one that an earlier master left running
@@ -89,13 +58,6 @@ class Profiler:
 
     def slice(self, label: str) -> AbstractContextManager[object]:
         return torch.profiler.record_function(label) if self._trace else nullcontext()
-
-    def run(self, run: Callable[[RunRequest], RunResponse], request: RunRequest) -> RunResponse:
-        """Like `step`, but next to free while the profiler is off."""
-        if self._trace is None:
-            return run(request)
-        with self.step(request):
-            return run(request)
 
 
 def _label(request: RunRequest) -> str:

@@ -10,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from stepring.v1.worker_pb2 import Reply
 from workers.engine.launcher import Launcher
+from workers.platform.device import set_device
+from workers.rpc.step_control import StepControl
 from workers.sampling.pending import Pending
 
 
@@ -17,21 +19,18 @@ class Replier:
     """Lives as long as its launcher."""
 
     def __init__(
-        self,
-        launcher: Launcher,
-        on_thread: Callable[[], None],
-        on_error: Callable[[Exception], None],
+        self, launcher: Launcher, control: StepControl, device: str, device_id: int
     ) -> None:
         self._launcher = launcher
+        self._control = control
         # A pass is read before the next is watched, so at most one waits for this thread.
-        self._thread = ThreadPoolExecutor(1, "replier", on_thread)
-        self._on_error = on_error
+        self._thread = ThreadPoolExecutor(1, "replier", set_device, (device, device_id))
         self._watched: Pending | None = None
-        self._owed: deque[Future[Reply]] = deque()  # bounded by the schedulers' windows
+        self._unanswered: deque[Future[Reply]] = deque()  # bounded by the schedulers' windows
 
     @property
-    def owes(self) -> bool:
-        return bool(self._owed)
+    def has_unanswered(self) -> bool:
+        return bool(self._unanswered)
 
     def when_done(self, answer: Callable[[], Reply]) -> Reply | Future[Reply]:
         """Replies keep their order, since each is made under the launcher's lock."""
@@ -39,21 +38,21 @@ class Replier:
             self._launcher.check()
             if (unread := self._launcher.unread) is None:
                 return answer()
-            self._owed.append(owed := Future[Reply]())
-            self._launcher.then(lambda _: self._pay(answer()))
+            self._unanswered.append(future := Future[Reply]())
+            self._launcher.then(lambda _: self._answer_oldest(answer()))
         if unread is not self._watched:
             self._watched = unread
             self._thread.submit(self._watch, unread)
-        return owed
+        return future
 
     def fail(self, error: Exception) -> None:
         with self._launcher.lock:
             self._launcher.abandon()
-            while self._owed:
-                self._owed.popleft().set_exception(error)
+            while self._unanswered:
+                self._unanswered.popleft().set_exception(error)
 
-    def _pay(self, reply: Reply) -> None:
-        self._owed.popleft().set_result(reply)
+    def _answer_oldest(self, reply: Reply) -> None:
+        self._unanswered.popleft().set_result(reply)
 
     def _watch(self, pending: Pending) -> None:
         try:
@@ -62,4 +61,5 @@ class Replier:
             with self._launcher.lock:
                 # Otherwise the failure is known, and the mesh may have recovered from it since.
                 if self._launcher.unread is pending:
-                    self._on_error(error)
+                    self._control.fail(error)
+                    self.fail(error)

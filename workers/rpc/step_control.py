@@ -3,7 +3,9 @@
 import signal
 import threading
 
+from stepring.v1.worker_pb2 import Failure
 from workers.errors import HaltedError
+from workers.platform.failures import failure_kind
 
 HOLD_TIMEOUT = 60.0
 ABORT_SIGNAL = signal.SIGUSR2
@@ -12,6 +14,7 @@ ABORT_SIGNAL = signal.SIGUSR2
 class StepControl:
     def __init__(self) -> None:
         self.broken = False  # a pass did not finish, so KV and collectives are in doubt
+        self.device_faulted = False  # that stays with the process, and may have hurt the weights
         self.abortable = False  # the main thread clears it when its step has ended
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -61,6 +64,11 @@ class StepControl:
             self._changed.notify()
         if abort:
             signal.pthread_kill(threading.main_thread().ident or 0, ABORT_SIGNAL)
+
+    def fail(self, error: Exception) -> None:
+        """On any thread. No further step starts."""
+        self.broken = True
+        self.device_faulted |= failure_kind(error) == Failure.KIND_DEVICE
 
     def _may_go_on(self) -> bool:
         return self._halted or not self._held

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.sampling import Draw
+from workers.sampling.sampler import Draw
 from workers.sequence import Sampled
 
 

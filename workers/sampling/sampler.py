@@ -1,13 +1,17 @@
-"""A device's sampler: the penalties' state, and the kernel that has proved right there."""
+"""A device's sampler: the penalties' state, and the kernel that has proved right there.
+
+A draw is the argmax of the scores plus Gumbel noise, and the noise is a hash of (seed, position,
+token id). There is no generator state, so the batch, the device and a recompute change nothing.
+"""
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
+from stepring.v1.worker_pb2 import Spec
 from workers.sampling import logprobs, reference, self_test
 from workers.sampling.options import Kernel, pack
 from workers.sampling.penalties import Penalties
@@ -37,11 +41,9 @@ class Sampler:
 
     def warm_up(self, dtype: torch.dtype) -> str:
         """Takes the device's kernel if it draws right from such logits. Gives a line to log."""
-        name, module = (
-            ("C", "c_kernel") if self._device.type == "cpu" else ("Triton", "triton_kernel")
-        )
+        name = "C" if self._device.type == "cpu" else "Triton"
         try:
-            kernel = import_module(f"workers.sampling.{module}").pick
+            kernel = _import_kernel(self._device)
             self_test.check(kernel, self._device, dtype, self._vocab_size, self._max_rows)
         except Exception as error:  # a compiler may raise anything
             # Triton's messages quote the source first, and end with the cause.
@@ -74,7 +76,23 @@ class Sampler:
         self._penalties.release(sequence_ids)
 
 
+def start_sampler(spec: Spec, device: torch.device, vocab_size: int) -> Sampler:
+    """One that is warmed up for the spec's steps. The log says which kernel it has."""
+    sampler = Sampler(device, vocab_size, spec.limits.max_step_sequences)
+    print(sampler.warm_up(getattr(torch, spec.dtype)), flush=True)
+    return sampler
+
+
 def scratch_bytes(rows: int, vocab_size: int) -> int:
     """The most memory that a sampler takes on its device beside the logits."""
     temporaries = min(rows, reference.slice_rows(vocab_size)) * reference.BYTES_PER_LOGIT
     return (temporaries + rows * torch.float32.itemsize) * vocab_size
+
+
+def _import_kernel(device: torch.device) -> Kernel:
+    """Either may be absent: the one needs a build with OpenMP, and the other Triton."""
+    if device.type == "cpu":
+        from workers.sampling.c_kernel import pick
+    else:
+        from workers.sampling.triton_kernel import pick
+    return pick

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,29 +10,28 @@ from torch import Tensor
 from stepring.v1.executor_pb2 import CODE_INVALID_ARGUMENT, CODE_NOT_FOUND, KvInfo
 from stepring.v1.peer_pb2 import Read
 from stepring.v1.worker_pb2 import Locks
-from workers.backends.base import Backend
 from workers.transfer import reshard
 from workers.transfer.errors import TransferError
+from workers.transfer.side_stream import SideStream
 
 
 @dataclass(frozen=True)
 class _Lease:
     block_ids: list[int]
     tokens: int
-    written: Callable[[], None]
 
 
 class Exports:
     """Only the main thread changes it."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, stream: SideStream) -> None:
         self.leased: Counter[int] = Counter()  # each block's number of leases
-        self._backend = backend
+        self._stream = stream
         self._leases: dict[str, _Lease] = {}
 
-    def lock(self, locks: Locks, written: Callable[[], None]) -> None:
-        """`written` waits for the passes that fill the blocks."""
-        self._leases[locks.handle] = _Lease(list(locks.block_ids), locks.tokens, written)
+    def lock(self, locks: Locks) -> None:
+        """Peers get the handle by the reply, which waits for the passes that fill its blocks."""
+        self._leases[locks.handle] = _Lease(list(locks.block_ids), locks.tokens)
         self.leased.update(locks.block_ids)
 
     def unlock(self, handles: Iterable[str]) -> None:
@@ -54,8 +53,7 @@ class Exports:
         if not tokens or tokens.stop > lease.tokens:
             raise TransferError(CODE_INVALID_ARGUMENT, "those tokens were not exported")
         first, end = tokens.start // kv.block_size, math.ceil(tokens.stop / kv.block_size)
-        lease.written()
-        blocks = self._backend.read_blocks(lease.block_ids[first:end]).cpu()
+        blocks = self._stream.read_blocks(lease.block_ids[first:end])
         # Steps write them only after the unlock, so if it still holds, the copy is right.
         self._find(read.handle)
         if read.whole_blocks:

@@ -1,4 +1,4 @@
-"""Which protocols the installed Mooncake follows. It takes any name, and then picks by itself."""
+"""Whether Mooncake is installed, and which protocols it follows: it takes any name unchecked."""
 
 import os
 from pathlib import Path
@@ -12,6 +12,21 @@ RDMA_DEVICES = Path("/sys/class/infiniband")
 _ENGINES = ("engine", "libtransfer_engine")
 # Builds for Ascend heed this variable from 0.3.12 on. One made from source has no version to ask.
 _HEEDS_TCP = b"MC_FORCE_TCP is set"
+
+
+def check(findings: Findings) -> None:
+    if findings.spec.transfer.transport != "mooncake":
+        return
+    try:
+        import workers.transfer.mooncake  # noqa: F401
+    except ImportError as error:
+        findings.problems.append(
+            f"--kv-transport mooncake cannot import Mooncake: {error}. Install "
+            "stepring[mooncake] or Mooncake's wheel for your device, and the system's "
+            "libibverbs1 and librdmacm1"
+        )
+    else:
+        choose(findings, loaded_libraries())
 
 
 def loaded_libraries() -> list[Path]:

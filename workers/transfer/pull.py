@@ -1,7 +1,7 @@
 """One pull on one rank. Its answer is its fence: once that is decided, it writes nothing more."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -13,23 +13,23 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.peer_pb2 import Read, Span
 from stepring.v1.worker_pb2 import Fetch, Fetched, Reply
 from workers.transfer import reshard
+from workers.transfer.endpoint import Endpoint
 from workers.transfer.errors import TransferError
 from workers.transfer.plan import Share, chunks, common_tokens, make_plan
+from workers.transfer.side_stream import SideStream
 from workers.transfer.transport import WINDOW
 
 if TYPE_CHECKING:
-    from workers.transfer.wire import Stream, Wire
+    from workers.transfer.wire import Stream
 
 
 class Pull:
-    def __init__(
-        self, fetch: Fetch, kv: pb.KvInfo, write: Callable[[list[int], Tensor], None]
-    ) -> None:
+    def __init__(self, fetch: Fetch, kv: pb.KvInfo, side_stream: SideStream) -> None:
         self.answer: Future[Reply] = Future()
         self._fetch = fetch
         self._sources = fetch.offer.sources
         self._kv = kv
-        self._write = write
+        self._side_stream = side_stream
         self._fence = threading.Lock()
         self._ended = False
         self._bytes = 0
@@ -47,19 +47,19 @@ class Pull:
         error = pb.Error(code=code, message=message) if code else None
         self.answer.set_result(Reply(fetched=Fetched(error=error, bytes=self._bytes)))
 
-    def run(self, wire: Callable[[], "Wire"], rank: int, vacated: Callable[[], None]) -> None:
-        """`vacated` waits until nothing else uses the blocks."""
+    def run(self, endpoint: Endpoint, rank: int) -> None:
         try:
             shares = make_plan([source.kv for source in self._sources], self._kv, rank)
+            wire = endpoint.wire(self._fetch.hosts)
             with ExitStack() as stack:
                 streams = {
                     share: stack.enter_context(
-                        wire().open(self._sources[share.source], self._fetch.seconds)
+                        wire.open(self._sources[share.source], self._fetch.seconds)
                     )
                     for share in shares
                 }
                 if self._fetch.handle:
-                    self._copy(streams, vacated)
+                    self._copy(streams)
                 else:
                     _ping(list(streams.values()))
         except TransferError as error:
@@ -68,14 +68,16 @@ class Pull:
             self.end(pb.CODE_INTERNAL, f"{type(error).__name__}: {error}")
         self.end()
 
-    def _copy(self, streams: dict[Share, "Stream"], vacated: Callable[[], None]) -> None:
+    def _copy(self, streams: dict[Share, "Stream"]) -> None:
         fetch, size = self._fetch, self._kv.block_size
         runs = list(
             chunks(range(fetch.start_token, fetch.end_token), self._sources[0].kv, self._kv)
         )
         for tokens in runs[:WINDOW]:
             self._request(streams, tokens)
-        vacated()  # outside the fence, so that a stuck pass cannot keep a pull from ending
+        # A queued pass may use the blocks for their last owner. The wait is outside the fence, so
+        # that a stuck pass cannot keep a pull from ending.
+        self._side_stream.wait_for_passes()
         for index, tokens in enumerate(runs):
             first = (tokens.start - fetch.start_token) // size
             block_ids = fetch.block_ids[first : first + len(tokens[::size])]
@@ -85,7 +87,7 @@ class Pull:
             with self._fence:
                 if self._ended:
                     return
-                self._write(block_ids, blocks)
+                self._side_stream.write_blocks(block_ids, blocks)
 
     def _request(self, streams: dict[Share, "Stream"], tokens: range) -> None:
         for share, stream, part in self._parts(streams, tokens):

@@ -4,9 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from stepring.v1.worker_pb2 import Findings, TransferSpec
-from workers.transfer import protocols
-
 # Chunks that a reader may have asked for and not yet taken.
 WINDOW = 3
 
@@ -32,25 +29,3 @@ class Inline(Transport):
         return nullcontext(lambda chunk: chunk)
 
     receiving = sending
-
-
-def make_transport(spec: TransferSpec, host: str) -> Transport:
-    if spec.transport != "mooncake":
-        return Inline()
-    from workers.transfer.mooncake import Mooncake
-
-    return Mooncake(spec, host)
-
-
-def check(findings: Findings) -> None:
-    if findings.spec.transfer.transport == "mooncake":
-        try:
-            import workers.transfer.mooncake  # noqa: F401
-        except ImportError as error:
-            findings.problems.append(
-                f"--kv-transport mooncake cannot import Mooncake: {error}. Install "
-                "stepring[mooncake] or Mooncake's wheel for your device, and the system's "
-                "libibverbs1 and librdmacm1"
-            )
-        else:
-            protocols.choose(findings, protocols.loaded_libraries())

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from tests.doubles import NullBackend
-from workers.rpc.profiler import TorchTrace
+from workers.platform.trace import TorchTrace
 
 
 class SlowDiskBackend(NullBackend):

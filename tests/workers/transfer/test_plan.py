@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -61,7 +62,7 @@ class Source:
         self._kv, self._blocks = kv, true_blocks(kv, tokens, STALE).flip(0)
         self._exports, self._asked = Exports(self), []
         table = reversed(range(len(self._blocks)))
-        self._exports.lock(Locks(handle="h", block_ids=table, tokens=tokens), lambda: None)
+        self._exports.lock(Locks(handle="h", block_ids=table, tokens=tokens))
         self.send = self._asked.append
 
     def read_blocks(self, block_ids):
@@ -111,11 +112,13 @@ def test_every_rank_gets_its_own_heads_and_tokens_and_nothing_else(
             block_ids=range(cached, len(expected)),
         )
         written = {}
-        pull = Pull(
-            fetch, target, lambda ids, data, to=written: to.update(zip(ids, data, strict=True))
+        side_stream = SimpleNamespace(
+            wait_for_passes=lambda: None,
+            write_blocks=lambda ids, data, to=written: to.update(zip(ids, data, strict=True)),
         )
+        pull = Pull(fetch, target, side_stream)
         with patch.object(plan, "CHUNK_BYTES", chunk_bytes):
-            pull.run(Wire, rank, lambda: None)
+            pull.run(SimpleNamespace(wire=lambda hosts: Wire()), rank)
         fetched = pull.answer.result().fetched
         assert not fetched.HasField("error"), fetched.error.message
         assert list(written) == list(fetch.block_ids)

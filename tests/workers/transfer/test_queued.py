@@ -14,7 +14,7 @@ from tests.queued.gpu import CUDA, doubled_gpu
 from workers.backends.vllm.blocks import KvBlocks
 from workers.placement import Placement
 from workers.platform import device
-from workers.transfer import agent
+from workers.transfer import agent, endpoint
 from workers.transfer.transport import Inline
 
 HOSTS = Hosts(by_rank=["127.0.0.1"])
@@ -63,7 +63,7 @@ def gpu(monkeypatch):
 def prefill(gpu):
     rank = Rank()
     yield rank
-    assert rank.agent._wire._server.stop(None).wait(30)
+    assert rank.agent._endpoint._wire._server.stop(None).wait(30)
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
@@ -75,6 +75,7 @@ def test_a_pull_comes_after_the_passes_on_both_sides_and_holds_up_neither(gpu, p
     gpu.events.clear()
     prefill.agent.apply(Locks(handle="h", block_ids=[0], tokens=4))
     assert "wait" not in gpu.events
+    prefill.passes.synchronize()  # as the reply does, which gives out the handle
     with torch.cuda.stream(prefill.passes):
         prefill.cache[2].fill_(8)  # another sequence's block
     later = prefill.passes.record_event()
@@ -96,7 +97,7 @@ def test_the_transport_is_made_on_a_thread_that_has_the_ranks_device(prefill, mo
         return Inline()
 
     monkeypatch.setattr(device, "set_device", lambda _, id_: setattr(thread, "device_id", id_))
-    monkeypatch.setattr(agent, "make_transport", make_transport)
+    monkeypatch.setattr(endpoint, "make_transport", make_transport)
     prefill.agent = Rank().agent
     with ThreadPoolExecutor(1) as lane:
         lane.submit(prefill.agent.offer, HOSTS).result(60)

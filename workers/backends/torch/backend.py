@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stepring.v1.executor_pb2 import KvInfo, Sampling
+from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings
 from workers import kernels, sampling
 from workers.backends.base import Backend
-from workers.backends.torch import experts, self_test
+from workers.backends.torch import checks, experts, self_test
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch, KernelBatch
 from workers.backends.torch.config import ModelConfig, read_config
@@ -21,21 +21,19 @@ from workers.backends.torch.cpu_graphs import KEPT_TOKENS, CpuDecodeGraphs
 from workers.backends.torch.dispatch import TokenDispatcher
 from workers.backends.torch.graphs import GRAPH_BYTES, DecodeGraphs, graph_sizes
 from workers.backends.torch.kv_cache import KvCache, KvShape
-from workers.backends.torch.lora import TorchLoraSlots, choose_max_loras
+from workers.backends.torch.lora import TorchLoraSlots
 from workers.backends.torch.memory_plan import MemoryPlan, activation_bytes, weight_bytes
 from workers.backends.torch.model import Model, Part
 from workers.backends.torch.paged import PagedBatch, PagedKernel, kernel_for
-from workers.backends.torch.shard import Shard, split_heads, unsplittable
+from workers.backends.torch.shard import Shard, split_heads
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Groups
-from workers.errors import ConfigError
 from workers.platform import device, memory
 from workers.platform.graphs import copies_for
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
-from workers.sequence import Row, Sequence
+from workers.sequence import Row, Sequence, dummy_row
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_BLOCK_SIZE = 16
 
 
@@ -43,43 +41,22 @@ class TorchBackend(Backend):
     can_rejoin = True
     lora: TorchLoraSlots
     _cache: KvCache  # from `allocate` on
-    _sampler: sampling.Sampler
+    _sampler: sampling.Sampler | None = None  # on the rank that samples for its DP group
     _logits: Tensor | None = None  # from `forward` until `sample`
     _paged: PagedKernel | None = None
     _graphs: CpuDecodeGraphs | DecodeGraphs | None = None
 
     @classmethod
     def check(cls, findings: Findings) -> None:
-        spec, problems = findings.spec, findings.problems
-        choose_max_loras(spec)
-        options = json.loads(spec.backend_options or "{}")
-        if not isinstance(eager := options.pop("enforce_eager", False), bool):
-            problems.append(
-                f"enforce_eager in --backend-options must be true or false, not {json.dumps(eager)}"
-            )
-        if options:
-            problems.append(
-                f"the torch backend takes only enforce_eager, and got {spec.backend_options}. "
-                "Remove the rest from --backend-options"
-            )
-        try:
-            config = read_config(Path(spec.model_dir))
-        except ConfigError as error:
-            problems.append(str(error))
-            stored = None
-        else:
-            problems.extend(unsplittable(config, spec))
-            stored = config.dtype
-        spec.dtype = spec.dtype or (stored if stored and spec.device != "cpu" else "float32")
-        if spec.dtype not in DTYPES:
-            problems.append(
-                f"the torch backend does not support the dtype {spec.dtype}. "
-                f"Set --dtype to one of {', '.join(DTYPES)}"
-            )
+        checks.check(findings)
 
     @torch.inference_mode()
     def load(self) -> KvInfo:
-        spec, model_dir, dtype = self.spec, Path(self.spec.model_dir), DTYPES[self.spec.dtype]
+        spec, model_dir, dtype = (
+            self.spec,
+            Path(self.spec.model_dir),
+            checks.DTYPES[self.spec.dtype],
+        )
         place = self.placement
         self.device = device.select(spec.device, place.device_id, place.local_world_size)
         # First, so that no rank fails while another waits for it, and all measure memory at once.
@@ -183,10 +160,8 @@ class TorchBackend(Backend):
             self._graphs = CpuDecodeGraphs(self._model, self._cache, self._attention)
         elif paged := kernel_for(self.spec):
             print(self._try_fast_decode(paged(self._attention)), flush=True)
-        vocab_size, most_rows = self.config.vocab_size, self.spec.limits.max_step_sequences
-        self._sampler = sampling.Sampler(self.device, vocab_size, most_rows)
         if self._part.has_ends and self.groups.dp.index == 0:
-            print(self._sampler.warm_up(self._attention.kv.dtype), flush=True)
+            self._sampler = sampling.start_sampler(self.spec, self.device, self.config.vocab_size)
         if self.spec.dp > 1:
             self.sync_dp(1)
         self.forward_dummy()
@@ -259,7 +234,7 @@ class TorchBackend(Backend):
         logits, self._logits, group = self._logits, None, self.groups.dp
         if logits is None:
             return Pending(self.device)
-        if group.index == 0:
+        if self._sampler:
             draw = self._sampler.draw(logits, sequences)
             return Pending(self.device, group.broadcast(draw.tokens), draw)
         tokens = torch.empty(len(sequences), dtype=torch.int64, device=self.device)
@@ -270,19 +245,11 @@ class TorchBackend(Backend):
         self._logits = None
 
     def _dummy_rows(self) -> list[Row]:
-        nobody = Sequence(
-            id=0,
-            token_ids=[0],
-            prompt_length=1,
-            computed=0,
-            block_ids=[self._cache.spare_block],
-            sampling=Sampling(),
-            max_length=2,
-        )
-        return [Row(nobody, 1)]
+        return [dummy_row([0], [self._cache.spare_block])]
 
     def release(self, sequence_ids: list[int]) -> None:
-        self._sampler.release(sequence_ids)
+        if self._sampler:
+            self._sampler.release(sequence_ids)
 
     def read_blocks(self, block_ids: list[int]) -> Tensor:
         return self._cache.read(block_ids)

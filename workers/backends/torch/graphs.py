@@ -12,7 +12,7 @@ from workers.backends.torch.model import Model
 from workers.backends.torch.paged import PagedBatch, PagedKernel
 from workers.platform.graphs import DeviceGraphs, copies_for
 from workers.sampling.feedback import Feedback
-from workers.sequence import Row
+from workers.sequence import Row, dummy_row
 
 # Few, since each takes a while to capture, and an NPU has streams for only so many.
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -60,7 +60,7 @@ class DecodeGraphs:
         # Each has a slot of its own, and the first is left to the padding.
         length = min(block_size, max(self.batches, default=0) + 1)
         token_ids = [position % vocab_size for position in range(length)]
-        self._probes = [self_test.last_row(token_ids[: n + 1], [spare]) for n in range(1, length)]
+        self._probes = [dummy_row(token_ids[: n + 1], [spare]) for n in range(1, length)]
         for size in self.batches:
             self._expected[size] = self._model.run(self._probe(size), self._cache)
 

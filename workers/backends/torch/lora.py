@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
-from stepring.v1.worker_pb2 import Spec
 from workers.lora.errors import AdapterError
 from workers.lora.files import AdapterWeights, LoraMatrices, ModuleShape
 from workers.lora.slots import LoraSlots
@@ -20,15 +19,7 @@ from workers.platform.memory import format_bytes
 from workers.platform.tensors import to_device
 from workers.sequence import Row
 
-DEFAULT_MAX_LORAS = 4
-
 LoraModules = dict[str, LoraMatrices]
-
-
-def choose_max_loras(spec: Spec) -> None:
-    """Unused ones cost this backend nothing, so it has some unless told otherwise."""
-    if not spec.HasField("max_loras"):
-        spec.max_loras = DEFAULT_MAX_LORAS
 
 
 class TorchLoraSlots(LoraSlots[LoraModules]):

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepring.v1.executor_pb2 import Sampling
 from workers.backends.torch.attention import AttentionPlan
 from workers.backends.torch.kv_cache import KvCache, store
 from workers.backends.torch.paged import PagedBatch, PagedKernel
 from workers.distributed.groups import Group
 from workers.platform.device import synchronize
 from workers.platform.tensors import upload
-from workers.sequence import Row, Sequence
+from workers.sequence import dummy_row
 
 # Of a row's length. Well above the rounding of bfloat16, and well below a wrong key's effect.
 _TOLERANCE = 0.05
@@ -51,7 +50,7 @@ def check_kernel(kernel: PagedKernel, has_window: bool) -> None:
     for length, table in zip(lengths, tables, strict=True):
         slots = table[np.arange(length) // size] * size + np.arange(length) % size
         store(cache, upload(slots, device), random(length, 2 * kv.kv_heads))
-        rows.append(last_row([0] * length, table.tolist()))
+        rows.append(dummy_row([0] * length, table.tolist()))
     # Whatever the model's scale, scores then vary by about 1, and every key counts.
     queries = random(len(rows), attention.heads) / (attention.scale * kv.head_size**0.5)
     metadata = PagedBatch.of(rows, kernel, 6).metadata
@@ -63,11 +62,6 @@ def check_kernel(kernel: PagedKernel, has_window: bool) -> None:
         for window in ([None, _WINDOW] if has_window else [None])
     ]
     require_small(errors, "it differs from plain attention")
-
-
-def last_row(token_ids: list[int], block_ids: list[int]) -> Row:
-    count = len(token_ids)
-    return Row(Sequence(0, token_ids, count, count - 1, block_ids, Sampling(), count + 1), 1)
 
 
 def error(found: Tensor, expected: Tensor) -> float:

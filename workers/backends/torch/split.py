@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.backends.torch.backend import DTYPES, TorchBackend
+from workers.backends.torch.backend import TorchBackend
 from workers.backends.torch.batch import Batch
+from workers.backends.torch.checks import DTYPES
 from workers.backends.torch.config import ModelConfig, read_config
 from workers.backends.torch.model import Part
 from workers.platform.tensors import to_device, upload

@@ -1,4 +1,4 @@
-"""Finds a model's safetensors files and reads checked tensors from them."""
+"""Reads checked tensors from a model's safetensors files."""
 
 import math
 import re
@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stepring._shared.weight_files import INDEX, SINGLE, DamagedIndexError, weight_files
 from workers import kernels
-from workers.backends.torch.config import read_json
 from workers.backends.torch.lora import TorchLoraSlots
 from workers.errors import ConfigError
 
@@ -118,19 +118,14 @@ def _finite(tensor: Tensor) -> bool:
 
 
 def _files(model_dir: Path) -> list[Path]:
-    single, index = model_dir / "model.safetensors", model_dir / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise ConfigError(f"{index} has no weight_map. Download the model again")
-        return sorted({model_dir / str(name) for name in weight_map.values()})
+    try:
+        if files := weight_files(model_dir):
+            return files
+    except DamagedIndexError as error:
+        raise ConfigError(str(error)) from None
     if pickled := sorted(model_dir.glob("pytorch_model*.bin")):
         raise ConfigError(
             f"{model_dir} has only pickled weights ({pickled[0].name}), which can run code when "
             "read. Convert them to safetensors with transformers' save_pretrained"
         )
-    raise ConfigError(
-        f"{model_dir} has neither {single.name} nor {index.name}. Download the model's weights"
-    )
+    raise ConfigError(f"{model_dir} has neither {SINGLE} nor {INDEX}. Download the model's weights")

@@ -1,23 +1,26 @@
-"""The Backend's methods, each handed to the part that does the work."""
+"""Runs passes on vLLM's worker.
 
+What imports vLLM is imported late, since vLLM picks its platform from the environment as it loads.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
 
-from stepring.v1.executor_pb2 import KvInfo, Sampling
+from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
-from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.failures import explained
-from workers.sampling import Sampler
+from workers.sampling import start_sampler
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
-from workers.sequence import Row, Sequence
+from workers.sequence import Row, Sequence, dummy_row
 
 if TYPE_CHECKING:
-    from workers.backends.vllm.scheduler_output import SchedulerOutputBuilder
     from workers.backends.vllm.worker import VllmWorker
 
 
@@ -25,8 +28,6 @@ class VllmBackend(Backend):
     """vLLM keeps its process groups in globals, so a process can load only one of these."""
 
     _worker: "VllmWorker"  # from `load` on
-    _steps: "SchedulerOutputBuilder"  # from `allocate` on
-    _blocks: KvBlocks
 
     @classmethod
     def check(cls, findings: Findings) -> None:
@@ -35,7 +36,8 @@ class VllmBackend(Backend):
     @classmethod
     def preload(cls, spec: Spec) -> None:
         environment.prepare(spec.device)
-        import_module("workers.backends.vllm.worker")
+        import workers.backends.vllm.worker  # noqa: F401
+
         # An accelerator's worker class may look at the device as it is imported.
         if spec.device == "cpu":
             import_module("vllm.v1.worker.cpu_worker")
@@ -44,7 +46,6 @@ class VllmBackend(Backend):
         weights.verify(self.spec, self.placement)
         environment.prepare(self.spec.device)
         environment.join(self.spec, self.placement)
-        # vLLM picks its platform as it is imported, from the environment set up above.
         from workers.backends.vllm.lora import VllmLoraSlots
         from workers.backends.vllm.worker import VllmWorker
 
@@ -56,19 +57,19 @@ class VllmBackend(Backend):
             return self._worker.measure()
 
     def allocate(self, device_blocks: int) -> KvInfo:
+        from workers.backends.vllm import hooks
         from workers.backends.vllm.scheduler_output import SchedulerOutputBuilder
 
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._worker.allocate(device_blocks)
-            sampler = Sampler(
-                self.device, self.spec.vocab_size, self.spec.limits.max_step_sequences
-            )
-            print(sampler.warm_up(getattr(torch, self.spec.dtype)), flush=True)
-            self._steps = SchedulerOutputBuilder(
-                self._worker.wrapper, sampler, self.device, kv.block_size
-            )
+            self._sampler = start_sampler(self.spec, self.device, self.spec.vocab_size)
+            self._builder = SchedulerOutputBuilder(kv.block_size)
+            model_runner = self._worker.wrapper.model_runner
+            self._sampler_hook = hooks.SamplerHook(model_runner, self._sampler)
+            self._slot_hook = hooks.SlotHook(model_runner)
+            hooks.skip_output_copy(model_runner)
             # vLLM's own warm-up can leave out attention, whose kernels may refuse the model.
-            self.run([Row(Sequence(0, [0], 1, 0, [0], Sampling(), 2), 1)])
+            self.run([dummy_row([0], [0])])
             self.release([0])
         self._worker.freeze()
         return kv
@@ -77,19 +78,41 @@ class VllmBackend(Backend):
         return self._worker.any_dp_group_has(tokens)
 
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
-        self._steps.forward(rows, feedback)
+        self._slot_hook.watched = None
+        if feedback and feedback.may_stop:
+            self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)
+        with self._releasing_all_on_error():
+            self._worker.wrapper.execute_model(self._builder.build(rows))
+        self._builder.mark_delivered()
 
     def sample(self, sequences: list[Sequence]) -> Pending:
-        return self._steps.sample(sequences)
+        self._sampler_hook.wanted = sequences, self._builder.req_ids(sequences)
+        with self._releasing_all_on_error():
+            self._worker.wrapper.sample_tokens(None)
+        draw = self._sampler_hook.draw
+        return Pending(self.device, draw.tokens, draw) if draw else Pending(self.device)
 
     def forward_dummy(self) -> None:
-        self._steps.forward_dummy()
+        wrapper, is_npu = self._worker.wrapper, self.device.type == "npu"
+        # vllm-ascend's dummy pass does not itself wait until its staging buffers have been read.
+        with wrapper.model_runner.synchronize_input_prep() if is_npu else nullcontext():
+            wrapper.execute_dummy_batch()
 
     def release(self, sequence_ids: list[int]) -> None:
-        self._steps.release(sequence_ids)
+        self._sampler.release(sequence_ids)
+        self._builder.finish(sequence_ids)
 
     def read_blocks(self, block_ids: list[int]) -> torch.Tensor:
         return self._blocks.read(block_ids)
 
     def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
         self._blocks.write(block_ids, data)
+
+    @contextmanager
+    def _releasing_all_on_error(self) -> Iterator[None]:
+        """The worker may have taken in any part of the step. It will be told all again."""
+        try:
+            yield
+        except BaseException:
+            self.release(self._builder.sequence_ids)
+            raise

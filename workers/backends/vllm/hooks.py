@@ -24,14 +24,14 @@ class SamplerHook:
 
     def __init__(self, model_runner: Any, sampler: Sampler) -> None:
         self._runner, self._sampler = model_runner, sampler
-        self.wanted: tuple[list[Sequence], list[str]] = [], []  # in the next call, and their names
+        self.wanted: tuple[list[Sequence], list[str]] = [], []  # in the next call, and req_ids
         self.draw: Draw | None = None  # of the latest call
         model_runner.sampler = self
 
     def __call__(self, logits: Tensor, sampling_metadata: object) -> SamplerOutput:
         """`logits` has the whole vocabulary on every rank, and its rows in the runner's order."""
-        batch, (sequences, names) = self._runner.input_batch, self.wanted
-        places = [batch.req_id_to_index[name] for name in names]
+        batch, (sequences, req_ids) = self._runner.input_batch, self.wanted
+        places = [batch.req_id_to_index[req_id] for req_id in req_ids]
         if places == list(range(len(logits))):
             column = self._pick(logits, sequences)
         else:
@@ -56,14 +56,16 @@ class SlotHook:
 
     def __init__(self, model_runner: Any) -> None:
         self._runner, tables = model_runner, model_runner.input_batch.block_table
-        self.watched: tuple[Feedback, list[str]] | None = None  # with its sequences' names
+        self.watched: tuple[Feedback, list[str]] | None = None  # with its sequences' req_ids
         self._compute, tables.compute_slot_mapping = tables.compute_slot_mapping, self
 
     def __call__(self, *arguments: Any, **options: Any) -> None:
         self._compute(*arguments, **options)
         if self.watched:
-            (feedback, names), batch = self.watched, self._runner.input_batch
-            offsets = self._runner.query_start_loc.np[[batch.req_id_to_index[n] for n in names]]
+            (feedback, req_ids), batch = self.watched, self._runner.input_batch
+            offsets = self._runner.query_start_loc.np[
+                [batch.req_id_to_index[each] for each in req_ids]
+            ]
             for table in batch.block_table.block_tables:
                 feedback.mask_stopped_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
             self.watched = None

@@ -3,20 +3,18 @@
 vLLM names no file when one is damaged, and it leaves the layers of a missing shard uninitialised.
 """
 
-import json
 import math
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from stepring._shared.weight_files import DamagedIndexError, weight_files
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm import options
 from workers.errors import ConfigError, OutOfMemoryError
 from workers.placement import Placement
 from workers.platform import memory
-
-_INDEX = "model.safetensors.index.json"
 
 
 def verify(spec: Spec, placement: Placement) -> None:
@@ -36,13 +34,10 @@ def verify(spec: Spec, placement: Placement) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    index = folder / _INDEX
-    if not index.exists():
-        return sorted(folder.glob("*.safetensors"))
     try:
-        return sorted({folder / n for n in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{index} is damaged ({error}): download the model again") from error
+        return weight_files(folder, index_first=True) or sorted(folder.glob("*.safetensors"))
+    except DamagedIndexError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _loaded_bytes(file: Path, itemsize: int) -> int:

@@ -1,0 +1,32 @@
+"""Which safetensors files of a model's folder hold its weights."""
+
+import json
+from pathlib import Path
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class DamagedIndexError(Exception):
+    """The message names the file and the remedy."""
+
+
+def weight_files(folder: Path, index_first: bool = False) -> list[Path]:
+    """The single file or else the index's shards, as in transformers. Empty if it has neither.
+
+    vLLM's loader takes the index first. A shard that is listed may be missing.
+    """
+    single, index = folder / SINGLE, folder / INDEX
+    if index.exists() and (index_first or not single.exists()):
+        return _shards(index)
+    return [single] if single.exists() else []
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        content = json.loads(index.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DamagedIndexError(f"{index} is damaged ({error}). Download the model again") from None
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    if not (isinstance(weight_map, dict) and weight_map):
+        raise DamagedIndexError(f"{index} has no weight_map. Download the model again")
+    return sorted({index.parent / str(name) for name in weight_map.values()})
