@@ -1,6 +1,15 @@
 """A rank's record of the blocks that no step may write."""
 
-from stepring.v1.worker_pb2 import Locks
+import signal
+import threading
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import Call, Locks, Spec
+from workers.placement import Placement
+from workers.rpc.handlers import Handlers
+from workers.sampling import pending
 from workers.transfer.exports import Exports
 
 
@@ -20,3 +29,32 @@ def test_a_shared_block_is_leased_until_its_last_lease_ends():
     assert set(leased) == {2}
     exports.clear()
     assert not leased
+
+
+def test_a_handle_is_given_out_only_once_the_pass_that_fills_its_blocks_is_done(monkeypatch):
+    done = threading.Event()
+    event = SimpleNamespace(synchronize=lambda: done.wait(60))
+    monkeypatch.setattr(pending, "record_event", lambda device: event)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # this process is no worker
+    limits = pb.Limits(max_step_tokens=8, max_step_sequences=1, max_live_sequences=1)
+    spec = Spec(backend="tests.doubles:NullBackend", device="cpu", overlap=True, limits=limits)
+    spec.tp, spec.cp, spec.vocab_size, spec.max_model_len = 1, 1, 8, 8
+    rank = Handlers(spec, Placement(0, 1, 0, 1, 0))
+    rank.allocate(Call(allocate=pb.KvInfo(device_blocks=1)))
+
+    def run(**request):
+        return rank.run(Call(run={"requests": [{"epoch": 1, **request}]}))
+
+    added = pb.NewSequence(id=1, token_ids=[1], block_ids=[0])
+    run(
+        body=pb.RunRequest(
+            step=pb.Step(new_sequences=[added], sequence_ids=[1])
+        ).SerializeToString()
+    )
+    exported = run(locks=Locks(handle="h", block_ids=[0], tokens=1))
+    try:
+        assert isinstance(exported, Future)
+        assert not exported.done()
+    finally:
+        done.set()
+    assert pb.RunResponse.FromString(exported.result(60).run).handle == "h"
