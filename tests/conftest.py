@@ -11,8 +11,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Or each process that the tests start compiles all that it imports, which may be the whole of vLLM.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-from tests import queued, reference
+from tests import queued
 from tests.checkpoints import tiny_checkpoint
+from tests.near_ties import near_ties
+
+pytest.register_assert_rewrite("tests.conformance", "tests.executor", "tests.stepring")
 
 
 def pytest_addoption(parser):
@@ -45,18 +48,32 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish(session):
     # Under xdist, each process hands its near-ties to the one that prints the summary.
-    getattr(session.config, "workeroutput", {})["near_ties"] = reference.near_ties
+    getattr(session.config, "workeroutput", {})["near_ties"] = near_ties
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node):
-    reference.near_ties.extend(getattr(node, "workeroutput", {}).get("near_ties", ()))
+    near_ties.extend(getattr(node, "workeroutput", {}).get("near_ties", ()))
 
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
-        f"tokens that left the reference's best within rounding: {len(reference.near_ties)}"
+        f"tokens that left the reference's best within rounding: {len(near_ties)}"
     )
+
+
+@pytest.fixture(scope="session")
+def target(pytestconfig):
+    """The settings that the command line chose."""
+    backend, device, dtype = map(pytestconfig.getoption, ("backend", "device", "dtype"))
+    # Ascend's attention kernels take no float32, and float16 rounds less than bfloat16.
+    dtype = dtype or ("float32" if device == "cpu" else "float16")
+    options = {"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}
+    if pytestconfig.getoption("overlap"):
+        options["overlap"] = True
+    if pytestconfig.getoption("queued"):
+        options["max_step_sequences"] = 8  # the double is slow to warm up a graph of each size
+    return {"backend": backend, "device": device, "dtype": dtype, **options}
 
 
 @pytest.fixture(scope="session")

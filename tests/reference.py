@@ -3,11 +3,10 @@
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from tests.near_ties import near_ties
+
 # Two logits this close may swap places when float32 sums are taken in another order.
 TOLERANCE = 1e-3
-
-# How far below the reference's best each token lay that was accepted without being the best.
-near_ties: list[float] = []
 
 
 class Reference:

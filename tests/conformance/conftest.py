@@ -7,12 +7,10 @@ import pytest
 
 from tests.checkpoints import smollm2, tiny_checkpoint
 from tests.conformance.rounding import TOLERANCES, rounded_reference
+from tests.conformance.support import KV_BLOCKS, TINY
 from tests.daemon import Daemon, run_daemon
 from tests.reference import Reference
 
-KV_BLOCKS = 24
-# Heads of 128, the size that every accelerator's attention kernels take.
-TINY = {"hidden_size": 512, "head_dim": 128, "max_position_embeddings": 2048}
 MODELS = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 24},
@@ -42,20 +40,6 @@ class Served:
         blocks = [0, *self.random.sample(range(1, KV_BLOCKS), sum(counts) - 1)]
         self.random.shuffle(blocks)
         return [[blocks.pop() for _ in range(count)] for count in counts]
-
-
-@pytest.fixture(scope="package")
-def target(pytestconfig):
-    """The settings that the command line chose."""
-    backend, device, dtype = map(pytestconfig.getoption, ("backend", "device", "dtype"))
-    # Ascend's attention kernels take no float32, and float16 rounds less than bfloat16.
-    dtype = dtype or ("float32" if device == "cpu" else "float16")
-    options = {"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}
-    if pytestconfig.getoption("overlap"):
-        options["overlap"] = True
-    if pytestconfig.getoption("queued"):
-        options["max_step_sequences"] = 8  # the double is slow to warm up a graph of each size
-    return {"backend": backend, "device": device, "dtype": dtype, **options}
 
 
 @pytest.fixture(scope="package", params=MODELS)

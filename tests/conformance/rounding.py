@@ -1,6 +1,7 @@
 """Compares a model that runs in any dtype with transformers in float32."""
 
 from tests import reference
+from tests.near_ties import near_ties
 from tests.workers.sampling.support import sample
 from workers.sequence import Sequence
 
@@ -22,4 +23,4 @@ def assert_drawn(model, prompt, output, sampling):
             scores[token] += model.tolerance
             [drawn] = sample(scores[None], so_far).token_ids
             assert token == drawn, f"output token {index} is {token}; the seed draws {drawn}"
-            reference.near_ties.append(model.tolerance)
+            near_ties.append(model.tolerance)

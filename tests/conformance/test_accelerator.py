@@ -4,8 +4,8 @@ import pytest
 
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
-from tests.conformance.conftest import TINY
 from tests.conformance.rounding import rounded_reference
+from tests.conformance.support import TINY
 from tests.daemon import prefill, run_daemon, tokens_by_row
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from stepring.v1 import executor_pb2 as pb
 from tests.conformance.rounding import assert_drawn
-from tests.conformance.test_steps import generate, sequence
+from tests.conformance.support import generate, sequence
 from tests.daemon import prefill
 from tests.pipelines import assert_logprobs, decodes, pipeline
 

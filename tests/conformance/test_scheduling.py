@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler
-from tests.conformance.conftest import KV_BLOCKS
+from tests.conformance.support import KV_BLOCKS
 
 
 class SmallerCache(AsyncClient):

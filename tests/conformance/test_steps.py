@@ -4,33 +4,9 @@ import pytest
 import torch
 
 from stepring.v1 import executor_pb2 as pb
-from tests.conformance.conftest import KV_BLOCKS
 from tests.conformance.rounding import assert_drawn
+from tests.conformance.support import KV_BLOCKS, generate, sequence
 from tests.daemon import prefill, tokens_by_row
-
-
-def generate(stream, *sequences, count, **fields):
-    """Prefills, decodes until each has `count` tokens, and cleans up."""
-    outputs = tokens_by_row(stream.run(prefill(*sequences, **fields)))
-    ids = [each.id for each in sequences]
-    for _ in range(count - 1):
-        stream.send(pb.Step(sequence_ids=ids))
-    for _ in range(count - 1):
-        for output, tokens in zip(outputs, tokens_by_row(stream.receive().result), strict=True):
-            output += tokens
-    stream.run(pb.Cleanup(sequence_ids=ids))
-    return outputs
-
-
-def sequence(id_, prompt, table, computed=0, prompt_length=0, **sampling):
-    return pb.NewSequence(
-        id=id_,
-        token_ids=prompt,
-        block_ids=table,
-        computed_tokens=computed,
-        prompt_length=prompt_length,
-        sampling=pb.Sampling(**sampling),
-    )
 
 
 def test_info_describes_the_cache(served, target):

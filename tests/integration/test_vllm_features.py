@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conformance.conftest import TINY
+from tests.conformance.support import TINY
 from tests.daemon import run_daemon
 from tests.executor.profiling.support import assert_profiles
 from tests.reference import Reference

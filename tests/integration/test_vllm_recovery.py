@@ -7,7 +7,7 @@ import pytest
 
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import generate, run_daemon
-from tests.executor.recovery.test_commands import recover
+from tests.executor.recovery.support import recover
 from tests.integration.vllm_support import prompt
 from tests.reference import Reference
 

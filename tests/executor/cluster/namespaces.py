@@ -11,7 +11,7 @@ from pathlib import Path
 from stepring import Tls
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import COMMAND, run_daemon, wait_for
-from tests.executor.cluster.conftest import SMALL, assert_gives_reference_tokens
+from tests.executor.cluster.support import SMALL, assert_gives_reference_tokens
 from tests.reference import Reference
 
 MASTER = "10.77.0.1:7650"

@@ -5,7 +5,7 @@ import pytest
 
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import prefill, run_daemon, run_nodes, tokens_by_row, wait_for
-from tests.executor.cluster.conftest import SMALL, assert_gives_reference_tokens
+from tests.executor.cluster.support import SMALL, assert_gives_reference_tokens
 
 
 def layouts(*cases):

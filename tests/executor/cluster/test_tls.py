@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -6,8 +5,9 @@ import grpc
 import pytest
 
 from stepring import Client, StepringError, Tls
-from tests.daemon import ROOT, cli, environment, free_address, run_daemon, run_nodes, wait_for
-from tests.executor.conftest import NULL
+from tests.daemon import cli, environment, free_address, run_daemon, run_nodes, wait_for
+from tests.executor.cluster.support import make_cert
+from tests.executor.support import NULL
 
 METHODS = [
     "/grpc.health.v1.Health/Check",
@@ -16,14 +16,6 @@ METHODS = [
     "/stepring.v1.Cluster/Join",
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 ]
-
-
-def make_cert(folder, name, *addresses, days=1):
-    """By the recipe in the manual."""
-    command = [ROOT / "examples/make_certs.sh", folder, name, *addresses]
-    env = os.environ | {"DAYS": str(days)}
-    subprocess.run(command, env=env, check=True, capture_output=True, timeout=60)
-    return Tls(folder / f"{name}.pem", folder / f"{name}.key", folder / "ca.pem")
 
 
 def as_flags(tls):

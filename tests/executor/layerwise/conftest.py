@@ -1,14 +1,9 @@
-import random
-
 import pytest
 
 from tests.checkpoints import tiny_checkpoint
 from tests.executor.layerwise.pair import run_pair
+from tests.executor.layerwise.support import SMALL, VOCAB_SIZE
 from tests.reference import Reference
-
-SMALL = {"kv_blocks": 48, "max_model_len": 256}
-# Above every length and block id, so that a token id cannot be mistaken for one.
-LOWEST_TOKEN, VOCAB_SIZE = 256, 8192
 
 
 @pytest.fixture(scope="package")
@@ -29,8 +24,3 @@ def pair(model):
     sides = {"edge": {"overlapping_steps": 3, "kv_blocks": 64}, "cloud": {"tp": 2}}
     with run_pair(model, tapped=True, first_layers=2, swap_gib=0.01, **sides, **SMALL) as pair:
         yield pair
-
-
-def prompts_of(*lengths):
-    numbers = random.Random(sum(lengths))
-    return [numbers.choices(range(LOWEST_TOKEN, VOCAB_SIZE), k=length) for length in lengths]

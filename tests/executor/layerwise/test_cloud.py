@@ -17,8 +17,8 @@ from stepring.v1.layerwise_pb2 import Claim, EdgeMessage, Pass, Terms
 from stepring.v1.layerwise_pb2_grpc import LayerwiseStub
 from tests.chaos.cable import Cable
 from tests.daemon import cli, free_address, generate, prefill, run_daemon, wait_for
-from tests.executor.layerwise.conftest import SMALL, prompts_of
 from tests.executor.layerwise.pair import Tap, run_pair
+from tests.executor.layerwise.support import SMALL, prompts_of
 
 SHORT = {"max_model_len": 256}
 

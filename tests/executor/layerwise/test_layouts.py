@@ -2,11 +2,9 @@ import pytest
 
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import generate
-from tests.executor.cluster.conftest import assert_gives_reference_tokens
-from tests.executor.cluster.test_tls import make_cert
-from tests.executor.layerwise.conftest import SMALL, prompts_of
+from tests.executor.cluster.support import assert_gives_reference_tokens, make_cert
 from tests.executor.layerwise.pair import run_pair
-from tests.executor.layerwise.test_pair import assert_recorded_no_tokens
+from tests.executor.layerwise.support import SMALL, assert_recorded_no_tokens, prompts_of
 from tests.reference import Reference
 
 

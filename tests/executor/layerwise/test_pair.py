@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import struct
 from contextlib import contextmanager
 
 import grpc
@@ -16,8 +15,8 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.layerwise_pb2 import EdgeMessage
 from stepring.v1.lora_pb2 import LORA_OUTCOME_DISABLED
 from tests.daemon import generate, prefill, tokens_by_row, wait_for
-from tests.executor.cluster.conftest import assert_gives_reference_tokens
-from tests.executor.layerwise.conftest import LOWEST_TOKEN, prompts_of
+from tests.executor.cluster.support import assert_gives_reference_tokens
+from tests.executor.layerwise.support import LOWEST_TOKEN, assert_recorded_no_tokens, prompts_of
 
 
 def sequence(id_, tokens, blocks, computed=0):
@@ -37,33 +36,6 @@ def answers_held(tap):
 
 def results(stream, count):
     return [stream.receive().result for _ in range(count)]
-
-
-def assert_recorded_no_tokens(tap, token_ids):
-    """In any field, or packed in the hidden states as protobuf, numpy or torch would pack them."""
-    assert {method for method, *_ in tap.received} == {"/stepring.v1.Layerwise/Pair"}
-    assert {key for _, metadata, _ in tap.received for key, _ in metadata} <= {"user-agent"}
-    secret = {token for ids in token_ids for token in ids if token >= LOWEST_TOKEN}
-    runs = [ids[at : at + 4] for ids in token_ids for at in range(len(ids) - 3)]
-    packed = {struct.pack(f"<4{kind}", *run) for run in runs for kind in "Hiqf"}
-    packed |= {pb.StepResult(token_ids=run).SerializeToString()[2:] for run in runs}
-    assert len(secret) > 20
-    assert tap.passes
-
-    def numbers(message):
-        for field, value in message.ListFields():
-            if field.message_type:
-                yield from numbers(value)
-            elif not isinstance(value, bytes):
-                yield from [value] if isinstance(value, int) else value
-
-    for *_, data in tap.received:
-        message = EdgeMessage.FromString(data)
-        message.DiscardUnknownFields()
-        assert message.ByteSize() == len(data)
-        assert secret.isdisjoint(numbers(message))
-        assert len(message.forward.hidden) == sum(message.forward.lengths) * 128 * 4
-        assert not any(each in data for each in packed)
 
 
 def test_the_tokens_are_one_instances_and_the_cloud_gets_none(pair, reference):

@@ -11,9 +11,11 @@ import torch
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.lora_pb2 import LORA_OUTCOME_DONE
+from tests.checkpoints import tiny_checkpoint
 from tests.daemon import prefill, tokens_by_row
 from tests.reference import Reference
 
+SMALL = {"kv_blocks": 24, "block_size": 32, "max_model_len": 256, "max_lora_rank": 16}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 # Together they use every option that changes what an adapter computes.
 KINDS = {
@@ -41,6 +43,12 @@ KINDS = {
 class Made:
     folder: Path
     reference: Reference
+
+
+def uneven_checkpoint(folder):
+    """With biases, and with heads and an MLP that two ranks cannot share evenly."""
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 101}
+    return tiny_checkpoint(folder, "qwen2", hidden_size=96, **sizes)
 
 
 def make_adapter(base, folder, seed=0, **options):

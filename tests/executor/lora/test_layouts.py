@@ -4,8 +4,7 @@ import pytest
 
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import run_daemon
-from tests.executor.lora.conftest import SMALL
-from tests.executor.lora.support import ATTENTION, assert_mixed_batch, load, make_adapter
+from tests.executor.lora.support import ATTENTION, SMALL, assert_mixed_batch, load, make_adapter
 from tests.reference import Reference
 
 

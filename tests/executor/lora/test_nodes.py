@@ -6,8 +6,7 @@ import signal
 
 from stepring.v1 import lora_pb2 as lora
 from tests.daemon import COMMAND, prefill, run_nodes
-from tests.executor.lora.conftest import SMALL
-from tests.executor.lora.support import assert_mixed_batch, load, new_sequence
+from tests.executor.lora.support import SMALL, assert_mixed_batch, load, new_sequence
 
 # Each node runs in a folder of its own, so that this one path can hold different files.
 PATH = "/proc/self/cwd/adapter"

@@ -16,9 +16,15 @@ from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import lora_pb2 as lora
 from tests.daemon import cli, prefill, run_daemon, wait_for
-from tests.executor.lora.conftest import SMALL
 from tests.executor.lora.doubles import BACKEND
-from tests.executor.lora.support import assert_mixed_batch, load, new_sequence, unload_all, variant
+from tests.executor.lora.support import (
+    SMALL,
+    assert_mixed_batch,
+    load,
+    new_sequence,
+    unload_all,
+    variant,
+)
 
 
 @pytest.fixture(scope="module")

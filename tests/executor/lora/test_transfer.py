@@ -3,8 +3,7 @@
 import asyncio
 import shutil
 
-from tests.executor.lora.conftest import SMALL
-from tests.executor.lora.support import load, new_sequence
+from tests.executor.lora.support import SMALL, load, new_sequence
 from tests.executor.transfer.support import complete, run_all, schedulers
 
 

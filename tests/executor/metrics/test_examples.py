@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.daemon import ROOT
-from tests.executor.metrics.conftest import scrape
+from tests.executor.metrics.support import scrape
 
 ALERTS = ROOT / "examples/alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]

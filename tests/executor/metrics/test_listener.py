@@ -13,9 +13,9 @@ from executor.config.load import load_settings
 from executor.errors import ConfigError
 from executor.metrics.listener import MAX_CLIENTS
 from tests.daemon import cli, environment, run_daemon, wait_for
-from tests.executor.cluster.test_tls import make_cert
-from tests.executor.conftest import NULL
-from tests.executor.metrics.conftest import Scrape, get, metrics_address, scrape
+from tests.executor.cluster.support import make_cert
+from tests.executor.metrics.support import Scrape, get, metrics_address, scrape
+from tests.executor.support import NULL
 
 
 def connect(daemon):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.executor.layerwise.pair import run_pair
-from tests.executor.metrics.conftest import scrape
+from tests.executor.metrics.support import scrape
 from tests.executor.transfer.support import complete, run_all, schedulers
 from tests.reference import Reference
 from tests.thinking import START, TEXT, assert_cut_at, encode, reasoning_checkpoint, think

@@ -12,7 +12,7 @@ from executor.cli.status import HOME_AND_CLEAR, as_dict, with_rates
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Failure, Partition, Round, Spec
 from tests.daemon import COMMAND, environment
-from tests.executor.conftest import step_of
+from tests.executor.support import step_of
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import pytest
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import prefill, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import step_of
-from tests.executor.metrics.conftest import STEP_SECONDS, scrape
+from tests.executor.metrics.support import STEP_SECONDS, scrape
+from tests.executor.support import step_of
 
 
 def test_steps_tokens_and_times_are_counted_for_the_ranks_that_ran_them(daemon):

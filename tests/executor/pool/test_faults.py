@@ -12,7 +12,7 @@ from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import COMMAND, EXEC, generate, is_gone, run_daemon, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import step_of
+from tests.executor.support import step_of
 
 
 def test_capacity_is_the_minimum_over_ranks_which_get_mindies_flags(null):

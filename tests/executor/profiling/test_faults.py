@@ -11,8 +11,8 @@ import pytest
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import run_daemon, wait_for
-from tests.executor.conftest import NULL, step_of
 from tests.executor.profiling.support import run_two_steps
+from tests.executor.support import NULL, step_of
 
 STEP_TIMEOUT = 2
 

@@ -10,7 +10,7 @@ import pytest
 
 from stepring import StepringError
 from tests.checkpoints import tiny_checkpoint
-from tests.conformance.conftest import TINY, target  # noqa: F401
+from tests.conformance.support import TINY
 from tests.daemon import run_nodes
 from tests.executor.profiling.support import assert_profiles, assert_shows_two_steps, run_two_steps
 
@@ -21,7 +21,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def daemon(tmp_path_factory, folders, target):  # noqa: F811
+def daemon(tmp_path_factory, folders, target):
     model = tiny_checkpoint(tmp_path_factory.mktemp("llama"), "llama", **TINY)
     settings = {"tp": 2, "kv_blocks": 8, "max_model_len": 128, "stage_id": 3, **target}
     slave = {"profile_dir": folders[1]}

@@ -1,8 +1,8 @@
 import pytest
 
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import run_daemon, wait_for
-from tests.executor.conftest import FAULTY
+from tests.daemon import run_daemon
+from tests.executor.support import FAULTY
 
 
 @pytest.fixture(scope="package")
@@ -21,15 +21,3 @@ def trio(_trio):
     with _trio.client.open() as stream:
         stream.run(pb.Step(dummy=True))  # ends any backing off
     return _trio
-
-
-def next_incident(daemon):
-    """Gives a function that waits for the recovery from a fault that is yet to come."""
-    known = [incident.time for incident in daemon.client.status().incidents]
-
-    def recovered():
-        status = daemon.client.status()
-        new = [incident for incident in status.incidents if incident.time not in known]
-        return status.state == pb.STATE_READY and new
-
-    return lambda: wait_for(recovered, 60)[0]

@@ -1,6 +1,5 @@
 """MindIE's five recovery commands, and the deep health check."""
 
-import json
 import os
 import signal
 
@@ -13,16 +12,9 @@ from stepring.v1 import executor_pb2 as pb
 from tests.chaos.mailbox import Mailbox
 from tests.daemon import generate, run_daemon, run_nodes, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import FAULTY, NULL, step_of
-from tests.executor.recovery.conftest import next_incident
+from tests.executor.recovery.support import next_incident, recover
+from tests.executor.support import FAULTY, NULL, step_of
 from tests.reference import Reference
-
-
-def recover(daemon, command):
-    """The exit code, the state afterwards, and whether each device succeeded."""
-    done = daemon.cli("recover", command, "--json")
-    answer = json.loads(done.stdout)
-    return done.returncode, answer["state"], [result["ok"] for result in answer["results"]]
 
 
 def test_all_five_across_two_nodes_while_requests_run(tiny_llama):

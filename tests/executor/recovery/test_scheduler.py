@@ -17,7 +17,7 @@ from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import COMMAND, complete, environment, generate, run_daemon, run_nodes, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import NULL
+from tests.executor.support import NULL
 
 PROMPTS = [[3, 1, 4], list(range(40)), [9]]
 

@@ -12,8 +12,8 @@ from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import is_gone, run_daemon, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import FAULTY, NULL, step_of
-from tests.executor.recovery.conftest import next_incident
+from tests.executor.recovery.support import next_incident
+from tests.executor.support import FAULTY, NULL, step_of
 
 
 def replaced(before, daemon):

@@ -21,7 +21,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2_grpc import ExecutorStub
 from tests.daemon import free_address, wait_for
 from tests.doubles import Fault
-from tests.executor.conftest import step_of
+from tests.executor.support import step_of
 
 OPEN = pb.RunRequest(open=pb.Open()).SerializeToString()
 

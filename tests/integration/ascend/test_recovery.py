@@ -4,7 +4,7 @@ import pytest
 
 from tests.conformance.rounding import rounded_reference
 from tests.daemon import run_daemon
-from tests.executor.recovery.test_commands import recover
+from tests.executor.recovery.support import recover
 from tests.integration.ascend.test_layouts import NPU
 from tests.integration.vllm_support import assert_serves
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stepring import Handover, Output
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.v1 import executor_pb2 as pb
-from tests.stepring.scheduler.test_planner import (
+from tests.stepring.scheduler.support import (
     BLOCK_SIZE,
     expected_output,
     make_info,

@@ -1,96 +1,15 @@
 """The planner against the real runner, on a backend whose tokens depend on all of its KV."""
 
-import zlib
 from collections import deque
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepring import Output, StepringError
 from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Spec
-from tests.doubles import NullBackend
-from workers.engine.runner import Runner
-from workers.engine.swap import BlockMover
-from workers.placement import Placement
-from workers.sampling.pending import Pending
-
-BLOCK_SIZE, VOCAB = 4, 11
-LIMITS = pb.Limits(
-    max_step_sequences=4, max_step_tokens=64, max_iterations=8, max_live_sequences=64
-)
-
-
-def next_token(context):
-    return zlib.crc32(bytes(context)) % VOCAB
-
-
-class ChecksumBackend(NullBackend):
-    """Its KV is the tokens themselves, so any block that is lost or overwritten shows."""
-
-    def forward(self, rows, feedback=None):
-        places = [
-            (row.sequence, position)
-            for row in rows
-            for position in range(row.sequence.computed, row.sequence.computed + row.count)
-        ]
-        token_ids = torch.tensor([sequence.token_ids[at] for sequence, at in places])
-        slots = torch.tensor([self._slot(*place) for place in places])
-        if feedback:
-            feedback.put_tokens(token_ids)
-            if feedback.may_stop:
-                feedback.mask_stopped_slots(slots, feedback.offsets, -1)
-        self.blocks.view(-1)[slots[slots >= 0]] = token_ids[slots >= 0].byte()
-
-    def sample(self, sequences):
-        memory = self.blocks.view(-1).numpy()
-        contexts = (memory[[self._slot(s, p) for p in range(len(s.token_ids))]] for s in sequences)
-        return Pending(
-            self.device, torch.tensor(list(map(next_token, contexts)), dtype=torch.int64)
-        )
-
-    def _slot(self, sequence, position):
-        block, within = divmod(position, BLOCK_SIZE)
-        return sequence.block_ids[block] * self.blocks.shape[1] + within
-
-
-def make_info(device_blocks, host_blocks=0):
-    kv = pb.KvInfo(
-        block_size=BLOCK_SIZE,
-        device_blocks=device_blocks,
-        host_blocks=host_blocks,
-        layout={"block_bytes": 1024},
-    )
-    return pb.Info(model={"vocab_size": VOCAB, "max_model_len": 64}, kv=kv, limits=LIMITS)
-
-
-def make_runner(info, overlap=False):
-    spec = Spec(vocab_size=VOCAB, max_model_len=64, limits=LIMITS, device="cpu", overlap=overlap)
-    backend = ChecksumBackend(spec, Placement(0, 1, 0, 1, 0))
-    backend.blocks = torch.full((info.kv.device_blocks, 1024), 255, dtype=torch.uint8)
-    return Runner(backend, BlockMover(backend, info.kv), info.kv)
-
-
-def expected_output(prompt, max_tokens, stop):
-    output = []
-    while len(output) < max_tokens and stop not in output:
-        output.append(next_token(prompt + output))
-    return output
-
-
-requests = st.fixed_dictionaries(
-    {
-        # Few distinct tokens, so that prefixes are shared.
-        "prompt": st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=14),
-        "max_tokens": st.integers(1, 11),
-        "stop": st.integers(0, VOCAB - 1),
-        "arrives": st.integers(0, 8),
-        "aborts": st.none() | st.none() | st.integers(8, 20),
-    }
-)
+from tests.stepring.scheduler.support import expected_output, make_info, make_runner, requests
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)

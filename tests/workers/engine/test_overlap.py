@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stepring.v1 import executor_pb2 as pb
-from tests.stepring.scheduler.test_planner import VOCAB, make_info, make_runner
+from tests.stepring.scheduler.support import VOCAB, make_info, make_runner
 
 BLOCKS, IDS = 40, 4
 

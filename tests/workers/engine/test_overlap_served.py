@@ -14,7 +14,7 @@ from stepring.v1 import executor_pb2 as pb
 from tests import queued
 from tests.checkpoints import tiny_checkpoint
 from tests.conformance.rounding import assert_drawn, rounded_reference
-from tests.conformance.test_steps import sequence
+from tests.conformance.support import sequence
 from tests.daemon import Daemon, generate, prefill, run_daemon
 from tests.executor.lora.support import ATTENTION, load, make_adapter
 from tests.executor.transfer.support import complete, schedulers

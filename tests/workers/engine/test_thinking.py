@@ -9,10 +9,10 @@ import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler
 from stepring.v1 import executor_pb2 as pb
-from tests.conformance.conftest import TINY, target  # noqa: F401
 from tests.conformance.rounding import rounded_reference
+from tests.conformance.support import TINY
 from tests.daemon import prefill, run_daemon
-from tests.executor.conftest import NULL
+from tests.executor.support import NULL
 from tests.thinking import (
     END_OF_TURN,
     START,
@@ -33,12 +33,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reference(folder, target):  # noqa: F811
+def reference(folder, target):
     return rounded_reference(folder, target["dtype"])
 
 
 @pytest.fixture(scope="module")
-def daemon(folder, target):  # noqa: F811
+def daemon(folder, target):
     with run_daemon(folder, tp=2, kv_blocks=32, early_stopping_text=TEXT, **target) as daemon:
         yield daemon
 

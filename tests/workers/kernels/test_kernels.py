@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.checkpoints import tiny_checkpoint
 from tests.workers.backends.torch.driver import dense, generate, sequence, start
-from tests.workers.backends.torch.test_attention import on_cpu, row, spans
+from tests.workers.backends.torch.rows import on_cpu, row, spans
 from workers import kernels
 from workers.backends.torch import linear
 from workers.backends.torch.batch import Batch, KernelBatch

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from executor.config.settings import Settings
 from stepring.v1 import lora_pb2 as lora
 from tests.checkpoints import tiny_checkpoint
-from tests.executor.lora.support import make_adapter, variant
+from tests.executor.lora.support import KINDS, make_adapter, uneven_checkpoint, variant
 from tests.reference import Reference
 from tests.workers.backends.torch.driver import start
 from workers.lora.errors import AdapterError
@@ -23,6 +23,21 @@ from workers.lora.files import CONFIG, WEIGHTS, read_adapter
 from workers.lora.options import WITHOUT_EFFECT, PeftConfig
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return uneven_checkpoint(tmp_path_factory.mktemp("qwen2"))
+
+
+@pytest.fixture(scope="module")
+def base(model):
+    return Reference(model)
+
+
+@pytest.fixture(scope="module")
+def wide(base, tmp_path_factory):
+    return make_adapter(base, tmp_path_factory.mktemp("wide"), **KINDS["wide"])
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +61,8 @@ def refused(read):
 
 
 @pytest.fixture
-def folder(made, tmp_path):
-    return variant(made["wide"].folder, tmp_path / "adapter")
+def folder(wide, tmp_path):
+    return variant(wide.folder, tmp_path / "adapter")
 
 
 def edit_weights(folder, change):
@@ -56,12 +71,12 @@ def edit_weights(folder, change):
     save_file(tensors, folder / WEIGHTS)
 
 
-def test_any_option_that_is_not_understood_is_refused_by_name(made, tmp_path, refused):
+def test_any_option_that_is_not_understood_is_refused_by_name(wide, tmp_path, refused):
     options = {field.name for field in dataclasses.fields(peft.LoraConfig)} | {"not_invented_yet"}
     others = options - {*PeftConfig.model_fields} - WITHOUT_EFFECT
     assert {"use_dora", "bias", "modules_to_save", "lora_bias", "peft_type"} < others
     for name in others:
-        folder = variant(made["wide"].folder, tmp_path, **{name: "pissa"})
+        folder = variant(wide.folder, tmp_path, **{name: "pissa"})
         refused(folder, "UNSUPPORTED", f'sets {name} to "pissa"')
 
 
@@ -105,9 +120,9 @@ def test_it_selects_the_modules_that_peft_does(slots):
         ({"target_modules": ["c_attn"]}, "WRONG_MODEL", "selects no module"),
     ],
 )
-def test_a_bad_option(made, tmp_path, refused, monkeypatch, changes, outcome, text):
+def test_a_bad_option(wide, tmp_path, refused, monkeypatch, changes, outcome, text):
     monkeypatch.setattr("workers.lora.options.PATTERN_SECONDS", 0.5)
-    refused(variant(made["wide"].folder, tmp_path, **changes), outcome, text)
+    refused(variant(wide.folder, tmp_path, **changes), outcome, text)
 
 
 @pytest.mark.parametrize(
@@ -118,15 +133,15 @@ def test_a_config_that_is_none(folder, refused, content):
     refused(folder, "DAMAGED", CONFIG)
 
 
-def test_the_digest_follows_the_weights_and_the_scale_alone(made, folder, read):
+def test_the_digest_follows_the_weights_and_the_scale_alone(wide, folder, read):
     digest = read(folder).digest
     config = json.loads((folder / CONFIG).read_text()) | {"lora_dropout": 0, "revision": "x"}
     for encoding in ("utf-8-sig", "utf-16"):
         (folder / CONFIG).write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
         assert read(folder, torch.bfloat16).digest == digest
-    assert read(variant(made["wide"].folder, folder, use_rslora=True)).digest != digest
-    assert read(variant(made["wide"].folder, folder, exclude_modules=["q_proj"])).digest != digest
-    variant(made["wide"].folder, folder)
+    assert read(variant(wide.folder, folder, use_rslora=True)).digest != digest
+    assert read(variant(wide.folder, folder, exclude_modules=["q_proj"])).digest != digest
+    variant(wide.folder, folder)
     edit_weights(folder, lambda tensors: tensors[f"{Q}.lora_B.weight"][-1, -1].add_(1e-6))
     assert read(folder).digest != digest
 

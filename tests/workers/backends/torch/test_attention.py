@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from stepring.v1.executor_pb2 import Limits
 from stepring.v1.worker_pb2 import Spec
 from tests.checkpoints import tiny_checkpoint
-from tests.workers.backends.torch.driver import sequence, start
+from tests.workers.backends.torch.driver import start
+from tests.workers.backends.torch.rows import on_cpu, row, spans
 from workers.backends.torch.attention import (
-    Attention,
     AttentionPlan,
     Bounds,
     cut_tiles,
@@ -24,22 +24,6 @@ from workers.backends.torch.kv_cache import KvShape
 from workers.backends.torch.shard import Heads
 from workers.distributed.groups import Group, Groups
 from workers.placement import Placement
-from workers.sequence import Row
-
-
-def on_cpu(heads, kv):
-    return Attention(heads, kv, torch.device("cpu"), kv.head_size**-0.5)
-
-
-def row(computed, count, block_ids=()):
-    owner = sequence([0] * (computed + count), block_ids)
-    owner.computed = computed
-    return Row(owner, count)
-
-
-def spans(most_computed, most_count, most_rows):
-    span = st.tuples(st.integers(0, most_computed), st.just(1) | st.integers(1, most_count))
-    return st.lists(span, min_size=1, max_size=most_rows)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

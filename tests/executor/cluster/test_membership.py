@@ -19,8 +19,8 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.cluster_pb2 import Hello
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import free_address, generate, is_gone, run_daemon, run_nodes, wait_for
-from tests.executor.cluster.conftest import SMALL
-from tests.executor.conftest import FAULTY, NULL
+from tests.executor.cluster.support import SMALL
+from tests.executor.support import FAULTY, NULL
 
 
 def wait_detail(daemon, text):

@@ -22,7 +22,7 @@ if "workers.forkserver" in sys.orig_argv:
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     file = tmp_path_factory.mktemp("driver") / cuda.LIBRARY
-    source = Path(__file__).with_name("driver.c")
+    source = Path(__file__).with_name("cuda_driver.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", file, source], check=True, timeout=60)
     return file
 

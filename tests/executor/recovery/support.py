@@ -1,0 +1,25 @@
+"""Waits for recoveries, and asks for them."""
+
+import json
+
+from stepring.v1 import executor_pb2 as pb
+from tests.daemon import wait_for
+
+
+def next_incident(daemon):
+    """Gives a function that waits for the recovery from a fault that is yet to come."""
+    known = [incident.time for incident in daemon.client.status().incidents]
+
+    def recovered():
+        status = daemon.client.status()
+        new = [incident for incident in status.incidents if incident.time not in known]
+        return status.state == pb.STATE_READY and new
+
+    return lambda: wait_for(recovered, 60)[0]
+
+
+def recover(daemon, command):
+    """The exit code, the state afterwards, and whether each device succeeded."""
+    done = daemon.cli("recover", command, "--json")
+    answer = json.loads(done.stdout)
+    return done.returncode, answer["state"], [result["ok"] for result in answer["results"]]

@@ -1,1 +1,0 @@
-from tests.executor.lora.conftest import base, made, model  # noqa: F401
