@@ -36,20 +36,24 @@ class TextCodec:
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self._anchor = self._encode("a", add_special_tokens=False)
 
-    def encode(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._encode(text, add_special_tokens)
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None
     ) -> list[int]:
+        return self.encode(self.render_chat(messages, variables), add_special_tokens=False)
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None
+    ) -> str:
         """Applies the model's chat template, up to where the assistant's answer starts."""
         context = {**self._files.special_tokens, "add_generation_prompt": True, **(variables or {})}
         try:
-            text = self._template.render(context, messages=messages)
+            return self._template.render(context, messages=messages)
         except Exception as error:  # a template is a program, and can raise anything
             message = f"cannot apply the model's chat template: {error}"
             raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
-        return self._encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids)))
