@@ -15,6 +15,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Partition, Spec, Split, TransferSpec
 
 VERSION = version("stepring")
+HEARTBEATS_TO_MISS = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         device_ids=[rank_info.device_id for rank_info in topology.on_node(settings.node_rank)],
         bind_cpus=settings.bind_cpus,
         overlap=settings.overlap,
+        heartbeat_seconds=settings.freeze_timeout / HEARTBEATS_TO_MISS,
         profile_dir=settings.profile_dir or "",
         dtype=settings.dtype or "",
         block_size=settings.block_size or 0,

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import signal
+import sys
 import threading
 import time
 from enum import IntEnum
@@ -86,11 +87,13 @@ class Fault(IntEnum):
     ANNOUNCE = 507
     HANG = 508  # in native code, until the `release` file exists
     CRASH = 509
+    DEADLOCK = 510  # with the GIL, for good
+    COMPILE = 511  # with the GIL and a core, for `busy_seconds`
 
 
 class FaultyBackend(NullBackend):
     """Options: `at_load` ("die", "hang" or "hang on rank 1"), `collective`,
-    `ignore_sigterm`, `idle_threads` and `release`.
+    `busy_seconds`, `ignore_sigterm`, `idle_threads` and `release`.
 
     `at_load` may also be the path of a file, and then holds whatever that file says, if it exists.
     """
@@ -143,6 +146,15 @@ class FaultyBackend(NullBackend):
             case Fault.HANG if not Path(self.options["release"]).exists():
                 print("blocked in a kernel")
                 ctypes.CDLL(None).system(b"exec sleep 3600")  # it sleeps through signals
+            case Fault.DEADLOCK:
+                ctypes.PyDLL(None).pause()
+                ctypes.PyDLL(None).pause()  # the signal that asks for its stack ends the first
+            case Fault.COMPILE:
+                sys.setswitchinterval(3600)
+                deadline = time.monotonic() + self.options["busy_seconds"]
+                while time.monotonic() < deadline:
+                    pass
+                sys.setswitchinterval(0.005)
             case Fault.CRASH:
                 os.kill(os.getpid(), signal.SIGSEGV)
             case Fault.FLOOD:

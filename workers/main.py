@@ -65,6 +65,6 @@ def main(arguments: Sequence[str]) -> NoReturn:
             EdgeHandlers if flags.layerwise_disaggregated_role_type == "master" else CloudHandlers
         )
     lanes = {name: Lane(*rings) for name, *rings in flags.lane}
-    serve(kind(spec, placement), lanes)
+    serve(kind(spec, placement), lanes, spec.heartbeat_seconds)
     # Tearing down a device runtime can hang, and the kernel frees everything anyway.
     os._exit(0)

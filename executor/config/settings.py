@@ -201,6 +201,9 @@ class Settings(BaseModel):
     )
 
     step_timeout: Seconds = Field(300, description="seconds for a step, once its turn has come")
+    freeze_timeout: Seconds = Field(
+        8, description="seconds that a worker may show no sign of life, before it is replaced"
+    )
     fault_grace: Seconds = Field(
         10, description="seconds for a worker to come back after a fault, before it is replaced"
     )

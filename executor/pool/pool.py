@@ -14,6 +14,7 @@ from executor.logs import log
 from executor.model.config import read_model
 from executor.model.fingerprint import fingerprint
 from executor.plan import Plan
+from executor.pool.watchdog import until_frozen
 from executor.pool.worker import Worker, mindie_flags
 from executor.process.child import run_child
 from executor.process.forkserver import ForkServer
@@ -84,6 +85,7 @@ class Pool:
                 started.set()
                 process = worker.process
                 message = f"rank {rank_info.rank} (pid {process.pid}) {await process.ended()}"
+                message += worker.killed_because
                 log.warning(message)
                 if worker.state == pb.WORKER_STATE_STARTING:
                     message += f" while starting{process.output.last_words}"
@@ -130,7 +132,16 @@ class Pool:
                 worker = Worker(rank_info, process, stack_fd)
                 for lane, end in replies.items():
                     spawn(self._receive(worker, mesh, lane, end))
+                spawn(self._kill_when_frozen(worker))
                 yield worker
+
+    async def _kill_when_frozen(self, worker: Worker) -> None:
+        timeout = self._plan.settings.freeze_timeout
+        await until_frozen(worker, timeout)
+        report = await worker.report()
+        worker.killed_because = f" after it was frozen for {timeout:g} s ({report.activity})"
+        log.warning("a worker is frozen", rank=worker.rank_info.rank, stack=report.stack)
+        worker.process.signal(signal.SIGKILL)
 
     def _ensure_same_model(self) -> None:
         """A replacement that loaded other weights than its peers would give wrong tokens."""
@@ -149,6 +160,8 @@ class Pool:
                 worker.note(reply.health)
             if reply.id:
                 inlet.deliver(rank, reply)
+            elif reply.HasField("heartbeat"):
+                worker.heartbeats += 1
             else:
                 why = f"rank {rank} reported an error: {reply.failure.message}"
                 self.destination.lose_rank(rank, why)

@@ -34,7 +34,7 @@ class ProcessControl:
         return Reply()
 
     async def kill_frozen(self, call: Call, rank_info: RankInfo) -> Reply:
-        if (worker := self._living(rank_info)) and worker.is_frozen:
+        if (worker := self._living(rank_info)) and worker.is_stopped:
             log.warning("replacing a worker", rank=rank_info.rank, reason="a signal has stopped it")
             worker.process.signal(signal.SIGKILL)
         return Reply()

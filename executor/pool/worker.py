@@ -17,6 +17,8 @@ from stepring.v1.worker_pb2 import RankHealth
 SAMPLE_SECONDS = 0.3
 STACK_SECONDS = 1.0  # nothing marks a dump's end
 MAX_STACK_BYTES = 8192
+# Of a core. Threads that only wait for the GIL stay below it.
+BUSY_SHARE = 0.05
 
 
 @dataclass(eq=False)
@@ -26,13 +28,27 @@ class Worker:
     stack_fd: int  # a file that it writes its stacks to on SIGUSR1
     state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
     restarts: int = 0  # how many workers its rank had before it
+    heartbeats: int = 0
+    killed_because: str = ""  # if the daemon found it frozen
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def is_frozen(self) -> bool:
+    def is_stopped(self) -> bool:
         with suppress(psutil.NoSuchProcess):
             return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         return False
+
+    @property
+    def waits_for_disk(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            threads = psutil.Process(self.process.pid).threads()
+            return psutil.STATUS_DISK_SLEEP in (psutil.Process(t.id).status() for t in threads)
+        return False
+
+    @property
+    def cpu_seconds(self) -> float:
+        """From its own clock: /proc counts in ticks, and two of those make a sleeper look busy."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid(3) gives
 
     def note(self, health: RankHealth) -> None:
         if health.healthy:
@@ -57,30 +73,28 @@ class Worker:
         with suppress(OSError), ExitStack() as stack:
             # Its own descriptor closes if it dies meanwhile.
             stack.callback(os.close, fd := os.dup(self.stack_fd))
-            busy, frozen = await self._cpu_percent(), self.is_frozen
-            if frozen:
+            busy, stopped = await self._cpu_share(), self.is_stopped
+            if stopped:
                 activity = "stuck: a signal has stopped it"
-            elif busy < 5:
+            elif busy < BUSY_SHARE:
                 activity = "stuck or idle: it is using no CPU"
             else:
-                activity = f"slow: it is using {busy:.0f}% of a core"
-            return pb.RankReport(activity=activity, stack=await self._stack(fd, frozen))
+                activity = f"slow: it is using {busy:.0%} of a core"
+            return pb.RankReport(activity=activity, stack=await self._stack(fd, stopped))
         return pb.RankReport(activity="dead")
 
-    async def _cpu_percent(self) -> float:
-        """From its own clock: /proc counts in ticks, and two of those make a sleeper look busy."""
-        clock = ~self.process.pid << 3 | 2  # what clock_getcpuclockid(3) gives
-        used, started = time.clock_gettime(clock), time.monotonic()
+    async def _cpu_share(self) -> float:
+        used, started = self.cpu_seconds, time.monotonic()
         await asyncio.sleep(SAMPLE_SECONDS)
-        return 100 * (time.clock_gettime(clock) - used) / (time.monotonic() - started)
+        return (self.cpu_seconds - used) / (time.monotonic() - started)
 
-    async def _stack(self, fd: int, frozen: bool) -> str:
+    async def _stack(self, fd: int, stopped: bool) -> str:
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
         # It can write only while it runs.
         self.process.signal(signal.SIGUSR1, signal.SIGCONT)
         await asyncio.sleep(STACK_SECONDS)
-        if frozen:
+        if stopped:
             self.process.signal(signal.SIGSTOP)
         # The main thread comes last.
         text = os.pread(fd, MAX_STACK_BYTES, max(0, os.fstat(fd).st_size - MAX_STACK_BYTES))

@@ -220,6 +220,7 @@ class Reply(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
@@ -227,7 +228,7 @@ class Reply(google.protobuf.message.Message):
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     HEALTH_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """0 for an error that the worker reports unasked."""
+    """0 for what the worker says unasked: a failure, or a heartbeat."""
     rendezvous: builtins.str
     run: builtins.bytes
     """A RunResponse with only its outcome set."""
@@ -257,6 +258,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def fetched(self) -> global___Fetched: ...
     @property
+    def heartbeat(self) -> global___Nothing: ...
+    @property
     def health(self) -> global___RankHealth:
         """After allocate, halt and leave."""
 
@@ -276,6 +279,7 @@ class Reply(google.protobuf.message.Message):
         progress: global___Progress | None = ...,
         source: stepring.v1.peer_pb2.Source | None = ...,
         fetched: global___Fetched | None = ...,
+        heartbeat: global___Nothing | None = ...,
         stepped: builtins.bool = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
@@ -283,9 +287,9 @@ class Reply(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         health: global___RankHealth | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat"] | None: ...
 
 global___Reply = Reply
 
@@ -858,6 +862,7 @@ class Spec(google.protobuf.message.Message):
     PROFILE_DIR_FIELD_NUMBER: builtins.int
     TRANSFER_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
+    HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     vocab_size: builtins.int
     max_model_len: builtins.int
@@ -898,6 +903,7 @@ class Spec(google.protobuf.message.Message):
     """Where this node's traces go. Empty if profiling is off."""
     overlap: builtins.bool
     """Launch each pass before the one before it has finished. Unset leaves it to the check."""
+    heartbeat_seconds: builtins.float
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""
@@ -954,9 +960,10 @@ class Spec(google.protobuf.message.Message):
         profile_dir: builtins.str = ...,
         transfer: global___TransferSpec | None = ...,
         overlap: builtins.bool | None = ...,
+        heartbeat_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
     @typing.overload

@@ -1,13 +1,14 @@
 """The serve loop: one thread for each lane reads calls, runs their handlers and replies."""
 
 import threading
+import time
 import traceback
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from shm import PeerGone, Reader, Ring, Writer
-from stepring.v1.worker_pb2 import Call, Failure, Reply
+from stepring.v1.worker_pb2 import Call, Failure, Nothing, Reply
 from workers.errors import WorkerError
 from workers.platform.failures import failure_kind
 from workers.rpc.handlers import Handlers
@@ -58,12 +59,20 @@ class Lane:
             self.send(reply, call.timeout)
 
 
-def serve(handlers: Handlers, lanes: dict[str, Lane]) -> None:
+def serve(handlers: Handlers, lanes: dict[str, Lane], heartbeat_seconds: float) -> None:
     def report_unasked(crash: threading.ExceptHookArgs) -> None:
         if isinstance(crash.exc_value, Exception):
             lanes["control"].send(Reply(failure=_describe(crash.exc_value)), REPORT_TIMEOUT)
 
     threading.excepthook = report_unasked
+
+    def beat() -> None:
+        while True:
+            time.sleep(heartbeat_seconds)
+            with suppress(PeerGone, TimeoutError):  # the daemon is stopping, or stopped
+                lanes["control"].send(Reply(heartbeat=Nothing()), REPORT_TIMEOUT)
+
+    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
     for name, lane in lanes.items():
         if name != "step":
             threading.Thread(target=lane.serve, args=(handlers,), name=name, daemon=True).start()
