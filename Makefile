@@ -11,7 +11,7 @@ SEED ?= 1
 export MODEL PROMPT
 NATIVE := $(foreach folder,shm workers/kernels,$(wildcard $(folder)/*.[ch] $(folder)/build.py))
 
-.PHONY: venv run test test-device test-install test-integration chaos lint proto
+.PHONY: venv run test test-device chaos lint proto
 
 venv: $(VENV)/.installed
 
@@ -30,13 +30,6 @@ test: venv
 # With the Python on PATH, since that is where a device's own torch is. It builds nothing.
 test-device:
 	$(PYTHON) -m pytest tests/conformance --device $(DEVICE) --backend $(BACKEND)
-
-test-install: venv
-	$(BIN)/pytest tests/integration/test_install.py
-
-test-integration: venv test-queued test-ray test-gateway-vllm test-vllm test-ascend
-	$(VLLM_VENV)/bin/python -m pytest tests/integration/test_vllm_plugin.py
-	$(BIN)/pytest tests/integration/test_granite.py
 
 chaos: venv
 	$(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
@@ -60,5 +53,4 @@ proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
-include tests/integration/venvs.mk tests/integration/ascend.mk tests/integration/ray.mk
-include tests/integration/queued.mk benchmarks/peers.mk
+include tests/integration/environments.mk tests/integration/suites.mk benchmarks/peers.mk

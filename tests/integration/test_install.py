@@ -46,7 +46,8 @@ def test_the_main_job(scripts, source, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, stdout=subprocess.DEVNULL)
         [requirement] = tmp_path.glob("*.whl")
     run(scripts / "pip", "uninstall", "--quiet", "--yes", "stepring")
-    run(scripts / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", requirement)
+    options = "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt"
+    run(scripts / "pip", "install", *options, requirement)
 
     where = "import executor, shm, stepring, workers; print(executor.__file__, shm.__file__)"
     where += "; from workers.kernels import _draw, _native"  # which a build may leave out

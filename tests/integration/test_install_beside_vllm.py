@@ -37,7 +37,9 @@ def peer(venv, name):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
+    # Other tests make and remove some of these while they are being copied.
+    made = ".*", "__pycache__", "build", "stepring-*", "*.egg-info", "*.so"
+    leftovers = shutil.ignore_patterns(*made)
     pip("wheel", "--no-deps", "-w", folder, shutil.copytree(ROOT, folder / "src", ignore=leftovers))
     (file,) = folder.glob("*.whl")
     return file
