@@ -9,7 +9,7 @@ import transformers
 
 from stepring import StepringError
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import run_daemon, run_nodes
+from tests.daemon import EXEC, run_daemon, run_nodes
 from tests.executor.transfer.support import assert_same_tokens, run_all
 from tests.integration.vllm_support import assert_closed, assert_serves, prompt
 from tests.reference import Reference
@@ -20,7 +20,7 @@ VLLM = {"backend": "vllm", "device": "cpu"}
 
 def test_tp_2_shares_heads_and_memory_and_outlives_a_worker(tiny_llama):
     fraction = 2**30 / available_host_bytes()
-    with run_daemon(tiny_llama, tp=2, memory_fraction=fraction, **VLLM) as daemon:
+    with run_daemon(tiny_llama, command=EXEC, tp=2, memory_fraction=fraction, **VLLM) as daemon:
         kv = daemon.client.info().kv
         assert (kv.block_size, kv.layout.kv_heads) == (128, 1)
         assert 2 * kv.device_blocks * kv.layout.block_bytes < 1.5 * 2**30

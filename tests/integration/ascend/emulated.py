@@ -14,6 +14,7 @@ from workers.sequence import Row, Sequence
 
 DOUBLE = Path(__file__).parent / "double"
 BLOCK = 128
+NPU = {"device": "npu", "dtype": "float16", "backend_options": {"enforce_eager": True}}
 
 
 def environment(home):

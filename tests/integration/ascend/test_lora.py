@@ -8,10 +8,9 @@ from tests.conformance.rounding import TOLERANCES, rounded_reference
 from tests.daemon import run_daemon
 from tests.executor.lora.merged import make_elsewhere
 from tests.executor.lora.support import assert_mixed_batch, load
+from tests.integration.ascend.emulated import NPU
 
 pytestmark = pytest.mark.usefixtures("double")
-
-NPU = {"device": "npu", "dtype": "float16", "backend_options": {"enforce_eager": True}}
 
 
 def test_a_mixed_batch_at_tp_2(tiny_llama, tmp_path):
@@ -20,7 +19,7 @@ def test_a_mixed_batch_at_tp_2(tiny_llama, tmp_path):
     references = {"": reference(tiny_llama)} | {name: each.reference for name, each in made.items()}
     # From this rank on, vllm-ascend uses plain torch in place of kernels that need the device.
     limits = {"max_loras": 3, "max_lora_rank": 128, "max_step_tokens": 128, "kv_blocks": 8}
-    with run_daemon(tiny_llama, tp=2, **limits, **NPU) as daemon:
+    with run_daemon(tiny_llama, backend="vllm", tp=2, **limits, **NPU) as daemon:
         for name, each in made.items():
             load(daemon, name, each.folder)
         for _ in range(2):

@@ -6,14 +6,14 @@ import pytest
 
 from tests.daemon import run_daemon
 from tests.executor.profiling.support import assert_profiles
-from tests.integration.ascend.test_layouts import NPU
+from tests.integration.ascend.emulated import NPU
 from tests.integration.ascend.test_torch_npu import REAL
 from workers.platform.ascend.trace import TRACE_FILE
 
 
 @pytest.mark.usefixtures("double")
 def test_a_trace_is_in_the_folder_that_torch_npu_makes(tiny_llama, tmp_path):
-    with run_daemon(tiny_llama, kv_blocks=4, profile_dir=tmp_path, **NPU) as daemon:
+    with run_daemon(tiny_llama, backend="vllm", kv_blocks=4, profile_dir=tmp_path, **NPU) as daemon:
         paths = [*assert_profiles(daemon), *assert_profiles(daemon)]
     assert paths[0] != paths[1]
     for path in paths:

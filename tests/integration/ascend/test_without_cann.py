@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.daemon import cli, environment, run_daemon
+from tests.daemon import EXEC, cli, environment, run_daemon
 from tests.reference import Reference
 
 # No double, and torch left to load torch_npu by itself, as on a user's machine.
@@ -35,7 +35,7 @@ def test_loading_is_a_config_error():
 def test_check_names_all_that_this_environment_lacks(tiny_llama, tmp_path):
     address = f"unix:{tmp_path}/socket"
     flags = ["--model", tiny_llama, "--device", "npu", "--listen", address, "--json"]
-    result = cli("check", *flags, env=REAL)
+    result = cli("check", *flags, env=REAL, command=EXEC)
     assert result.returncode == 78
     driver, cann, torch, nnal = json.loads(result.stdout)["problems"]
     assert "no Ascend driver" in driver
@@ -50,9 +50,11 @@ def test_the_cpu_works_all_the_same(tiny_llama, tmp_path, backend):
     # With an empty cache, vLLM inspects the model in a subprocess.
     env = REAL | {"VLLM_CACHE_ROOT": str(tmp_path)}
     prompt = [1, 2, 3]
-    with run_daemon(tiny_llama, device="cpu", backend=backend, kv_blocks=64, env=env) as daemon:
+    settings = {"device": "cpu", "backend": backend, "kv_blocks": 64}
+    with run_daemon(tiny_llama, command=EXEC, env=env, **settings) as daemon:
         flags = ["--input", "-", "--max-tokens", 8, "--json"]
         line = json.dumps({"prompt_token_ids": prompt})
-        output = json.loads(daemon.cli("generate", *flags, input=line, env=REAL).stdout)
+        result = daemon.cli("generate", *flags, input=line, env=REAL, command=EXEC)
+    output = json.loads(result.stdout)
     assert len(output["token_ids"]) == 8
     Reference(tiny_llama).assert_greedy(prompt, output["token_ids"])
