@@ -38,7 +38,7 @@ def peer(venv, name):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     # Other tests make and remove some of these while they are being copied.
-    made = ".*", "__pycache__", "build", "stepring-*", "*.egg-info", "*.so"
+    made = ".*", "__pycache__", "build", "stepring-[0-9]*", "*.egg-info", "*.so"
     leftovers = shutil.ignore_patterns(*made)
     pip("wheel", "--no-deps", "-w", folder, shutil.copytree(ROOT, folder / "src", ignore=leftovers))
     (file,) = folder.glob("*.whl")

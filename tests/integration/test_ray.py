@@ -34,13 +34,24 @@ PRIVATE = {
 pytestmark = pytest.mark.timeout(900)
 
 
+def hub_cache(folder):
+    """The example names its model without a revision, and here that means the reference's."""
+    snapshot = smollm2()
+    repository = folder / snapshot.parents[1].name
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(snapshot.name)
+    (repository / "snapshots").symlink_to(snapshot.parent)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     """Gives its address."""
     outside = [name for name, stats in psutil.net_if_stats().items() if stats.isup and name != "lo"]
     assert not outside, "Ray would reach the network; use `make test-ray`"
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        for name, value in environment(RAY_TMPDIR=folder, **PRIVATE).items():
+        hub = hub_cache(tmp_path_factory.mktemp("hub"))
+        for name, value in environment(RAY_TMPDIR=folder, HF_HUB_CACHE=hub, **PRIVATE).items():
             patch.setenv(name, value)
         context = ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=2**27)
         try:
