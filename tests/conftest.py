@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Or each process that the tests start compiles all that it imports, which may be the whole of vLLM.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-from tests import queued
+from tests import groups, queued
 from tests.checkpoints import tiny_checkpoint
 from tests.near_ties import near_ties
 
@@ -41,9 +41,21 @@ def pytest_configure(config):
         os.environ["PYTHONPATH"] = queued.search_path()
 
 
-def pytest_collection_finish():
-    # A full collection over torch's objects stalls the schedulers in this process for up to 0.7 s.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make little garbage, and would scan their heap many times
+    try:
+        return (yield)
+    finally:
+        # A full collection over torch's objects stalls this process's schedulers for up to 0.7 s.
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("loadgroup", False):
+        groups.assign(items)
 
 
 def pytest_sessionfinish(session):

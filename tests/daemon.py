@@ -78,18 +78,20 @@ def cli(*arguments, env=None, command=COMMAND, input=None, **options):
 
 
 class Daemon:
-    def __init__(self, command, env, address, log_file, client, stderr):
+    def __init__(self, command, env, address, log_file, client, stderr, cwd=None):
         self.address = address
         self.log_file = log_file
         self.client = client
-        self._command, self._env, self._stderr = command, env, stderr
+        self._command, self._env, self._stderr, self._cwd = command, env, stderr, cwd
         self.start()
 
     def start(self, **changes):
         """Also after it has ended, as systemd would."""
         self._command = [*self._command, *as_flags(changes)]
         with self.log_file.open("a") as log:
-            self.process = popen(self._command, env=self._env, stderr=self._stderr or log)
+            self.process = popen(
+                self._command, env=self._env, stderr=self._stderr or log, cwd=self._cwd
+            )
 
     def kill(self):
         self.process.kill()
@@ -141,7 +143,9 @@ class Daemon:
 
 
 @contextmanager
-def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=None, **settings):
+def run_daemon(
+    model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=None, cwd=None, **settings
+):
     """`tls` is for the daemon and its client alike."""
     # Not pytest's tmp_path, which can be too long for a socket.
     with tempfile.TemporaryDirectory() as folder:
@@ -152,7 +156,7 @@ def run_daemon(model, *, wait=True, env=None, command=COMMAND, stderr=None, tls=
         command = [*command, "serve", *as_flags(settings)]
         env = environment(TMPDIR=folder, **env or {})
         with Client(settings["listen"], tls) as client:
-            daemon = Daemon(command, env, settings["listen"], log_file, client, stderr)
+            daemon = Daemon(command, env, settings["listen"], log_file, client, stderr, cwd)
             try:
                 if wait:
                     daemon.wait_ready()

@@ -34,13 +34,17 @@ from tests.zygote.forked import MAX_ORDER_BYTES, Forked
 READ_LATE = (
     "CHAOS_",
     "HOST_IP",
+    "LORA_SWITCHES",
     "MIES_",
+    "NETWORK_FAULTS",
     "PYTEST_",
     "QUEUED_",
     "RANK_TABLE_FILE",
     "STEPRING_",
     "TMPDIR",
 )
+# What each worker would import as it warms up.
+WARM_UP = "numpy.ma", "numpy.random", "workers.sampling.c_kernel"
 MAX_ZYGOTES = 5
 IMPORT_TIMEOUT = 600
 PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER = 36, 37

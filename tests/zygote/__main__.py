@@ -13,6 +13,7 @@ from importlib.util import find_spec, spec_from_loader
 
 from setproctitle import setproctitle
 
+from tests.zygote import WARM_UP
 from tests.zygote.forked import MAX_ORDER_BYTES, Forked, become
 
 PR_SET_PDEATHSIG = 1
@@ -38,7 +39,7 @@ def import_daemon(vllm_device=None):
     # That signal would come when the thread ends that happened to ask for this zygote.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, 0)
     sys.modules["grpc"] = None
-    _import(*WORKERS)
+    _import(*WORKERS, *WARM_UP)
     if vllm_device in ("cpu", "npu") and find_spec("vllm"):
         registry.find("vllm").preload(Spec(backend="vllm", device=vllm_device))
     _import(*_extras())

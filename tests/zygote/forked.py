@@ -55,6 +55,8 @@ def become(arguments, env, cwd, fds):
         os.environ.update(env)
         tempfile.tempdir = None
         signal.set_wakeup_fd(-1)
+        # Even if the tests ignore them, as under nohup or in a shell's background.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         setproctitle(" ".join(arguments))
         module, *rest = arguments[arguments.index("-m") + 1 :]

@@ -8,7 +8,7 @@ import pytest
 
 from executor.cli import main
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import cli
+from tests.daemon import EXEC, cli
 from tests.executor.config.mindie.support import MASTER, Files
 
 # Reserved for documentation, so no machine has them. `check` only tries to bind its own.
@@ -159,7 +159,7 @@ def test_tls_files_are_tried(files, check, tmp_path):
 
 def test_a_name_that_the_locale_cannot_print(files):
     flags = "--config", files.config(modelName="模型"), "--listen", "127.0.0.1:0"
-    checked = cli("check", *flags, env={"PYTHONIOENCODING": "ascii"})
+    checked = cli("check", *flags, env={"PYTHONIOENCODING": "ascii"}, command=EXEC)
     assert checked.returncode == 0
     assert r"\u6a21\u578b" in checked.stdout
 

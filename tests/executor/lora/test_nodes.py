@@ -5,7 +5,7 @@ import shutil
 import signal
 
 from stepring.v1 import lora_pb2 as lora
-from tests.daemon import COMMAND, prefill, run_nodes
+from tests.daemon import prefill, run_nodes
 from tests.executor.lora.support import SMALL, assert_mixed_batch, load, new_sequence
 
 # Each node runs in a folder of its own, so that this one path can hold different files.
@@ -21,10 +21,9 @@ def assert_on_neither(master):
 
 def test_two_nodes_with_a_dp_group_each(model, made, tmp_path):
     homes = tmp_path / "master", tmp_path / "slave"
-    here, there = ({"command": ["env", "-C", home, *COMMAND]} for home in homes)
     shutil.copytree(made["wide"].folder, homes[0] / "adapter")
     homes[1].mkdir()
-    with run_nodes(model, dp=2, slave=there, **here, **SMALL) as (master, _):
+    with run_nodes(model, dp=2, cwd=homes[0], slave={"cwd": homes[1]}, **SMALL) as (master, _):
         result = master.client.load_lora("a", PATH)
         assert result.outcome == lora.LORA_OUTCOME_BAD_PATH
         assert result.message.startswith(f"on node 1: {PATH} is no folder")

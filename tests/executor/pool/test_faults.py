@@ -179,8 +179,7 @@ def test_a_second_hangup_does_not_cut_the_drain_short(null):
             daemon.process.send_signal(signal.SIGHUP)
             wait_for(lambda said=said: daemon.logged(said))
 
-    command = ["env", "--default-signal=HUP", *COMMAND]
-    with null(command=command, backend_options={"step_seconds": 0.05}) as daemon:
+    with null(backend_options={"step_seconds": 0.05}) as daemon:
         assert generate(daemon, [[1]], 80, meanwhile=hang_up_twice) == [list(range(2, 82))]
 
 

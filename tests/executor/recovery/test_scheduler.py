@@ -15,7 +15,16 @@ from executor.dispatch.dp_group import DRAINED_AFTER_IDLE
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import COMMAND, complete, environment, generate, run_daemon, run_nodes, wait_for
+from tests.daemon import (
+    COMMAND,
+    complete,
+    environment,
+    generate,
+    popen,
+    run_daemon,
+    run_nodes,
+    wait_for,
+)
 from tests.doubles import Fault
 from tests.executor.support import NULL
 
@@ -101,9 +110,7 @@ def test_generate_says_that_it_is_waiting_and_gives_up_in_the_end(tiny_llama):
         steps = daemon.client.status().groups[0].steps
         flags = ["--target", daemon.address, "--json", "--max-tokens=400", "--reconnect-timeout=1"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(
-            [*COMMAND, "generate", "a", *flags], env=environment(), **pipes
-        ) as it:
+        with popen([*COMMAND, "generate", "a", *flags], env=environment(), **pipes) as it:
             wait_for(lambda: daemon.client.status().groups[0].steps > steps + 3)
             daemon.kill()
             output, errors = it.communicate(timeout=60)
@@ -197,9 +204,7 @@ def test_time_spent_frozen_is_not_held_against_the_daemon(tiny_llama):
     with run_daemon(tiny_llama, backend=NULL, backend_options={"step_seconds": 0.01}) as daemon:
         flags = ["--target", daemon.address, "--max-tokens=200", "--reconnect-timeout=1.5"]
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(
-            [*COMMAND, "generate", "a", *flags], env=environment(), **pipes
-        ) as it:
+        with popen([*COMMAND, "generate", "a", *flags], env=environment(), **pipes) as it:
             wait_for(lambda: daemon.client.status().groups[0].steps > 3)
             daemon.client.recover(pb.RECOVERY_COMMAND_PAUSE)
             assert "waiting for DP group 0" in it.stderr.readline()

@@ -1,4 +1,4 @@
-"""test_links.py runs this inside a network namespace of its own."""
+"""test_link.py runs this inside a network namespace of its own."""
 
 import subprocess
 import sys

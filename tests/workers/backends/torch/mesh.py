@@ -4,6 +4,7 @@ Ranks are forked from one process that has imported torch. A job comes from jobs
 module would make each rank import transformers.
 """
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -13,13 +14,14 @@ from multiprocessing.connection import wait
 
 from stepring.v1.worker_pb2 import Partition, Spec
 from tests.workers.backends.torch.driver import check
+from tests.zygote import WARM_UP
 from workers.placement import Placement
 
 TIMEOUT = 200
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "workers.backends.torch", "tests.workers.backends.torch.jobs"]
+    ["pytest", "workers.backends.torch", "tests.workers.backends.torch.jobs", __name__, *WARM_UP]
 )
 
 
@@ -67,6 +69,7 @@ def run_mesh(job, spec, *arguments):
 
 
 def _run_rank(pipe, job, spec, placement, arguments):
+    gc.freeze()  # or a collection would scan, and so copy, all that was imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:
         pipe.send((None, job(Spec.FromString(spec), placement, *arguments)))

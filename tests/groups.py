@@ -1,0 +1,39 @@
+"""How `make test` shares the tests out among its processes."""
+
+import pytest
+
+# They start first, so that no process is left alone with one at the end.
+LONGEST = (
+    "tests/executor/recovery/",
+    "tests/executor/transfer/",
+    "tests/executor/layerwise/",
+    "tests/executor/cluster/",
+    "conformance-smollm2",
+    "tests/workers/backends/torch/test_parallel.py",
+    "tests/stepring/gateway/",
+    "tests/workers/engine/",
+    "tests/compatibility/",
+    "tests/executor/",
+    "tests/workers/",
+)
+
+
+def assign(items):
+    """For `--dist loadgroup`, which runs each group in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=_place)
+
+
+def _group(item):
+    """Tests that share a daemon. The conformance suite's files share one for each model."""
+    file = item.nodeid.partition("::")[0]
+    if file.startswith("tests/conformance/"):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return f"conformance-{parameters.get('served')}"
+    return file
+
+
+def _place(item):
+    group = _group(item)
+    return next((at for at, each in enumerate(LONGEST) if group.startswith(each)), len(LONGEST))
