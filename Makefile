@@ -24,9 +24,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt setup.py $(NATIVE)
 run: venv
 	@PATH="$(abspath $(BIN)):$$PATH" examples/first_run.sh
 
-# One process more than two cores, since many tests wait out a timeout.
+# More processes than two cores, since many tests wait out a timeout.
 test: venv
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 # With the Python on PATH, since that is where a device's own torch is. It builds nothing.
 test-device:

@@ -29,10 +29,11 @@ _reserved_ports = []
 
 
 def wait_for(condition, timeout=30):
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(0.01 if waited < 1 else 0.05)  # asking takes the cores from what is waited for
     return result
 
 

@@ -4,12 +4,12 @@ import pytest
 
 # They start first, so that no process is left alone with one at the end.
 LONGEST = (
+    "meshes",
+    "conformance-smollm2",
     "tests/executor/recovery/",
     "tests/executor/transfer/",
     "tests/executor/layerwise/",
     "tests/executor/cluster/",
-    "conformance-smollm2",
-    "tests/workers/backends/torch/test_parallel.py",
     "tests/stepring/gateway/",
     "tests/workers/engine/",
     "tests/compatibility/",
@@ -26,12 +26,12 @@ def assign(items):
 
 
 def _group(item):
-    """Tests that share a daemon. The conformance suite's files share one for each model."""
+    """A file, or the tests of several that share a process which is slow to start."""
     file = item.nodeid.partition("::")[0]
     if file.startswith("tests/conformance/"):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         return f"conformance-{parameters.get('served')}"
-    return file
+    return "meshes" if hasattr(item.module, "run_mesh") else file
 
 
 def _place(item):

@@ -15,8 +15,8 @@ def layouts(*cases):
 
 @layouts(
     ("smollm2", {"tp": 2}),
-    ("smollm2", {"tp": 3}),
-    ("smollm2", {"tp": 4}),
+    ("nine_heads", {"tp": 3}),
+    ("nine_heads", {"tp": 4}),
     ("llama", {"dp": 2}),
     ("qwen2", {"dp": 2, "tp": 2}),
     ("mistral", {"cp": 2}),

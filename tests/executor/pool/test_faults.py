@@ -164,7 +164,8 @@ def test_sigterm_lets_running_requests_finish_and_takes_no_new_ones(null):
 
 @pytest.mark.parametrize(("hangup", "cause"), [("default", "SIGHUP"), ("ignore", "SIGTERM")])
 def test_a_hangup_drains_unless_it_is_ignored_as_by_nohup(null, hangup, cause):
-    with null(command=["env", f"--{hangup}-signal=HUP", *COMMAND]) as daemon:
+    nohup = ["env", "--ignore-signal=HUP"] if hangup == "ignore" else []
+    with null(command=[*nohup, *COMMAND]) as daemon:
         daemon.process.send_signal(signal.SIGHUP)
         if hangup == "ignore":
             assert daemon.client.is_healthy()

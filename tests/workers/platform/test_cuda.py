@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
-from tests.daemon import EXEC, ROOT, cli
+from tests.daemon import ROOT, cli
 from workers.platform import ascend, checks, cuda
 
 NODES = ["nvidiactl", "nvidia-uvm"]
@@ -97,6 +97,6 @@ def test_a_fault_exits_with_the_code_that_systemd_restarts(library, tiny_llama, 
     env = {"DRIVER_STATUS": "999", cuda.VISIBLE: "0"}
     env |= {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{folder}:{ROOT}"}
     flags = "--model", tiny_llama, "--listen", f"unix:{folder}/socket"
-    ended = cli(command, *flags, env=env, command=EXEC)
+    ended = cli(command, *flags, env=env)
     assert ended.returncode == 1
     assert "driver is installed, but it fails with CUDA_ERROR_UNKNOWN" in ended.stderr
