@@ -25,6 +25,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import pairwise
 from tempfile import TemporaryFile
 
@@ -118,7 +119,7 @@ def _imports_for(arguments):
     after = dict(pairwise(arguments))
     if after.get("executor") not in ("serve", "check"):
         return ("clients",)
-    if after.get("--backend") == "vllm":
+    if after.get("--backend") == "vllm" and find_spec("vllm"):
         return "daemon", after.get("--device", "cpu")
     return ("daemon",)
 

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from importlib import import_module
-from importlib.util import find_spec, spec_from_loader
+from importlib.util import spec_from_loader
 
 from setproctitle import setproctitle
 
@@ -40,7 +40,7 @@ def import_daemon(vllm_device=None):
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, 0)
     sys.modules["grpc"] = None
     _import(*WORKERS, *WARM_UP)
-    if vllm_device in ("cpu", "npu") and find_spec("vllm"):
+    if vllm_device in ("cpu", "npu"):
         registry.find("vllm").preload(Spec(backend="vllm", device=vllm_device))
     _import(*_extras())
     del sys.modules["grpc"]
