@@ -8,11 +8,11 @@ from typing import Any
 from benchmarks.held import Engine, Prompts, serve
 from executor.config.settings import Settings
 from executor.config.topology import make_topology
-from executor.model.config import read_model
 from executor.plan import Plan, make_info, make_spec
 from stepring import Output
 from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
+from tests.resolved import read_model
 from workers.backends.torch import TorchBackend
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
@@ -24,7 +24,7 @@ SETTINGS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "kv_blocks": 25
 def load(folder: Path, stream_interval: float) -> Engine:
     """The same planner and runner, with a function call where gRPC and the ring would be."""
     settings = Settings(model=str(folder), **SETTINGS)
-    model = read_model(folder, None)
+    model = read_model(folder)
     topology = make_topology(settings.layout, model.shape)
     backend = TorchBackend(make_spec(settings, model, topology), Placement(0, 1, 0, 1, 0))
     kv = backend.allocate(backend.load().device_blocks)

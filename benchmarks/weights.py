@@ -40,12 +40,12 @@ def figures() -> Iterator[Figure]:
 def _make_spec(folder: Path, tp: int) -> Spec:
     from executor.config.settings import Settings
     from executor.config.topology import make_topology
-    from executor.model.config import read_model
     from executor.plan import make_spec
+    from tests.resolved import read_model
 
     given = {"model": str(folder), "device": "cpu", "dtype": "float32", "kv_blocks": 1, "tp": tp}
     settings = Settings.model_validate(given)
-    model = read_model(folder, None)
+    model = read_model(folder)
     return make_spec(settings, model, make_topology(settings.layout, model.shape))
 
 

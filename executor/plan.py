@@ -44,6 +44,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         },
         nodes=len({topology.rank_infos[rank].node for rank in mesh}),
         model_dir=str(model.folder),
+        model_config=json.dumps(model.config),
         thinking=model.thinking,
         eos_token_ids=model.eos_token_ids,
         vocab_size=model.vocab_size,

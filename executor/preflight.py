@@ -2,45 +2,36 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 
 from executor.config.settings import Settings
-from executor.config.topology import Topology, make_topology
+from executor.config.topology import make_topology
 from executor.errors import ConfigError, Fault
 from executor.logs import log
-from executor.model import resolve
-from executor.model.config import Model, read_model
+from executor.model import fetch
+from executor.model.config import Model, make_model, resolve_call, trusts_remote_code
 from executor.model.fingerprint import fingerprint
-from executor.model.thinking import find_thinking
 from executor.plan import Plan, make_spec
-from executor.process.forkserver import ForkServer, fork_server
-from stepring.v1.worker_pb2 import Findings
+from executor.process.forkserver import ForkServer
 
 Progress = Callable[[str], object]
 
 
-async def read_config(settings: Settings, progress: Progress = lambda _: None) -> Model:
+async def read_model(
+    settings: Settings, forks: ForkServer, progress: Progress = lambda _: None
+) -> Model:
     progress(f"reading the config of {settings.model}")
-    folder = await resolve.fetch(
-        settings.model, resolve.CONFIG_FILES, settings.load_timeout, progress
-    )
-    model = read_model(folder, settings.max_model_len)
-    return replace(model, thinking=await asyncio.to_thread(find_thinking, settings, model))
-
-
-async def probe(settings: Settings, model: Model, topology: Topology) -> Findings:
-    """Asks a short-lived process whether the device and the backend can run this."""
-    async with fork_server(settings.load_timeout) as forks:
-        return await forks.examine(make_spec(settings, model, topology), preload=False)
+    patterns = fetch.CONFIG_FILES + (fetch.CODE_FILES if trusts_remote_code(settings) else ())
+    folder = await fetch.fetch(settings.model, patterns, settings.load_timeout, progress)
+    return make_model(settings, folder, await forks.resolve(resolve_call(settings, folder)))
 
 
 async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -> Plan:
     """Raises every problem that can be known before the weights are downloaded."""
-    model = await read_config(settings, progress)
+    model = await read_model(settings, forks, progress)
     topology = make_topology(settings.layout, model.shape)
     progress("checking the device and the backend")
     findings = await forks.examine(make_spec(settings, model, topology), preload=True)
-    for note in findings.notes:
+    for note in *model.notes, *findings.notes:
         log.warning(note)
     if findings.problems:
         raise ConfigError(*findings.problems, *findings.faults)
@@ -53,7 +44,7 @@ async def fetch_weights(plan: Plan, progress: Progress) -> str:
     """Returns their fingerprint."""
     settings = plan.settings
     progress("fetching the weights")
-    folder = await resolve.fetch(settings.model, resolve.ALL_FILES, settings.load_timeout, progress)
+    folder = await fetch.fetch(settings.model, fetch.WEIGHT_FILES, settings.load_timeout, progress)
     if folder != plan.model.folder:
         raise Fault(f"{settings.model} changed on the hub while it was being downloaded")
     return await asyncio.to_thread(fingerprint, folder)

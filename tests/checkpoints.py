@@ -72,6 +72,8 @@ def tiny_checkpoint(folder: Path, family: str, **config) -> Path:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_file(_weights(family, config), folder / "model.safetensors", metadata={"format": "pt"})
     _tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
+    # Or transformers would fit the family's own pre-tokenizer to the vocabulary.
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Answers the daemon's calls to the fork server: checks a spec, preloads a backend, forks a worker.
+"""Answers the daemon's calls: resolves a model, checks a spec, preloads a backend, forks a worker.
 
 A device's runtime and gRPC do not survive a fork, so this process never touches either: it even
 runs its checks in a child.
@@ -10,47 +10,47 @@ import os
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from stepring._shared.die_with_parent import die_with
-from stepring.v1.worker_pb2 import Findings, Fork, ForkServerCall, ForkServerReply, Spec
+from stepring.v1.worker_pb2 import Findings, Fork, ForkServerReply, Resolve, Spec
 from workers.backends import registry
+from workers.calls import Received, receive
+from workers.children import exit_after, in_child
 from workers.errors import WorkerError
 from workers.main import main
 from workers.platform import checks, device
 from workers.transfer import protocols
 
-MAX_CALL_BYTES = 1 << 18
-MAX_FDS = 253  # the kernel's limit for one message
-
 
 class ForkServerHandlers:
     """One handler for each field of `ForkServerCall.body`, under that field's name."""
 
-    def __init__(self, daemon: socket.socket) -> None:
-        self._daemon = daemon
-        self._fds: list[int] = []
+    _received: Received
 
-    def serve(self) -> None:
-        while True:
-            data, self._fds, _, _ = socket.recv_fds(self._daemon, MAX_CALL_BYTES, MAX_FDS)
-            if not data:
-                return
-            call = ForkServerCall.FromString(data)
-            name = call.WhichOneof("body") or ""
-            reply: ForkServerReply = getattr(self, name)(getattr(call, name))
-            for fd in self._fds:
-                os.close(fd)
+    def serve(self, daemon: socket.socket, stop_early_resolver: Callable[[], None] | None) -> None:
+        while received := receive(daemon):
+            if stop_early_resolver:  # the daemon has its answer by now, or wants none
+                stop_early_resolver()
+                stop_early_resolver = None
+            self._received = received
+            name = received.call.WhichOneof("body") or ""
+            reply: ForkServerReply = getattr(self, name)(getattr(received.call, name))
             # A worker's collections then neither scan nor copy the pages of these modules.
             gc.freeze()
-            # The daemon would take an empty message for the end.
-            reply.findings.SetInParent()
-            self._daemon.send(reply.SerializeToString())
+            received.answer(reply)
+
+    def resolve(self, call: Resolve) -> ForkServerReply:
+        """With torch, which the model's own code may need. See workers/resolver/early.py."""
+
+        def find() -> bytes:
+            from workers.resolver.model import resolve
+
+            return ForkServerReply(model=resolve(call)).SerializeToString()
+
+        return ForkServerReply.FromString(in_child(find))
 
     def choose(self, spec: Spec) -> ForkServerReply:
         return _examine(spec, checks.check, registry.choose)
@@ -70,16 +70,17 @@ class ForkServerHandlers:
     def fork(self, call: Fork) -> ForkServerReply:
         def orphan_a_worker() -> bytes:
             middle = os.getpid()
-            if pid := os.fork():
-                return str(pid).encode()
-            _exit_after(partial(self._become_worker, call, middle))
+            if not (pid := os.fork()):
+                exit_after(partial(self._become_worker, call, middle))
+            return str(pid).encode()
 
-        return ForkServerReply(pid=int(_in_child(orphan_a_worker)))
+        return ForkServerReply(pid=int(in_child(orphan_a_worker)))
 
     def _become_worker(self, call: Fork, middle: int) -> None:
         os.setsid()
-        self._daemon.close()
-        _renumber(self._fds, list(call.fds))
+        self._received.daemon.close()
+        os.close(self._received.page)
+        _renumber(self._received.fds, list(call.fds))
         setproctitle(" ".join([sys.executable, "-m", "workers", *call.arguments]))
         # The daemon is a subreaper, so it becomes the parent once the process between has gone.
         while os.getppid() == middle:
@@ -97,34 +98,7 @@ def _examine(spec: Spec, *steps: Callable[[Findings], None]) -> ForkServerReply:
             findings.problems.append(str(error))
         return findings.SerializeToString()
 
-    return ForkServerReply(findings=Findings.FromString(_in_child(find)))
-
-
-def _in_child(work: Callable[[], bytes]) -> bytes:
-    """The daemon has the deadline, and kills this whole process group when it passes."""
-    result, parent = os.memfd_create("result"), os.getpid()
-
-    def run() -> None:
-        die_with(parent)
-        os.write(result, work())
-
-    if not (pid := os.fork()):
-        _exit_after(run)
-    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
-        sys.exit(f"its child ended with status {code}")
-    with os.fdopen(result, "rb") as file:
-        file.seek(0)
-        return file.read()
-
-
-def _exit_after(work: Callable[[], object]) -> NoReturn:
-    """A forked child must never return into its parent's loop."""
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    return ForkServerReply(findings=Findings.FromString(in_child(find)))
 
 
 def _renumber(fds: list[int], numbers: list[int]) -> None:

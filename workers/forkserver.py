@@ -7,15 +7,21 @@ import sys
 from workers.platform.process import prepare
 
 
-def main(parent_pid: str, socket_fd: str) -> None:
+def main(parent_pid: str, socket_fd: str, resolver_fd: str = "") -> None:
     prepare(int(parent_pid))  # sets variables that torch reads as it is imported
     gc.disable()  # importing torch makes little garbage, and would scan its heap many times
+    import numpy  # noqa: F401 - torch and transformers both need it
+
+    from workers.resolver import early
+
+    daemon = socket.socket(fileno=int(socket_fd))
+    stop = early.start(socket.socket(fileno=int(resolver_fd)), daemon) if resolver_fd else None
     import workers.rpc.serve  # noqa: F401
     from workers.forking import ForkServerHandlers
 
     gc.freeze()
     gc.enable()
-    ForkServerHandlers(socket.socket(fileno=int(socket_fd))).serve()
+    ForkServerHandlers().serve(daemon, stop)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import io
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ from executor.config.topology import Topology, make_topology
 from executor.errors import ConfigError, Fault
 from executor.layerwise.compatibility import describe_split
 from executor.model.config import Model
-from executor.preflight import probe, read_config
+from executor.plan import make_spec
+from executor.preflight import read_model
+from executor.process.forkserver import ForkServer, fork_server
 from stepring import StepringError
 from stepring.v1.worker_pb2 import Spec
 
@@ -40,17 +42,19 @@ class Inspection:
     topology: Topology | None = None
     spec: Spec | None = None
     fault: Fault | None = None
+    _forks: ForkServer = field(init=False)
 
     async def run(self) -> None:
         self._try_address()
         self._try_tls()
-        for step in self._read_model, self._lay_out, self._ask_worker:
-            try:
-                await step()
-            except ConfigError as error:
-                self.sources.problems += map(self.sources.explain, error.problems)
-            except Fault as fault:
-                self.fault = fault
+        async with fork_server(self.settings.load_timeout) as self._forks:
+            for step in self._read_model, self._lay_out, self._ask_worker:
+                try:
+                    await step()
+                except ConfigError as error:
+                    self.sources.problems += map(self.sources.explain, error.problems)
+                except Fault as fault:
+                    self.fault = fault
 
     def _try_address(self) -> None:
         sources, address = self.sources, self.settings.address
@@ -92,7 +96,8 @@ class Inspection:
                 "model's limits, its experts, the device and the backend were not checked"
             )
         else:
-            self.model = await read_config(self.settings)
+            self.model = await read_model(self.settings, self._forks)
+            self.sources.notes += self.model.notes
             if _lacks_weights(name, self.model):
                 self.sources.notes.append(
                     f"{name} has no .safetensors weights, which `serve` needs"
@@ -115,7 +120,8 @@ class Inspection:
         if self.elsewhere:
             sources.notes.append("the device and the backend can be checked only on a node")
         elif not sources.spoiled & {"backend", "backend_options", "device", "dtype"}:
-            findings = await probe(settings, self.model, self.topology)
+            spec = make_spec(settings, self.model, self.topology)
+            findings = await self._forks.examine(spec, preload=False)
             self.spec = findings.spec
             sources.notes += findings.notes
             sources.problems += map(sources.explain, findings.problems)

@@ -6,6 +6,8 @@ Progress goes to stderr. The one line on stdout is the folder, or else what went
 import os
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
@@ -13,8 +15,18 @@ from tqdm.auto import tqdm
 
 from stepring._shared.die_with_parent import die_with
 
+TEMPLATE_DIR = "additional_chat_templates"
 # Subfolders hold other formats, and Mistral's `consolidated` files repeat the weights.
 IGNORED = ["*/*", "consolidated*"]
+# The same, but for that one folder. A glob can say "not" of only one character.
+IGNORED_BUT_TEMPLATES = [
+    *(f"{TEMPLATE_DIR[:i]}[!{letter}]*/*" for i, letter in enumerate(TEMPLATE_DIR)),
+    *(f"{TEMPLATE_DIR[:i]}/*" for i in range(len(TEMPLATE_DIR))),
+    f"{TEMPLATE_DIR}[!/]*/*",
+    "consolidated*",
+]
+# What a model that has a tokenizer.json can seldom do without.
+ESSENTIAL = ("*.json", "*.jinja", "*.py", "*.safetensors")
 REFUSALS = (401, 403, 404)
 
 
@@ -38,16 +50,34 @@ class Progress(tqdm):  # type: ignore[type-arg]
 def main(parent_pid: str, model: str, *patterns: str) -> int:
     die_with(int(parent_pid))
     try:
-        print(
-            snapshot_download(
-                model, allow_patterns=list(patterns), ignore_patterns=IGNORED, tqdm_class=Progress
-            )
-        )
+        print(download(model, list(patterns)))
     except Exception as error:
         code, why = explain(error)
         print(f"model {model!r} is not a folder here, and {why}")
         return code
     return 0
+
+
+def download(model: str, patterns: list[str]) -> str:
+    try:
+        return snapshot_download(
+            model,
+            allow_patterns=patterns,
+            ignore_patterns=IGNORED_BUT_TEMPLATES,
+            tqdm_class=Progress,
+        )
+    except errors.LocalEntryNotFoundError:
+        # The hub is out of reach, and the cache has only some of the files.
+        with suppress(errors.LocalEntryNotFoundError):
+            folder = snapshot_download(
+                model,
+                allow_patterns=[each for each in patterns if each in ESSENTIAL],
+                ignore_patterns=IGNORED,
+                local_files_only=True,
+            )
+            if Path(folder, "tokenizer.json").exists():
+                return folder
+        raise
 
 
 def explain(error: Exception) -> tuple[int, str]:

@@ -11,7 +11,6 @@ from typing import Protocol
 from executor.config.topology import RankInfo
 from executor.errors import Fault
 from executor.logs import log
-from executor.model.config import read_model
 from executor.model.fingerprint import fingerprint
 from executor.plan import Plan
 from executor.pool.watchdog import until_frozen
@@ -146,9 +145,9 @@ class Pool:
     def _ensure_same_model(self) -> None:
         """A replacement that loaded other weights than its peers would give wrong tokens."""
         model = self._plan.model
-        weights = fingerprint(model.folder)
+        weights = fingerprint(model.folder) + str(hash((model.folder / "config.json").read_bytes()))
         self._weights = self._weights or weights
-        if weights != self._weights or read_model(model.folder, 1).config != model.config:
+        if weights != self._weights:
             raise Fault(f"the model in {model.folder} has changed since the daemon started")
 
     async def _receive(self, worker: Worker, mesh: int, lane: str, reader: AsyncReader) -> None:

@@ -1,6 +1,7 @@
 """The daemon's end of the fork server, from which every worker starts without importing."""
 
 import asyncio
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -12,9 +13,16 @@ from executor.process.child import KILL_GRACE, Child, adopt, inherit_orphans
 from executor.process.launch import launch_fork_server
 from executor.process.log_pipe import LogPipe
 from executor.tasks import Spawn, background_tasks
-from stepring.v1.worker_pb2 import Findings, Fork, ForkServerCall, ForkServerReply, Spec
+from stepring.v1.worker_pb2 import (
+    Findings,
+    Fork,
+    ForkServerCall,
+    ForkServerReply,
+    Resolve,
+    ResolvedModel,
+    Spec,
+)
 
-MAX_OUTCOME_BYTES = 1 << 18
 FORK_TIMEOUT = 20.0
 RESTART_DELAY = 1.0
 
@@ -24,6 +32,7 @@ class ForkServer:
 
     _child: Child
     _socket: socket.socket
+    _resolver: socket.socket  # see workers/resolver/early.py
 
     def __init__(self, timeout: float, spawn: Spawn) -> None:
         self._timeout = timeout
@@ -31,6 +40,23 @@ class ForkServer:
         self._process = AsyncExitStack()
         self._turn = asyncio.Lock()
         self._spec: Spec | None = None  # once it has been examined
+
+    async def resolve(self, call: Resolve) -> ResolvedModel:
+        """Once, before any other call."""
+        order = ForkServerCall(resolve=call)
+        async with self._turn:
+            with self._resolver:
+                # The model's own code may need torch, which the early resolver goes without.
+                if not call.trust_remote_code:
+                    try:
+                        async with asyncio.timeout(self._timeout):
+                            if reply := await _exchange(self._resolver, order):
+                                return reply.model
+                    except TimeoutError:
+                        raise Fault(
+                            f"reading the model in {call.model_dir} took over {self._timeout:g} s"
+                        ) from None
+            return (await self._order(order, self._timeout)).model
 
     async def examine(self, spec: Spec, *, preload: bool) -> Findings:
         """Gives the spec with its choices made, or its problems. Touches no weights."""
@@ -55,10 +81,14 @@ class ForkServer:
             await self._revive()
             return (await self._order(order, FORK_TIMEOUT, list(fds.values()))).pid
 
-    async def _start(self) -> None:
+    async def _start(self, *, with_resolver: bool = False) -> None:
         await self._process.aclose()
-        process, self._socket = launch_fork_server()
-        self._process.enter_context(self._socket).setblocking(False)
+        process, sockets = launch_fork_server(with_resolver=with_resolver)
+        for each in sockets:
+            self._process.enter_context(each).setblocking(False)
+        self._socket = sockets[0]
+        if with_resolver:
+            self._resolver = sockets[1]
         output = LogPipe(lambda stream, line: log.info(line, process="fork server", stream=stream))
         self._child = await self._process.enter_async_context(adopt(process, output))
 
@@ -87,14 +117,10 @@ class ForkServer:
     async def _order(
         self, order: ForkServerCall, timeout: float, fds: Sequence[int] = ()
     ) -> ForkServerReply:
-        loop, answer = asyncio.get_running_loop(), b""
         try:
             async with asyncio.timeout(timeout):
-                with suppress(OSError):
-                    socket.send_fds(self._socket, [order.SerializeToString()], fds)
-                    answer = await loop.sock_recv(self._socket, MAX_OUTCOME_BYTES)
-                if answer:
-                    return ForkServerReply.FromString(answer)
+                if reply := await _exchange(self._socket, order, fds):
+                    return reply
                 ending = await self._child.ended()
         except TimeoutError:
             self._child.signal(signal.SIGKILL)
@@ -104,6 +130,21 @@ class ForkServer:
         raise Fault(f"the process that starts workers {ending}{self._child.output.last_words}")
 
 
+async def _exchange(
+    server: socket.socket, order: ForkServerCall, fds: Sequence[int] = ()
+) -> ForkServerReply | None:
+    """None if it has hung up. See workers/calls.py."""
+    with os.fdopen(os.memfd_create("call"), "w+b") as page:
+        page.write(order.SerializeToString())
+        page.flush()
+        with suppress(OSError):
+            socket.send_fds(server, [b"."], [*fds, page.fileno()])
+            if await asyncio.get_running_loop().sock_recv(server, 1):
+                size = os.fstat(page.fileno()).st_size
+                return ForkServerReply.FromString(os.pread(page.fileno(), size, 0))
+    return None
+
+
 @asynccontextmanager
 async def fork_server(timeout: float) -> AsyncIterator[ForkServer]:
     """`timeout` is for its imports, and for each check."""
@@ -111,5 +152,5 @@ async def fork_server(timeout: float) -> AsyncIterator[ForkServer]:
     async with AsyncExitStack() as stack, background_tasks() as spawn:
         server = ForkServer(timeout, spawn)
         stack.push_async_callback(server._process.aclose)
-        await server._start()
+        await server._start(with_resolver=True)
         yield server

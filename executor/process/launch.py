@@ -20,7 +20,13 @@ class Launched(NamedTuple):
     stderr: IO[bytes]
 
 
-_early_fork_servers: list[tuple[Launched, socket.socket]] = []
+class LaunchedForkServer(NamedTuple):
+    process: Launched
+    # For calls to it, and then to the child that resolves the model while it imports torch.
+    sockets: list[socket.socket]
+
+
+_early_fork_servers: list[LaunchedForkServer] = []
 
 
 def launch(module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> Launched:
@@ -43,28 +49,30 @@ def launch(module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) 
     return Launched(process.pid, process.stdout, process.stderr)
 
 
-def launch_fork_server() -> tuple[Launched, socket.socket]:
-    """Gives the one that has a head start, or else a new one, with the socket for its orders."""
-    if _early_fork_servers:
+def launch_fork_server(*, with_resolver: bool) -> LaunchedForkServer:
+    """Gives the one that has a head start, or else a new one."""
+    if with_resolver and _early_fork_servers:
         return _early_fork_servers.pop()
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs, ExitStack() as on_failure:
-        on_failure.enter_context(ours)
-        arguments = [str(os.getpid()), str(theirs.fileno())]
-        launched = launch("workers.forkserver", arguments, [theirs.fileno()])
+    with ExitStack() as their_ends, ExitStack() as on_failure:
+        ours, fds = [], []
+        for _ in range(1 + with_resolver):
+            our_end, their_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            ours.append(on_failure.enter_context(our_end))
+            fds.append(their_ends.enter_context(their_end).fileno())
+        process = launch("workers.forkserver", [str(os.getpid()), *map(str, fds)], fds)
         on_failure.pop_all()
-    return launched, ours
+    return LaunchedForkServer(process, ours)
 
 
 @contextmanager
 def fork_server_head_start() -> Iterator[None]:
-    """Lets it import torch while this process does its own imports."""
-    _early_fork_servers.append(launch_fork_server())
+    """Lets it import torch and transformers while this process does its own imports."""
+    _early_fork_servers.append(launch_fork_server(with_resolver=True))
     try:
         yield
     finally:
         if _early_fork_servers:
-            unused, orders = _early_fork_servers.pop()
-            with orders, unused.stdout, unused.stderr:
+            unused, (calls, resolver) = _early_fork_servers.pop()
+            with calls, resolver, unused.stdout, unused.stderr:
                 os.kill(unused.pid, signal.SIGKILL)
                 os.waitpid(unused.pid, 0)

@@ -1,12 +1,9 @@
 """The Executor service: what a scheduler calls."""
 
-import asyncio
 from typing import Any
 
 import grpc
 
-from executor.errors import ConfigError
-from executor.model.config import read_tokenizer
 from executor.server.service import Service
 from executor.server.status_codes import Context, abort, until_it_ends
 from executor.server.step_stream import StepStream, read_open
@@ -34,10 +31,9 @@ class ExecutorService(Service):
 
     async def get_tokenizer(self, _: bytes, context: Context) -> pb.Tokenizer:
         model = (await self._instance(context)).plan.model
-        try:
-            return await asyncio.to_thread(read_tokenizer, model.folder)
-        except ConfigError as error:
-            await abort(context, grpc.StatusCode.NOT_FOUND, error)
+        if model.no_tokenizer:
+            await abort(context, grpc.StatusCode.NOT_FOUND, model.no_tokenizer)
+        return model.tokenizer
 
     async def run(self, _: object, context: Context) -> None:
         # First, since gRPC's client hides a refusal that overtakes its own write.

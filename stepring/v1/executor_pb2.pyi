@@ -1049,7 +1049,9 @@ class ModelInfo(google.protobuf.message.Message):
     if this and the dtype are unchanged.
     """
     @property
-    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every end token that the model's configs or its tokenizer name."""
+
     @property
     def thinking(self) -> global___Thinking:
         """Unset unless it is a reasoning model."""
@@ -1248,6 +1250,8 @@ global___GetTokenizerRequest = GetTokenizerRequest
 
 @typing.final
 class Tokenizer(google.protobuf.message.Message):
+    """The tokenizer as transformers builds it from the model's files, which may not be as they have it."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -1266,27 +1270,161 @@ class Tokenizer(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ChatTemplatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class FilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKENIZER_JSON_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATES_FIELD_NUMBER: builtins.int
+    SPLIT_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    CLEAN_UP_SPACES_FIELD_NUMBER: builtins.int
+    ALIASES_REASONING_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    REMOTE_CODE_FIELD_NUMBER: builtins.int
+    DEFAULTS_FIELD_NUMBER: builtins.int
     tokenizer_json: builtins.str
-    """The model's tokenizer.json, as Hugging Face's tokenizers library reads it."""
+    """For Hugging Face's tokenizers library. See `files` for when it is not enough."""
     chat_template: builtins.str
     """A Jinja template; empty if the model has none."""
+    split_special_tokens: builtins.bool
+    """A special token's spelling in a text is encoded as ordinary text."""
+    clean_up_spaces: builtins.bool
+    """Decoded text goes through transformers' clean_up_tokenization."""
+    aliases_reasoning: builtins.bool
+    """A template sees a message's "reasoning_content", "thinking" or "reasoning" under both of the
+    first two names.
+    """
+    remote_code: builtins.bool
+    """That code is not transformers' own, but the model's, and is among `files`."""
     @property
     def special_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The template's variables, such as "bos_token"."""
 
+    @property
+    def chat_templates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The model's other templates, by name. "tool_use" is for a chat with tools."""
+
+    @property
+    def files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """Set if the tokenizer is in part or wholly Python code. Then only transformers' AutoTokenizer on
+        these files gives the right tokens, and tokenizer_json is empty or an approximation.
+        """
+
+    @property
+    def defaults(self) -> global___SamplingDefaults: ...
     def __init__(
         self,
         *,
         tokenizer_json: builtins.str = ...,
         chat_template: builtins.str = ...,
         special_tokens: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        chat_templates: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        split_special_tokens: builtins.bool = ...,
+        clean_up_spaces: builtins.bool = ...,
+        aliases_reasoning: builtins.bool = ...,
+        files: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        remote_code: builtins.bool = ...,
+        defaults: global___SamplingDefaults | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases_reasoning", b"aliases_reasoning", "chat_template", b"chat_template", "chat_templates", b"chat_templates", "clean_up_spaces", b"clean_up_spaces", "defaults", b"defaults", "files", b"files", "remote_code", b"remote_code", "special_tokens", b"special_tokens", "split_special_tokens", b"split_special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
 
 global___Tokenizer = Tokenizer
+
+@typing.final
+class SamplingDefaults(google.protobuf.message.Message):
+    """What the model's generation_config.json sets, for requests that leave it out. The daemon never
+    applies it. The fields mean what they do in OpenAI's and vLLM's APIs.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    TOP_P_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    temperature: builtins.float
+    """0 if do_sample is false."""
+    top_k: builtins.int
+    top_p: builtins.float
+    min_p: builtins.float
+    repetition_penalty: builtins.float
+    frequency_penalty: builtins.float
+    presence_penalty: builtins.float
+    max_tokens: builtins.int
+    """From max_new_tokens."""
+    @property
+    def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """From stop_strings."""
+
+    def __init__(
+        self,
+        *,
+        temperature: builtins.float | None = ...,
+        top_k: builtins.int | None = ...,
+        top_p: builtins.float | None = ...,
+        min_p: builtins.float | None = ...,
+        repetition_penalty: builtins.float | None = ...,
+        frequency_penalty: builtins.float | None = ...,
+        presence_penalty: builtins.float | None = ...,
+        max_tokens: builtins.int | None = ...,
+        stop: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
+
+global___SamplingDefaults = SamplingDefaults
 
 @typing.final
 class WatchEventsRequest(google.protobuf.message.Message):

@@ -63,7 +63,7 @@ class ExecutorServicer(object):
 
     def GetTokenizer(self, request, context):
         """Returns the model's tokenizer, so that a scheduler needs no access to the model's files.
-        NOT_FOUND if the model has no tokenizer.json. The reply can pass gRPC's default 4 MB.
+        NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

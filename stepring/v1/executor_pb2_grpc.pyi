@@ -48,7 +48,7 @@ class ExecutorStub:
         stepring.v1.executor_pb2.Tokenizer,
     ]
     """Returns the model's tokenizer, so that a scheduler needs no access to the model's files.
-    NOT_FOUND if the model has no tokenizer.json. The reply can pass gRPC's default 4 MB.
+    NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
     """
 
     Run: grpc.StreamStreamMultiCallable[
@@ -86,7 +86,7 @@ class ExecutorAsyncStub:
         stepring.v1.executor_pb2.Tokenizer,
     ]
     """Returns the model's tokenizer, so that a scheduler needs no access to the model's files.
-    NOT_FOUND if the model has no tokenizer.json. The reply can pass gRPC's default 4 MB.
+    NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
     """
 
     Run: grpc.aio.StreamStreamMultiCallable[
@@ -128,7 +128,7 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[stepring.v1.executor_pb2.Tokenizer, collections.abc.Awaitable[stepring.v1.executor_pb2.Tokenizer]]:
         """Returns the model's tokenizer, so that a scheduler needs no access to the model's files.
-        NOT_FOUND if the model has no tokenizer.json. The reply can pass gRPC's default 4 MB.
+        NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
         """
 
     @abc.abstractmethod

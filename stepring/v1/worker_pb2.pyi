@@ -684,9 +684,10 @@ class ForkServerCall(google.protobuf.message.Message):
     PRELOAD_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
     FORK_FIELD_NUMBER: builtins.int
+    RESOLVE_FIELD_NUMBER: builtins.int
     @property
     def choose(self) -> global___Spec:
-        """Chooses the device and the backend. Needs only the model's config.json. Gives findings."""
+        """Chooses the device and the backend. Needs no weights. Gives findings."""
 
     @property
     def preload(self) -> global___Spec:
@@ -700,6 +701,10 @@ class ForkServerCall(google.protobuf.message.Message):
     def fork(self) -> global___Fork:
         """Starts a worker. Gives pid."""
 
+    @property
+    def resolve(self) -> global___Resolve:
+        """Has transformers read the model's config and tokenizer. Gives model."""
+
     def __init__(
         self,
         *,
@@ -707,10 +712,11 @@ class ForkServerCall(google.protobuf.message.Message):
         preload: global___Spec | None = ...,
         check: global___Spec | None = ...,
         fork: global___Fork | None = ...,
+        resolve: global___Resolve | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork", "resolve"] | None: ...
 
 global___ForkServerCall = ForkServerCall
 
@@ -742,19 +748,111 @@ class ForkServerReply(google.protobuf.message.Message):
 
     FINDINGS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     pid: builtins.int
     @property
     def findings(self) -> global___Findings: ...
+    @property
+    def model(self) -> global___ResolvedModel: ...
     def __init__(
         self,
         *,
         findings: global___Findings | None = ...,
         pid: builtins.int = ...,
+        model: global___ResolvedModel | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["findings", b"findings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "pid", b"pid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["findings", b"findings", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "model", b"model", "pid", b"pid"]) -> None: ...
 
 global___ForkServerReply = ForkServerReply
+
+@typing.final
+class Resolve(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_DIR_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: builtins.int
+    HF_OVERRIDES_FIELD_NUMBER: builtins.int
+    THINKING_START_FIELD_NUMBER: builtins.int
+    THINKING_STOP_FIELD_NUMBER: builtins.int
+    EARLY_STOPPING_TEXT_FIELD_NUMBER: builtins.int
+    model_dir: builtins.str
+    name: builtins.str
+    """As the user gave it, which may be a hub id."""
+    trust_remote_code: builtins.bool
+    hf_overrides: builtins.str
+    """A JSON object, as vLLM takes it."""
+    thinking_start: builtins.str
+    thinking_stop: builtins.str
+    early_stopping_text: builtins.str
+    def __init__(
+        self,
+        *,
+        model_dir: builtins.str = ...,
+        name: builtins.str = ...,
+        trust_remote_code: builtins.bool = ...,
+        hf_overrides: builtins.str = ...,
+        thinking_start: builtins.str = ...,
+        thinking_stop: builtins.str = ...,
+        early_stopping_text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["early_stopping_text", b"early_stopping_text", "hf_overrides", b"hf_overrides", "model_dir", b"model_dir", "name", b"name", "thinking_start", b"thinking_start", "thinking_stop", b"thinking_stop", "trust_remote_code", b"trust_remote_code"]) -> None: ...
+
+global___Resolve = Resolve
+
+@typing.final
+class ResolvedModel(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAILURE_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    LENGTH_LIMIT_FIELD_NUMBER: builtins.int
+    TOKENIZER_LENGTH_FIELD_NUMBER: builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    NO_TOKENIZER_FIELD_NUMBER: builtins.int
+    THINKING_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    config: builtins.str
+    """A JSON object: the config with its class's defaults and the overrides. The keys of a nested
+    language model are also at the top.
+    """
+    length_limit: builtins.int
+    """0 if the config has none."""
+    tokenizer_length: builtins.int
+    """The length that the tokenizer names, or 0."""
+    no_tokenizer: builtins.str
+    """Why it has none."""
+    @property
+    def failure(self) -> global___Failure:
+        """If set, nothing else is."""
+
+    @property
+    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def tokenizer(self) -> stepring.v1.executor_pb2.Tokenizer: ...
+    @property
+    def thinking(self) -> stepring.v1.executor_pb2.Thinking: ...
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        failure: global___Failure | None = ...,
+        config: builtins.str = ...,
+        length_limit: builtins.int = ...,
+        tokenizer_length: builtins.int = ...,
+        eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tokenizer: stepring.v1.executor_pb2.Tokenizer | None = ...,
+        no_tokenizer: builtins.str = ...,
+        thinking: stepring.v1.executor_pb2.Thinking | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "thinking", b"thinking", "tokenizer", b"tokenizer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "eos_token_ids", b"eos_token_ids", "failure", b"failure", "length_limit", b"length_limit", "no_tokenizer", b"no_tokenizer", "notes", b"notes", "thinking", b"thinking", "tokenizer", b"tokenizer", "tokenizer_length", b"tokenizer_length"]) -> None: ...
+
+global___ResolvedModel = ResolvedModel
 
 @typing.final
 class Nothing(google.protobuf.message.Message):
@@ -830,6 +928,7 @@ class Spec(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     MODEL_DIR_FIELD_NUMBER: builtins.int
+    MODEL_CONFIG_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
@@ -864,6 +963,8 @@ class Spec(google.protobuf.message.Message):
     OVERLAP_FIELD_NUMBER: builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
+    model_config: builtins.str
+    """ResolvedModel.config."""
     vocab_size: builtins.int
     max_model_len: builtins.int
     backend: builtins.str
@@ -928,6 +1029,7 @@ class Spec(google.protobuf.message.Message):
         self,
         *,
         model_dir: builtins.str = ...,
+        model_config: builtins.str = ...,
         vocab_size: builtins.int = ...,
         max_model_len: builtins.int = ...,
         backend: builtins.str = ...,
@@ -963,7 +1065,7 @@ class Spec(google.protobuf.message.Message):
         heartbeat_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_dir", b"model_dir", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
     @typing.overload

@@ -78,7 +78,7 @@ def test_a_damaged_weight_file(tiny_llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "text"),
-    [("{", "is not valid JSON"), ("[]", "must hold a JSON object"), ("{}", "vocab_size")],
+    [("{", "is not valid JSON"), ("[]", "must hold a JSON object"), ("{}", "model_type")],
 )
 def test_a_damaged_config(tmp_path, content, text):
     (tmp_path / "config.json").write_text(content)

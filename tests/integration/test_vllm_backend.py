@@ -25,6 +25,7 @@ from tests.checkpoints import tiny_checkpoint
 from tests.daemon import prefill
 from tests.integration.vllm_support import ALONE, prompt
 from tests.reference import Reference
+from tests.resolved import model_fields
 from workers.backends.vllm import VllmBackend, sizing
 from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.options import engine_args
@@ -48,7 +49,7 @@ def check(model_dir, options=None, **settings):
         "limits": Limits(max_step_tokens=256, max_step_sequences=4, max_live_sequences=8),
         "backend_options": json.dumps(options) if options else "",
     }
-    findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
+    findings = Findings(spec=Spec(**model_fields(model_dir) | defaults | settings))
     VllmBackend.check(findings)
     return findings
 
@@ -329,8 +330,9 @@ def test_check_does_not_import_vllm(model):
     code = f"""
 import sys
 from stepring.v1.worker_pb2 import Findings, Spec
+from tests.resolved import model_fields
 from workers.backends.vllm import VllmBackend
-findings = Findings(spec=Spec(model_dir={str(model)!r}, device="cpu", **{ALONE}))
+findings = Findings(spec=Spec(**{model_fields(model)!r}, device="cpu", **{ALONE}))
 VllmBackend.check(findings)
 assert findings.spec.dtype and not findings.problems and "vllm" not in sys.modules
 """

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from importlib import import_module
-from importlib.util import spec_from_loader
+from importlib.util import find_spec, spec_from_loader
 
 from setproctitle import setproctitle
 
@@ -19,6 +19,7 @@ from tests.zygote.forked import MAX_ORDER_BYTES, Forked, become
 PR_SET_PDEATHSIG = 1
 FORK_SERVER = "workers.forkserver"
 WORKERS = "workers.forking", "workers.rpc.serve", "workers.backends.torch"
+RESOLVER = "workers.resolver.model", "transformers.models.llama.configuration_llama"
 SETTINGS = "executor.cli.flags"
 DAEMON = "uvloop", "executor.daemon", "executor.cli.serve", "executor.cli.check"
 GATEWAY = "stepring.gateway.app", "stepring.gateway.server"
@@ -34,6 +35,7 @@ def import_daemon(vllm_device=None):
     from stepring.v1.worker_pb2 import Spec
     from workers.backends import registry
     from workers.platform.process import prepare
+    from workers.resolver.early import import_without_torch
 
     prepare(os.getppid())
     # That signal would come when the thread ends that happened to ask for this zygote.
@@ -43,6 +45,9 @@ def import_daemon(vllm_device=None):
     if vllm_device in ("cpu", "npu"):
         registry.find("vllm").preload(Spec(backend="vllm", device=vllm_device))
     _import(*_extras())
+    if not find_spec("vllm"):  # whose workers would inherit that
+        import_without_torch()
+    _import(*RESOLVER)
     del sys.modules["grpc"]
     _import(SETTINGS)
     shared = set(sys.modules)

@@ -4,12 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
 
-from executor.errors import ConfigError
-from executor.model.config import read_tokenizer
 from stepring import TextCodec
-from tests.checkpoints import smollm2
 from tests.daemon import COMMAND, EXEC, ROOT, cli, environment
 from tests.reference import Reference
 
@@ -115,14 +111,6 @@ def test_client_commands_import_neither_torch_nor_transformers(daemon, command):
     assert not imported & {"torch", "transformers"}
 
 
-def test_the_chat_template_gives_transformers_tokens():
-    folder, chat = smollm2(), [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
-    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        chat, add_generation_prompt=True, return_dict=False
-    )
-    assert TextCodec(read_tokenizer(folder)).encode_chat(chat) == expected
-
-
 def test_the_example_scheduler(daemon, codec, reference):
     prompts = ["The capital of France is", "1, 2,"]
     output = subprocess.check_output(
@@ -143,9 +131,3 @@ def test_output_that_cannot_be_written_is_one_line_and_exit_1(daemon):
     assert "No space left on device" in done.stderr
     ascii_only = {"env": {"PYTHONIOENCODING": "ascii"}, "command": EXEC}
     assert daemon.cli("generate", "Grüße", **ascii_only).returncode == 0
-
-
-def test_a_damaged_tokenizer_config_is_named(tmp_path):
-    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": [{"template": "x"}]}')
-    with pytest.raises(ConfigError, match=r"tokenizer_config\.json: chat_template"):
-        read_tokenizer(tmp_path)

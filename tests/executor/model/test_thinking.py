@@ -4,11 +4,9 @@ import json
 
 import pytest
 
-from executor.config.load import load_settings
 from executor.errors import ConfigError
-from executor.model.config import read_model
-from executor.model.thinking import find_thinking
 from tests.executor.config.mindie.support import Files, load, refusal, sources_of
+from tests.resolved import read_model
 from tests.thinking import START, STOP, TEXT, encode, reasoning_checkpoint
 
 
@@ -18,8 +16,7 @@ def folder(tmp_path_factory):
 
 
 def found(folder, **flags):
-    settings = load_settings({"model": str(folder), **flags}, {})
-    return find_thinking(settings, read_model(folder, None))
+    return read_model(folder, **flags).thinking
 
 
 def test_the_tokens_are_found_in_the_tokenizer(folder, tiny_llama):

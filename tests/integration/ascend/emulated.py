@@ -8,6 +8,7 @@ from pathlib import Path
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.integration.vllm_support import ALONE
+from tests.resolved import model_fields
 from workers.backends import registry
 from workers.platform.ascend import binding
 from workers.sequence import Row, Sequence
@@ -49,7 +50,7 @@ def checked(model_dir, **settings):
         "limits": Limits(max_step_tokens=256, max_step_sequences=8),
         "backend_options": json.dumps({"enforce_eager": True}),
     }
-    findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
+    findings = Findings(spec=Spec(**model_fields(model_dir) | defaults | settings))
     binding.choose_binder(findings)
     registry.check(findings)
     assert not findings.problems

@@ -15,7 +15,7 @@ from workers.backends.base import Backend
 from workers.backends.torch import checks, experts, self_test
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import Batch, KernelBatch
-from workers.backends.torch.config import ModelConfig, read_config
+from workers.backends.torch.config import ModelConfig, model_config
 from workers.backends.torch.context_parallel import ContextParallelAttention, ContextParallelBatch
 from workers.backends.torch.cpu_graphs import KEPT_TOKENS, CpuDecodeGraphs
 from workers.backends.torch.dispatch import TokenDispatcher
@@ -63,7 +63,7 @@ class TorchBackend(Backend):
         self.groups = Groups(spec, place)
         self.groups.connect(spec.rendezvous, self.device)
 
-        self.config = config = read_config(model_dir)
+        self.config = config = model_config(spec)
         self._part = part = self._choose_part(config)
         weights = Weights(model_dir, dtype, self.device)
         shard = Shard.of(config, self.groups)

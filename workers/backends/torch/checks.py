@@ -1,12 +1,11 @@
 """What can be known of a spec without loading, and the defaults that this backend gives it."""
 
 import json
-from pathlib import Path
 
 import torch
 
 from stepring.v1.worker_pb2 import Findings
-from workers.backends.torch.config import read_config
+from workers.backends.torch.config import model_config
 from workers.backends.torch.shard import unsplittable
 from workers.errors import ConfigError
 
@@ -29,7 +28,7 @@ def check(findings: Findings) -> None:
             "Remove the rest from --backend-options"
         )
     try:
-        config = read_config(Path(spec.model_dir))
+        config = model_config(spec)
     except ConfigError as error:
         problems.append(str(error))
         stored = None

@@ -1,71 +1,15 @@
-"""Reads a model's config.json as transformers would, and refuses what cannot run here."""
+"""The part of a resolved config that this backend runs. It refuses the rest."""
 
 import json
 import math
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from stepring.v1.worker_pb2 import Spec
 from workers.backends.torch.rope import RopeConfig
 from workers.errors import ConfigError
 
-# transformers' values for keys that a config.json leaves out, where they differ by family.
-_QWEN: dict[str, float] = {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
-_DEFAULTS: dict[str, dict[str, float]] = {
-    "llama": {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
-    "mistral": {
-        "vocab_size": 32000,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "granitemoe": {
-        "vocab_size": 32000,
-        "intermediate_size": 11008,
-        "max_position_embeddings": 2048,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-        "embedding_multiplier": 1,
-        "attention_multiplier": 1,
-        "residual_multiplier": 1,
-        "logits_scaling": 1,
-    },
-    "mixtral": {
-        "vocab_size": 32000,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-    },
-    "qwen3_moe": {
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 24,
-        "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
-        "sliding_window": 4096,
-        "num_local_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": False,
-        "decoder_sparse_step": 1,
-    },
-}
 _FAMILIES = {
     "LlamaForCausalLM": "llama",
     "MistralForCausalLM": "mistral",
@@ -76,18 +20,15 @@ _FAMILIES = {
     "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 
-# Keys that mean something only to the families that have a default for them.
+# Keys that transformers' model of a family reads. It passes over those of the other families.
+_EXPERTS = {"num_local_experts", "num_experts_per_tok"}
 _PARTICULAR = {
-    "max_window_layers",
-    "num_local_experts",
-    "num_experts_per_tok",
-    "moe_intermediate_size",
-    "norm_topk_prob",
-    "decoder_sparse_step",
-    "embedding_multiplier",
-    "attention_multiplier",
-    "residual_multiplier",
-    "logits_scaling",
+    "qwen2": {"max_window_layers"},
+    "qwen3": {"max_window_layers"},
+    "mixtral": _EXPERTS,
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size", "norm_topk_prob", "decoder_sparse_step"},
+    "granitemoe": _EXPERTS
+    | {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"},
 }
 
 # Keys that change what a model computes, with the values that leave it as it is built here.
@@ -111,14 +52,14 @@ class ModelConfig(BaseModel):
 
     model_type: str
     vocab_size: PositiveInt
-    hidden_size: PositiveInt = 4096
+    hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt = 32
-    num_attention_heads: PositiveInt = 32
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-6
-    tie_word_embeddings: bool = False
+    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    tie_word_embeddings: bool
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int | None = None
@@ -208,24 +149,21 @@ class ModelConfig(BaseModel):
         return self
 
 
-def read_config(model_dir: Path) -> ModelConfig:
-    path = model_dir / "config.json"
-    raw = read_json(path)
+def model_config(spec: Spec) -> ModelConfig:
+    raw = json.loads(spec.model_config)
     family = _family(raw)
-    if "num_experts" in raw and family != "granitemoe":  # two names for one key
-        raw.setdefault("num_local_experts", raw["num_experts"])
-    ignored = _PARTICULAR - _DEFAULTS[family].keys()
-    raw = _DEFAULTS[family] | {key: value for key, value in raw.items() if key not in ignored}
+    ignored = set().union(*_PARTICULAR.values()) - _PARTICULAR.get(family, set())
+    raw = {key: value for key, value in raw.items() if key not in ignored}
     problems = [
         f"{key} is {json.dumps(raw[key])[:200]}"
         for key, neutral in _NEUTRAL.items()
         if raw.get(key) not in (None, *neutral)
     ]
-    raw |= {
-        "model_type": family,
-        "dtype": raw.get("dtype") or raw.get("torch_dtype"),
-        "rope_parameters": _rope_parameters(raw),
-    }
+    raw["model_type"] = family
+    if isinstance(rope := raw.get("rope_parameters"), dict):
+        length = raw["max_position_embeddings"]
+        lengths = {"max_position_embeddings": length, "original_max_position_embeddings": length}
+        raw["rope_parameters"] = lengths | {k: v for k, v in rope.items() if v is not None}
     try:
         config = ModelConfig.model_validate(raw)
     except ValidationError as error:
@@ -237,48 +175,21 @@ def read_config(model_dir: Path) -> ModelConfig:
                 problems.append(f"{key} is {json.dumps(fault['input'])[:200]} ({fault['msg']})")
     if problems:
         raise ConfigError(
-            f"the torch backend does not support {path}: {'; '.join(problems)}. "
-            f"If that is no mistake in the file: {_REMEDY.lower()}"
+            f"the torch backend does not support {spec.model_dir}/config.json: "
+            f"{'; '.join(problems)}. If that is no mistake in the file: {_REMEDY.lower()}"
         )
     return config
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}. Download the model again") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} holds no JSON object. Download the model again")
-    return content
-
-
 def _family(raw: dict[str, Any]) -> str:
     """A config that names both an architecture and a model type must agree with itself."""
-    architectures, model_type = raw.get("architectures"), raw.get("model_type")
+    architectures, model_type = raw.get("architectures"), raw["model_type"]
+    if model_type == "ministral":  # transformers' name for a Mistral that has layer_types
+        model_type = "mistral"
     for architecture, family in _FAMILIES.items():
-        if architectures == [architecture] and model_type in (family, None):
-            return family
-        if not architectures and model_type == family:
+        if model_type == family and architectures in ([architecture], [], None):
             return family
     raise ConfigError(
         f"the torch backend does not support the architecture {architectures} with model_type "
         f"{model_type!r}; it runs {', '.join(_FAMILIES)}. {_REMEDY}"
     )
-
-
-def _rope_parameters(raw: dict[str, Any]) -> object:
-    """Gathers what older configs spread over rope_scaling and the top level."""
-    inner = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(inner, dict):
-        return inner
-    original = "original_max_position_embeddings"
-    merged = {
-        "rope_type": inner.get("type"),
-        "rope_theta": raw.get("rope_theta"),
-        "partial_rotary_factor": raw.get("partial_rotary_factor"),
-        "max_position_embeddings": raw["max_position_embeddings"],
-        **inner,
-        original: raw.get(original) or inner.get(original) or raw["max_position_embeddings"],
-    }
-    return {key: value for key, value in merged.items() if value is not None}

@@ -1,7 +1,6 @@
 """The torch backend as one side of a layerwise pair: it holds some layers, and runs them apart."""
 
 from enum import IntEnum
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.torch.backend import TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.checks import DTYPES
-from workers.backends.torch.config import ModelConfig, read_config
+from workers.backends.torch.config import ModelConfig, model_config
 from workers.backends.torch.model import Part
 from workers.platform.tensors import to_device, upload
 from workers.sequence import Row
@@ -30,7 +29,7 @@ class SplitBackend(TorchBackend):
         super().check(findings)
         if findings.problems:
             return
-        spec, config = findings.spec, read_config(Path(findings.spec.model_dir))
+        spec, config = findings.spec, model_config(findings.spec)
         first, last = spec.split.first_layers, spec.split.last_layers
         if first + last >= config.num_hidden_layers:
             findings.problems.append(

@@ -20,7 +20,7 @@ TESTED_RELEASE = "0.23"
 
 
 def check(findings: Findings) -> None:
-    spec, config = findings.spec, _config(findings.spec)
+    spec, config = findings.spec, json.loads(findings.spec.model_config)
     spec.dtype = spec.dtype or _default_dtype(spec.device, config)
     if spec.block_size and (forced := options.block_size(spec)) != spec.block_size:
         findings.notes.append(
@@ -48,7 +48,7 @@ def is_installed() -> bool:
 
 def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
     """What would keep the installed vLLM from starting with `spec`. It is not imported."""
-    config = _config(spec)
+    config = json.loads(spec.model_config)
     if problem := _installation_problem("cuda"):
         yield problem
     yield from layout.problems(spec, config)
@@ -64,16 +64,10 @@ def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
         yield "vLLM takes bfloat16 only from compute capability 8.0 on"
 
 
-def _config(spec: Spec) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads(Path(spec.model_dir, "config.json").read_bytes())
-    return config | (config.get("text_config") or {})
-
-
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
     if device == "cpu":
         return "float32"
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return "float16" if stored == "float16" else "bfloat16"
+    return "float16" if config.get("dtype") == "float16" else "bfloat16"
 
 
 def _installation_problem(device: str) -> str:

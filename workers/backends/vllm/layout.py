@@ -7,7 +7,7 @@ from stepring.v1.worker_pb2 import Spec
 
 
 def problems(spec: Spec, config: dict[str, Any]) -> Iterator[str]:
-    """`config` is the language model's part of config.json."""
+    """`config` is the spec's model_config."""
     for name, size in ("cp", spec.cp), ("sp", spec.sp):
         if size > 1:
             yield (

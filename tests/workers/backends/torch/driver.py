@@ -4,6 +4,7 @@ import json
 
 import torch
 
+from executor.errors import ConfigError
 from stepring.v1.executor_pb2 import Limits, Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.torch import TorchBackend
@@ -12,9 +13,14 @@ from workers.sequence import Row, Sequence
 
 
 def check(model_dir, **settings):
+    from tests.resolved import model_fields  # the ranks of a mesh import this module
+
     limits = Limits(max_step_tokens=1024, max_step_sequences=16)
     defaults = {"device": "cpu", "tp": 1, "max_model_len": 512, "limits": limits}
-    findings = Findings(spec=Spec(model_dir=str(model_dir), **defaults | settings))
+    try:
+        findings = Findings(spec=Spec(**model_fields(model_dir) | defaults | settings))
+    except ConfigError as error:
+        return Findings(problems=error.problems)
     TorchBackend.check(findings)
     return findings
 

@@ -15,7 +15,7 @@ from tests.workers.backends.torch.driver import dense, generate, sequence
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
 from workers.backends.torch.batch import KernelBatch
-from workers.backends.torch.config import read_config
+from workers.backends.torch.config import model_config
 from workers.backends.torch.context_parallel import ContextParallelAttention
 from workers.backends.torch.experts import SparseMoe
 from workers.backends.torch.linear import Linear
@@ -151,7 +151,7 @@ def count_work(spec, placement, length):
     count(Weights, "read", "read of experts", lambda t, _, name, *s: t.nbytes * ("experts" in name))
     backend = Started(spec, placement)
     folder = Path(spec.model_dir)
-    config, weights = read_config(folder), Weights(folder, torch.float32, CPU)
+    config, weights = model_config(spec), Weights(folder, torch.float32, CPU)
     counts["budgeted"] = weight_bytes(config, weights, Shard.of(config, backend.groups))
     for kind in Attention, ContextParallelAttention:
         count(kind, "mix", "keys", lambda _, self, queries, keys, *rest: keys.shape[2])

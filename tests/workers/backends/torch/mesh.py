@@ -28,9 +28,9 @@ _CONTEXT.set_forkserver_preload(
 def layout_spec(model_dir, **sizes):
     """The checked spec of a layout, with the daemon's groups."""
     from executor.config.topology import Layout, make_topology
-    from executor.model.config import read_model
+    from tests.resolved import read_model
 
-    topology = make_topology(Layout(**sizes), read_model(model_dir, None).shape)
+    topology = make_topology(Layout(**sizes), read_model(model_dir).shape)
     assert len(topology.meshes) == 1
     groups = {
         kind: Partition(groups=[Partition.Group(ranks=ranks) for ranks in partition])

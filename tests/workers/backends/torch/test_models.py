@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from stepring.v1.worker_pb2 import Spec
 from tests.checkpoints import FAMILIES, MOE_FAMILIES, smollm2, tiny_checkpoint
 from tests.reference import TOLERANCE, Reference
+from tests.resolved import model_fields
 from tests.workers.backends.torch.driver import dense, edit_config, generate, sequence, start
-from workers.backends.torch.config import read_config
+from workers.backends.torch.config import model_config
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 64}
@@ -131,6 +133,10 @@ def test_tied_weights_stored_as_the_head(tmp_path):
 def test_a_stored_head_wins_over_tying(tmp_path):
     edit_config(tiny_checkpoint(tmp_path, "llama"), tie_word_embeddings=True)
     assert_matches(tmp_path, start(tmp_path))
+
+
+def read_config(folder):
+    return model_config(Spec(**model_fields(folder)))
 
 
 @pytest.mark.parametrize("family", FAMILIES + MOE_FAMILIES)

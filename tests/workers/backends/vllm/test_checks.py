@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
+from tests.resolved import model_fields
 from workers.backends import registry
 from workers.backends.vllm import environment
 from workers.platform import ascend
@@ -26,7 +27,7 @@ def choose(tmp_path, tiny_llama, monkeypatch):
         if path:
             monkeypatch.setattr(os, "environ", {"PATH": path})
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
-        usual = {"device": "cuda", "device_ids": [0], "tp": 1, "model_dir": str(tiny_llama)}
+        usual = {"device": "cuda", "device_ids": [0], "tp": 1, **model_fields(tiny_llama)}
         findings = Findings(spec=Spec(**usual | settings))
         registry.choose(findings)
         assert not findings.problems

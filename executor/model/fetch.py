@@ -9,9 +9,12 @@ from executor.errors import ConfigError, Fault
 from executor.process.child import adopt
 from executor.process.launch import launch
 from executor.process.log_pipe import LogPipe
+from stepring._shared.transient import is_transient
 
-CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
-ALL_FILES = ("*.json", "*.safetensors", "*.jinja")
+# All that transformers may want for the config and the tokenizer.
+CONFIG_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm")
+CODE_FILES = ("*.py",)
+WEIGHT_FILES = ("*.safetensors",)
 
 
 async def fetch(
@@ -47,7 +50,8 @@ def _local_folder(model: str) -> Path | None:
         if not (path.exists() or model.startswith(("/", ".", "~"))):
             return None
     except (OSError, RuntimeError) as error:
-        raise ConfigError(f"cannot read the model at {model}: {error}") from None
+        kind = Fault if is_transient(error) else ConfigError
+        raise kind(f"cannot read the model at {model}: {error}") from None
     raise ConfigError(
         f"there is no folder {model}; --model takes a hub id, or the folder that has config.json"
     )

@@ -1,0 +1,1 @@
+"""Asks transformers what a model's files mean. Only children of the fork server import it."""
