@@ -28,8 +28,8 @@ async def complete(scheduler, prefill, number, prompt, sampling):
 
 
 def blocks_in_use(*schedulers):
-    planners = [driver.planner for each in schedulers if each for driver in each._drivers]
-    return sum(pool.size - pool.free for p in planners for pool in (p.blocks, p.host_blocks))
+    caches = [driver.planner.kv_cache for each in schedulers if each for driver in each._drivers]
+    return sum(pool.size - pool.num_free for each in caches for pool in (each.device, each.host))
 
 
 async def serve(scheduler, prefill=None):
