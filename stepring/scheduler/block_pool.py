@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
@@ -24,7 +24,7 @@ class BlockPool:
         # A stack, so that a cache whose memory is committed on first use stays small.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
-        self._ref_counts: Counter[int] = Counter()
+        self._ref_counts = [0] * size
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
@@ -35,7 +35,7 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """At most `num_free` blocks."""
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
-        self._ref_counts.update(blocks)
+        self.share(blocks)
         return blocks
 
     def take_cached(self, block_hashes: Iterable[bytes]) -> list[int]:
@@ -46,23 +46,25 @@ class BlockPool:
                 break
             self._evictable.pop(block, None)
             blocks.append(block)
-        self._ref_counts.update(blocks)
+        self.share(blocks)
         return blocks
 
     def share(self, blocks: Sequence[int]) -> None:
         """Adds a reference to blocks that are in use."""
-        self._ref_counts.update(blocks)
+        ref_counts = self._ref_counts
+        for block in blocks:
+            ref_counts[block] += 1
 
     def count_cached(self, block_hashes: Iterable[bytes]) -> int:
         return sum(1 for _ in takewhile(self._by_hash.__contains__, block_hashes))
 
     def free(self, blocks: Sequence[int]) -> None:
+        ref_counts = self._ref_counts
         # Last block first: a prefix's tail is of no use once its head has been evicted.
         for block in reversed(blocks):
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
+            ref_counts[block] = left = ref_counts[block] - 1
+            if left:
                 continue
-            del self._ref_counts[block]
             if block in self._hashes:
                 self._evictable[block] = None
             else:

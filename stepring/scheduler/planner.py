@@ -31,6 +31,8 @@ SUSPECT_STRIKES = 2
 TOKENS_TO_CLEAR = 2
 # A longer step leaves time to plan, send and launch the next. A third would only delay prompts.
 SHORT_STEP_NS = 20_000_000
+# A prompt that is cached costs the step one token, but all of it is hashed and sent.
+ADMITTED_TOKENS = 1 << 17
 
 
 @dataclass
@@ -233,7 +235,9 @@ class Planner:
         reasons = {each.sequence_id: REASONS[each.reason] for each in result.stopped}
         logprobs: dict[int, list[pb.Logprobs]] = {}
         for entry in result.logprobs:
-            logprobs.setdefault(entry.sequence_id, []).append(entry)
+            # A copy, or a slow reader would keep every whole response alive.
+            logprobs.setdefault(entry.sequence_id, []).append(copy := pb.Logprobs())
+            copy.CopyFrom(entry)
 
         rows, sampled, taken = self._in_flight.popleft(), result.token_ids[:], 0
         for id_, end, count in zip(rows.ids, rows.ends, result.token_counts[:], strict=True):
@@ -317,10 +321,13 @@ class Planner:
                 count = self._add_row(step, rows, request, budget)
                 budget -= count
                 crowded |= not count or len(self._running) < running
+        admitted_tokens = 0
         for _ in range(len(batch), math.ceil(min(len(self), self._max_running) / self.batches)):
             if not budget or crowded or not (admitted := self._admit(step)):
                 break
             budget -= self._add_row(step, rows, admitted, budget)
+            admitted_tokens += len(admitted.token_ids)
+            crowded = admitted_tokens >= ADMITTED_TOKENS
 
     def _add_row(self, step: pb.Step, rows: _Rows, request: Request, budget: int) -> int:
         """Returns how many tokens the row computes; 0 if there were no blocks for it."""

@@ -13,7 +13,10 @@ from stepring.v1 import executor_pb2 as pb
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """The tokens that one step added. The last output of a request has its finish reason."""
+    """The tokens that one step added, or several if the reader is behind.
+
+    The last output of a request has its finish reason.
+    """
 
     token_ids: list[int]
     logprobs: list[pb.Logprobs]

@@ -15,6 +15,7 @@ from stepring.errors import StepringError
 from stepring.scheduler.block_pool import hash_block, hash_blocks
 from stepring.scheduler.driver import Driver, Options
 from stepring.scheduler.handover import HandoverPlanner
+from stepring.scheduler.output_queue import OutputQueue
 from stepring.scheduler.planner import Counters
 from stepring.scheduler.request import Handover, Output, length_limit
 from stepring.timeouts import STEP_TIMEOUT
@@ -157,11 +158,10 @@ class Scheduler:
             if prefill and not generated:
                 handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
             chosen = self._least_busy()
-            # No more can come than the model's limit, so a slow reader holds up no one else.
-            outputs = asyncio.Queue[Output | StepringError](chosen.planner.info.model.max_model_len)
+            outputs = OutputQueue()
             source = None if generated else _usable(handover, prompt, options, chosen.planner)
             request_id = chosen.add(
-                prompt, options, outputs.put_nowait, generated, adapter=adapter, handover=source
+                prompt, options, outputs.put, generated, adapter=adapter, handover=source
             )
             while isinstance(output := await outputs.get(), Output):
                 if prefill and handover:  # at once, in case it was not pulled

@@ -164,3 +164,13 @@ def test_a_third_step_is_in_flight_only_for_short_steps_that_overlap(overlap, ms
     planner.plan()
     planner.apply(pb.StepResult(token_counts=[1], token_ids=[2], run_ns=ms * 10**6))
     assert planner.depth == depth
+
+
+def test_a_step_admits_only_so_many_tokens_even_if_they_are_cached(monkeypatch):
+    monkeypatch.setattr("stepring.scheduler.planner.ADMITTED_TOKENS", 18)
+    planner, runner = Planner(make_info(16)), make_runner(make_info(16))
+    planner.add([1] * 9, pb.Sampling(max_tokens=1), lambda _: None)
+    planner.apply(runner.run(pb.RunRequest(step=planner.plan()[-1])).result)
+    for _ in range(3):
+        planner.add([1] * 9, pb.Sampling(max_tokens=1), lambda _: None)
+    assert [len(planner.plan()[-1].new_sequences) for _ in range(2)] == [2, 1]

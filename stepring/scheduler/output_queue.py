@@ -1,0 +1,39 @@
+"""A request's outputs that its caller has yet to read."""
+
+import asyncio
+from collections import deque
+
+from stepring.errors import StepringError
+from stepring.scheduler.request import Output
+
+# Behind this many, outputs are joined: they then take less memory, and less work to catch up on.
+UNJOINED_OUTPUTS = 8
+JOINED_TOKENS = 16
+
+
+class OutputQueue:
+    """No more can come than the model's limit, so a slow reader holds up no one else."""
+
+    def __init__(self) -> None:
+        self._items: deque[Output | StepringError] = deque()
+        self._reader: asyncio.Future[None] | None = None
+
+    def put(self, item: Output | StepringError) -> None:
+        last = self._items[-1] if len(self._items) > UNJOINED_OUTPUTS else None
+        if (
+            isinstance(last, Output)
+            and isinstance(item, Output)
+            and len(last.token_ids) < JOINED_TOKENS
+        ):
+            token_ids, logprobs = last.token_ids + item.token_ids, last.logprobs + item.logprobs
+            self._items[-1] = Output(token_ids, logprobs, item.finish_reason)
+            return
+        self._items.append(item)
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def get(self) -> Output | StepringError:
+        if not self._items:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        return self._items.popleft()
