@@ -1,11 +1,11 @@
-"""The daemon's log: JSON for a service, readable on a terminal, and never in a step's way."""
+"""The log of the daemon or the gateway, which is never in the way of a step or a request."""
 
 import logging
 import queue
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -56,7 +56,8 @@ class _LibraryRecords(logging.Handler):
     """What asyncio and gRPC log, which would otherwise go straight to stderr as plain text."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        write = log.error if record.levelno >= logging.ERROR else log.warning
+        levels = (logging.ERROR, log.error), (logging.WARNING, log.warning)
+        write = next((write for level, write in levels if record.levelno >= level), log.info)
         write(self.format(record), library=record.name)
 
 
@@ -67,8 +68,8 @@ def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     }
 
 
-@contextmanager
-def logging_to_stderr(log_format: str | None) -> Iterator[None]:
+def logging_to_stderr(log_format: str | None) -> AbstractContextManager[None]:
+    """JSON for a service, and readable on a terminal."""
     terminal = sys.stderr.isatty()
     processors: list[Processor]
     if log_format == "text" or (log_format is None and terminal):
@@ -79,14 +80,31 @@ def logging_to_stderr(log_format: str | None) -> Iterator[None]:
         ]
     else:
         processors = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    return _logging(processors)
+
+
+def logging_lines_to_stderr(prefix: str) -> AbstractContextManager[None]:
+    """Each message as it is, after the prefix."""
+
+    def render(_: WrappedLogger, __: str, event: EventDict) -> str:
+        lost = event.get("lines_dropped_before")
+        return prefix + str(event["event"]) + (f" (lines_dropped_before={lost})" if lost else "")
+
+    return _logging([_escape_controls, render])
+
+
+@contextmanager
+def _logging(processors: list[Processor]) -> Iterator[None]:
     sink = Sink()
     structlog.configure(
         processors=[structlog.processors.add_log_level, sink.note_loss, *processors],
         logger_factory=lambda *_: sink,
     )
     logging.root.addHandler(records := _LibraryRecords())
+    logging.captureWarnings(True)
     try:
         yield
     finally:
+        logging.captureWarnings(False)
         logging.root.removeHandler(records)
         sink.close()

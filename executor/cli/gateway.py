@@ -13,6 +13,7 @@ import uvloop
 from executor.address import Address
 from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
 from executor.errors import ConfigError
+from executor.logs import logging_lines_to_stderr
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
 from stepring import AsyncClient
@@ -87,9 +88,11 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         except argparse.ArgumentTypeError as error:
             raise ConfigError(f"STEPRING_TARGET: {error}") from None
     _check(flags)
-    logging.basicConfig(format="stepring gateway: %(message)s")
     logging.getLogger("stepring").setLevel(logging.INFO)
-    with Address.parse(flags.listen).listening() as listener:
+    with (
+        logging_lines_to_stderr("stepring gateway: "),
+        Address.parse(flags.listen).listening() as listener,
+    ):
         uvloop.run(_serve(flags, listener))
     return 0
 
