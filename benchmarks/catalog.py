@@ -27,6 +27,8 @@ BENCHMARKS = {
     "weights": "benchmarks.weights:figures",
     "transfer": "benchmarks.transfer:figures",
     "burst": "benchmarks.burst:figures",
+    "gateway": "benchmarks.gateway:figures",
+    "streaming": "benchmarks.gateway:streaming",
     "recovery": "benchmarks.recovery:figures",
     "layerwise": "benchmarks.layerwise:figures",
     "soak": "benchmarks.overhead:soak",

@@ -3,8 +3,8 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,16 +16,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from stepring import StepringError, TextCodec
-from stepring.gateway.choice import Choice, Delta
+from stepring import StepringError
+from stepring.gateway.body import Bodies, Body
 from stepring.gateway.codecs import Codecs
-from stepring.gateway.http import (
-    EventStream,
-    error_response,
-    first_error,
-    read_body,
-    while_connected,
-)
+from stepring.gateway.generation import Generation, Shared
+from stepring.gateway.http import error_response, while_connected
+from stepring.gateway.input_threads import InputThreads
 from stepring.gateway.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -35,15 +31,14 @@ from stepring.gateway.protocol import (
 from stepring.gateway.responses import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
-    Json,
     ResponseBuilder,
 )
-from stepring.gateway.routing import Job, ModelCard, Router
+from stepring.gateway.routing import ModelCard, Router
 
 Code = grpc.StatusCode
-Emit = Callable[[Delta], Awaitable[None]]
 MAX_REQUESTS = 1024
 MAX_BODY_BYTES = 4 << 20
+PARSED_ON_THE_LOOP_BYTES = 8 << 10
 
 
 def create_app(
@@ -85,7 +80,9 @@ class Routes:
     ) -> None:
         self.router = router
         self.codecs = Codecs(router)
-        self.max_body_bytes = max_body_bytes
+        self.bodies = Bodies(max_body_bytes)
+        self.threads = InputThreads()
+        self.shared = Shared(router, self.until_given_up)
         self._api_key = api_key
         self._max_requests = max_requests
         self._requests = 0
@@ -151,7 +148,7 @@ class Routes:
         finally:
             self._running.discard(running)
 
-    def _describe(self, card: ModelCard) -> Json:
+    def _describe(self, card: ModelCard) -> dict[str, object]:
         return {
             "id": card.name,
             "object": "model",
@@ -174,56 +171,43 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         self.routes.authorize(request)
-        with suppress(ClientDisconnect), self.routes.admitted(1):
+        with suppress(ClientDisconnect), ExitStack() as held:
+            held.enter_context(self.routes.admitted(1))
+            body = held.enter_context(self.routes.bodies.new())
             async with self.routes.until_given_up():
-                body = await read_body(request, self.routes.max_body_bytes)
-            asked = self.shape.parse(body)
-            with self.routes.admitted(asked.choices, held=1):
-                await while_connected(request, self._answer(asked, request, send))
+                await body.read(request)
+            await while_connected(request, self._answer(body, held, send))
 
-    async def _answer(self, asked: GenerationRequest, request: Request, send: Send) -> None:
+    async def _answer(self, body: Body, held: ExitStack, send: Send) -> None:
         async with self.routes.until_given_up():
-            codec = await self.routes.codecs.of(asked.model)
-            card = await self.routes.router.find(asked.model)
-            prompts = await asyncio.to_thread(asked.encode, codec)
-        reply = self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None)
-        run = partial(self._run, asked.jobs(card, prompts), codec, asked.stop)
-        if asked.stream:
-            await _stream(run, reply, EventStream(send), asked.stream_options.include_usage)
-            return
-        deltas = [Delta(index) for index in range(asked.choices)]
+            generation = await self._prepare(body, held)
+        body.discard()
+        await generation.answer(send)
 
-        async def collect(delta: Delta) -> None:
-            deltas[delta.index].extend(delta)
+    async def _prepare(self, body: Body, held: ExitStack) -> Generation:
+        routes = self.routes
+        asked = await self._parse(body.data)
+        held.enter_context(routes.admitted(asked.choices, held=1))
+        codec = await routes.codecs.of(asked.model)
+        card = await routes.router.find(asked.model)
+        prompts = await routes.threads.run(
+            lambda share: asked.encode(codec, card.max_model_len, share), len(body.data)
+        )
+        await routes.shared.starts.turn()
+        return Generation(
+            routes.shared,
+            asked.jobs(card, prompts),
+            codec,
+            asked.stop,
+            self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None),
+            asked.stream,
+            asked.stream_options.include_usage,
+        )
 
-        await run(collect)
-        await JSONResponse(reply.whole(deltas))(request.scope, request.receive, send)
-
-    async def _run(self, jobs: list[Job], codec: TextCodec, stops: list[str], emit: Emit) -> None:
-        async def run_choice(index: int, job: Job) -> None:
-            decoder = codec.streaming_decoder(job.prompt if self.reply.continues_prompt else ())
-            choice = Choice(index, decoder, stops)
-            async with aclosing(self.routes.router.generate(job)) as outputs:
-                async for output in outputs:
-                    await emit(delta := choice.take(output))
-                    if delta.finish_reason:
-                        return
-
-        async with self.routes.until_given_up(), first_error(), asyncio.TaskGroup() as group:
-            for index, job in enumerate(jobs):
-                group.create_task(run_choice(index, job))
-
-
-async def _stream(
-    run: Callable[[Emit], Awaitable[None]], reply: ResponseBuilder, events: EventStream, usage: bool
-) -> None:
-    try:
-        await run(lambda delta: events.send(reply.chunk(delta)))
-    except StepringError as error:
-        if not events.has_begun:
-            raise
-        await events.end(error)
-        return
-    if usage:
-        await events.send(reply.usage_chunk())
-    await events.end()
+    async def _parse(self, data: bytearray) -> GenerationRequest:
+        cards = self.routes.router.cards.values()
+        parse = partial(self.shape.parse, data, max((c.max_model_len for c in cards), default=None))
+        if len(data) > PARSED_ON_THE_LOOP_BYTES:
+            return await self.routes.threads.run(lambda share: share.call(parse), len(data))
+        await self.routes.shared.starts.turn()
+        return parse()

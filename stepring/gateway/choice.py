@@ -5,60 +5,92 @@ from dataclasses import dataclass, field
 
 from stepring import Output
 from stepring.detokenizer import StreamingDecoder
-from stepring.v1 import executor_pb2 as pb
+from stepring.gateway.logprobs import PackedToken, pack
+
+# A special token that a stop string names is held as a surrogate, which no text has.
+MARKS = dict.fromkeys(range(0xD800, 0xE000))
 
 
-@dataclass(frozen=True)
-class Token:
-    id: int
-    offset: int  # of its text in the choice's, in characters
-    logprobs: pb.Logprobs | None
-
-
-@dataclass
+@dataclass(slots=True)
 class Delta:
     """A stretch of the choice `index`. Its text can lag behind its tokens."""
 
     index: int
     text: str = ""
-    tokens: list[Token] = field(default_factory=list)
+    token_count: int = 0
+    scored_tokens: list[PackedToken] = field(default_factory=list)  # if logprobs were asked for
     finish_reason: str | None = None
 
-    def extend(self, later: "Delta") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.finish_reason = later.finish_reason
+
+class WholeChoice:
+    """Joins deltas, in time and memory that are linear in their number."""
+
+    def __init__(self, index: int) -> None:
+        self._joined = Delta(index)
+        self._text = bytearray()
+
+    def add(self, delta: Delta) -> None:
+        self._text += delta.text.encode()
+        self._joined.token_count += delta.token_count
+        self._joined.scored_tokens += delta.scored_tokens
+        self._joined.finish_reason = delta.finish_reason
+
+    def take(self) -> Delta:
+        joined, self._joined = self._joined, Delta(self._joined.index)
+        joined.text, self._text = self._text.decode(), bytearray()
+        return joined
 
 
 class Choice:
     def __init__(self, index: int, decoder: StreamingDecoder, stops: Sequence[str]) -> None:
         self._index = index
         self._decoder = decoder
-        self._stops = stops
-        self._shown = 0
+        self._asked_stops = self._marked_stops = self._stops = stops
+        self._marks: dict[str, str] = {}  # by the special token's spelling
+        self._length = 0  # of the text so far, shown or held
         self._held = ""
 
     def take(self, output: Output) -> Delta:
         """Once a delta has a finish reason the choice is over, whatever the output's is."""
         delta = Delta(self._index, finish_reason=output.finish_reason)
         for position, id_ in enumerate(output.token_ids):
-            logprobs = output.logprobs[position] if output.logprobs else None
-            delta.tokens.append(Token(id_, self._shown + len(self._held), logprobs))
+            delta.token_count += 1
+            if output.logprobs:
+                delta.scored_tokens.append(pack(id_, self._length, output.logprobs[position]))
             ending = output.finish_reason if position == len(output.token_ids) - 1 else None
-            if ending != "stop":  # a stop token is no more part of the text than a stop string
-                self._held += self._decoder(id_)
+            # A stop token is no more part of the text than a stop string.
+            text = "" if ending == "stop" else self._decoder(id_)
             if ending:
-                self._held += self._decoder.held_back()
-            if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-                self._held, delta.finish_reason = self._held[: min(found)], "stop"
+                text += self._decoder.held_back()
+            self._length += len(text)
+            self._held += text
+            if self._stops and self._ends_at_a_stop(id_):
+                delta.finish_reason = "stop"
                 break
         end = len(self._held) if delta.finish_reason else self._start_of_possible_stop()
         delta.text, self._held = self._held[:end], self._held[end:]
-        self._shown += end
+        if self._marks:
+            delta.text = delta.text.translate(MARKS)
         return delta
+
+    def _ends_at_a_stop(self, last_id: int) -> bool:
+        if spelling := self._decoder.special_spelling(last_id):
+            self._held += self._mark(spelling)
+        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            self._held = self._held[: min(found)]
+        return bool(found)
+
+    def _mark(self, spelling: str) -> str:
+        """Nothing, unless a stop string spells out all of the special token."""
+        if spelling not in self._marks and any(spelling in stop for stop in self._marked_stops):
+            self._marks[spelling] = mark = chr(min(MARKS) + len(self._marks))
+            self._marked_stops = [stop.replace(spelling, mark) for stop in self._marked_stops]
+            self._stops = [*self._asked_stops, *self._marked_stops]
+        return self._marks.get(spelling, "")
 
     def _start_of_possible_stop(self) -> int:
         for start in range(len(self._held) if self._stops else 0):
-            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+            rest = self._held[start:]
+            if any(stop.startswith(rest) for stop in self._stops):
                 return start
         return len(self._held)

@@ -1,20 +1,22 @@
 """HTTP with a bound on everything that a client can do slowly or too much, and OpenAI's errors."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager
 
 import grpc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from stepring import StepringError
+from stepring.gateway.pacing import Pacer
 
 Code = grpc.StatusCode
 CLIENT_TIMEOUT = 60.0
+PIECE_CHARACTERS = 32 << 10
+MAX_MESSAGE_CHARACTERS = 2000  # a chat template's error may quote all of its input
 STATUSES = {
     Code.INVALID_ARGUMENT: (400, None),
     Code.OUT_OF_RANGE: (400, "context_length_exceeded"),
@@ -37,7 +39,7 @@ def error_response(error: Exception) -> JSONResponse:
     status, code, message, field = 500, None, "the gateway failed; its log says why", ""
     if isinstance(error, StepringError):
         status, code = STATUSES.get(error.code, (500, None))
-        message, field = str(error), error.field.removeprefix("sampling.")
+        message, field = str(error)[:MAX_MESSAGE_CHARACTERS], error.field.removeprefix("sampling.")
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     kind = "rate_limit" if status == 429 else "server" if status >= 500 else "invalid_request"
@@ -46,20 +48,37 @@ def error_response(error: Exception) -> JSONResponse:
     return JSONResponse({"error": body}, status, getattr(error, "headers", HEADERS.get(status)))
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"the body is over the limit of {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
+async def send_json(send: Send, fragments: Iterator[str], pacer: Pacer) -> None:
+    """A long answer is written as the client takes it, and so goes without its length."""
+    await pacer.turn()
+    piece, has_more = _next_piece(fragments)
+    length = [] if has_more else [(b"content-length", b"%d" % len(piece))]
+    headers = [*length, (b"content-type", b"application/json")]
+    await _send_in_time(send, {"type": "http.response.start", "status": 200, "headers": headers})
+    while True:
+        message = {"type": "http.response.body", "body": piece, "more_body": has_more}
+        await _send_in_time(send, message)
+        if not has_more:
+            return
+        await pacer.turn()
+        piece, has_more = _next_piece(fragments)
+
+
+def _next_piece(fragments: Iterator[str]) -> tuple[bytes, bool]:
+    taken, size = [], 0
+    for fragment in fragments:
+        taken.append(fragment)
+        if (size := size + len(fragment)) >= PIECE_CHARACTERS:
+            break
+    return "".join(taken).encode(), size >= PIECE_CHARACTERS
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT):
-            async for part in request.stream():
-                body += part
-                if len(body) > limit:
-                    raise too_large
+            await send(message)
     except TimeoutError:
-        raise HTTPException(408, f"the body did not arrive in {CLIENT_TIMEOUT:g} s") from None
-    return bytes(body)
+        raise ClientDisconnect from None
 
 
 async def while_connected(request: Request, work: Coroutine[None, None, None]) -> None:
@@ -91,20 +110,16 @@ class EventStream:
         self._send = send
         self._turn = asyncio.Lock()  # a request's choices share its stream
 
-    async def send(self, event: object) -> None:
-        # Escaped to ASCII, since clients split lines at more characters than the standard does.
-        await self._send_data(json.dumps(event, separators=(",", ":")).encode())
+    async def send(self, event: str) -> None:
+        await self._send_data(event.encode())
 
     async def end(self, error: StepringError | None = None) -> None:
         await self._send_data(bytes(error_response(error).body) if error else b"[DONE]", last=True)
 
     async def _send_data(self, data: bytes, last: bool = False) -> None:
         message = {"type": "http.response.body", "body": b"data: %s\n\n" % data}
-        try:
-            async with self._turn, asyncio.timeout(CLIENT_TIMEOUT):
-                if not self.has_begun:
-                    self.has_begun = True
-                    await self._send({**START_OF_EVENTS})
-                await self._send(message | {"more_body": not last})
-        except TimeoutError:
-            raise ClientDisconnect from None
+        async with self._turn:
+            if not self.has_begun:
+                self.has_begun = True
+                await _send_in_time(self._send, {**START_OF_EVENTS})
+            await _send_in_time(self._send, message | {"more_body": not last})

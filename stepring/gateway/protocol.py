@@ -1,9 +1,8 @@
 """The bodies that clients send, and the jobs that they ask for."""
 
-import codecs
 import secrets
 from abc import abstractmethod
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import grpc
 from pydantic import (
@@ -12,34 +11,64 @@ from pydantic import (
     Field,
     JsonValue,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from stepring import StepringError, TextCodec
+from stepring.gateway.body import parse_json
+from stepring.gateway.input_threads import GilShare
+from stepring.gateway.prompts import tokenize, too_long
 from stepring.gateway.routing import Job, ModelCard
 from stepring.v1 import executor_pb2 as pb
 
 MAX_CHOICES = 128
-# Parameters that are not implemented, each with the value that asks for nothing.
-HARMLESS: dict[str, JsonValue] = {
-    "best_of": 1,
-    "echo": False,
-    "include_obfuscation": False,
-    "logit_bias": {},
-    "metadata": {},
-    "modalities": ["text"],
-    "parallel_tool_calls": False,
-    "response_format": {"type": "text"},
-    "service_tier": "auto",
-    "store": False,
-    "suffix": "",
-    "tool_choice": "none",
-    "tools": [],
+# Labels, and hints on cost or speed. No value of theirs changes an answer.
+IGNORED = {
+    "cache_control",
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "user",
+}
+# Parameters that are not implemented, each with the values that ask for nothing.
+HARMLESS: dict[str, list[JsonValue]] = {
+    "best_of": [1],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_obfuscation": [False],
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "verbosity": ["medium"],
     # An answer has these, and clients send answers back as messages.
-    "annotations": [],
-    "tool_calls": [],
+    "annotations": [[]],
+    "refusal": [""],
+    "tool_calls": [[]],
+    # vLLM's.
+    "add_generation_prompt": [True],
+    "bad_words": [[]],
+    "continue_final_message": [False],
+    "continuous_usage_stats": [False],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "min_tokens": [0],
+    "priority": [0],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "use_beam_search": [False],
 }
 # Sampling reads 0 as "keep all", and OpenAI as "keep the likeliest".
 SMALLEST_TOP_P = 1e-30
@@ -62,10 +91,15 @@ class OpenAIBaseModel(BaseModel):
     @classmethod
     def _drop_unset(cls, given: object) -> object:
         if not isinstance(given, dict):
-            return given
-        return {
-            key: value for key, value in given.items() if value not in (None, HARMLESS.get(key))
-        }
+            raise ValueError("must be an object")
+        fields, kept, has_unknown = cls.__pydantic_fields__, {}, False
+        for key, value in given.items():
+            if value is None or key in IGNORED or value in HARMLESS.get(key, ()):
+                continue
+            if key in fields or not has_unknown:  # each unknown one would make an error
+                kept[key] = value
+                has_unknown |= key not in fields
+        return kept
 
 
 class StreamOptions(OpenAIBaseModel):
@@ -85,10 +119,9 @@ class GenerationRequest(OpenAIBaseModel):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[StopString], Field(max_length=16)] = []
+    stop: Annotated[list[StopString], Field(max_length=16), FIRST_ERROR] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str = ""  # a label, which asks for nothing
 
     # Not OpenAI's.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
@@ -104,11 +137,11 @@ class GenerationRequest(OpenAIBaseModel):
         return [stop] if isinstance(stop, str) else stop
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray, longest_context: int | None = None) -> Self:
         try:
-            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+            return cls.model_validate(parse_json(body), context=longest_context)
         except ValidationError as errors:
-            error = errors.errors()[0]
+            error = errors.errors(include_input=False)[0]
         field = ".".join(map(str, error["loc"]))[:200]
         why = "stepring does not support it" if error["type"] == "extra_forbidden" else error["msg"]
         raise invalid(f"{field or 'the body'}: {why.removeprefix('Value error, ')}", field)
@@ -123,18 +156,15 @@ class GenerationRequest(OpenAIBaseModel):
         return self.n
 
     @abstractmethod
-    def encode(self, codec: TextCodec) -> list[list[int]]: ...
+    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
+        """Runs in a thread."""
 
     def jobs(self, card: ModelCard, prompts: list[list[int]]) -> list[Job]:
         """`n` for each prompt, in the order of the choices."""
         longest = max(map(len, prompts))
         if longest + (self.max_tokens or 1) > card.max_model_len:
-            raise StepringError(
-                grpc.StatusCode.OUT_OF_RANGE,
-                f"the model's maximum context length is {card.max_model_len} tokens, and this asks "
-                f"for {longest} in the prompt and {self.max_tokens or 'at least 1'} in the answer",
-                self.prompt_field,
-            )
+            asked = f"{longest} in the prompt and {self.max_tokens or 'at least 1'} in the answer"
+            raise too_long(card.max_model_len, asked, self.prompt_field)
         return [
             Job(card, prompt, self._sampling(index), self.ignore_eos)
             for prompt in prompts
@@ -182,8 +212,8 @@ class CompletionRequest(GenerationRequest):
     def choices(self) -> int:
         return self.n * len(self.prompt)
 
-    def encode(self, codec: TextCodec) -> list[list[int]]:
-        return [codec.encode(each) if isinstance(each, str) else each for each in self.prompt]
+    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
+        return tokenize(self.prompt, codec, max_model_len, self.prompt_field)
 
 
 class TextPart(OpenAIBaseModel):
@@ -215,7 +245,14 @@ class ChatCompletionRequest(GenerationRequest):
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, JsonValue] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _may_fit(cls, messages: object, info: ValidationInfo) -> object:
+        if isinstance(messages, list) and info.context and len(messages) > info.context:
+            raise too_long(info.context, f"{len(messages)} messages", "messages")
+        return messages
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -232,9 +269,13 @@ class ChatCompletionRequest(GenerationRequest):
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def encode(self, codec: TextCodec) -> list[list[int]]:
-        messages = [message.for_template() for message in self.messages]
-        return [codec.encode_chat(messages, self.chat_template_kwargs)]
+    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
+        def render() -> str:
+            messages = [message.for_template() for message in self.messages]
+            return codec.render_chat(messages, self.chat_template_kwargs)
+
+        text = share.call(render)
+        return tokenize([text], codec, max_model_len, self.prompt_field, add_special_tokens=False)
 
 
 def invalid(message: str, field: str) -> StepringError:

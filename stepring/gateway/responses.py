@@ -1,16 +1,17 @@
-"""OpenAI's shapes for an answer, whole and in chunks."""
+"""OpenAI's shapes for an answer, whole and in chunks.
 
+They are written as text, since one call of a JSON encoder on a whole answer could take seconds.
+"""
+
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from stepring import TextCodec
-from stepring.gateway.choice import Delta, Token
-
-Json = dict[str, object]
-# JSON has no infinity, and this is what OpenAI sends in its place.
-LOWEST_LOGPROB = -9999.0
+from stepring.gateway.choice import Delta
+from stepring.gateway.logprobs import LogprobsWriter
 
 
 class ResponseBuilder(ABC):
@@ -20,60 +21,57 @@ class ResponseBuilder(ABC):
     continues_prompt: bool
 
     def __init__(self, model: str, codec: TextCodec, prompt_tokens: int, logprobs: bool) -> None:
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._codec = codec
+        self._head = (
+            f'"id":"{self.id_prefix}-{uuid.uuid4().hex}","created":{int(time.time())},'
+            f'"model":{json.dumps(model)}'
+        )
+        self._logprobs_writer = LogprobsWriter(codec)
         self._has_logprobs = logprobs
         self._prompt_tokens = prompt_tokens
         self._completion_tokens = 0
         self._begun: set[int] = set()
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        choices = [self._choice(delta, self._whole_text(delta)) for delta in deltas]
-        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
+    def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
+        """In fragments that each take little work."""
+        yield f'{{{self._head},"object":"{self.whole_kind}","choices":['
+        for position, delta in enumerate(deltas):
+            yield "," if position else ""
+            text = json.dumps(delta.text, ensure_ascii=False)
+            yield from self._choice(delta, self._whole_text(text))
+        yield f'],"usage":{self._usage()}}}'
 
-    def chunk(self, delta: Delta) -> Json:
-        choice = self._choice(delta, self._chunk_text(delta))
+    def chunk(self, delta: Delta) -> str:
+        # Escaped to ASCII, since clients split lines at more characters than the standard does.
+        text = self._chunk_text(json.dumps(delta.text), is_first=delta.index not in self._begun)
         self._begun.add(delta.index)
-        return {**self._head, "object": self.chunk_kind, "choices": [choice]}
+        choice = "".join(self._choice(delta, text))
+        return f'{{{self._head},"object":"{self.chunk_kind}","choices":[{choice}]}}'
 
-    def usage_chunk(self) -> Json:
-        return {**self._head, "object": self.chunk_kind, "choices": [], "usage": self._usage()}
+    def usage_chunk(self) -> str:
+        return f'{{{self._head},"object":"{self.chunk_kind}","choices":[],"usage":{self._usage()}}}'
 
-    def _choice(self, delta: Delta, text: Json) -> Json:
-        self._completion_tokens += len(delta.tokens)
-        return {
-            "index": delta.index,
-            **text,
-            "logprobs": self._logprobs(delta.tokens) if self._has_logprobs else None,
-            "finish_reason": delta.finish_reason,
-        }
+    def _choice(self, delta: Delta, text: str) -> Iterator[str]:
+        self._completion_tokens += delta.token_count
+        yield f'{{"index":{delta.index},{text},"logprobs":'
+        yield from self._logprobs(delta) if self._has_logprobs else ["null"]
+        reason = f'"{delta.finish_reason}"' if delta.finish_reason else "null"
+        yield f',"finish_reason":{reason}}}'
 
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-        }
-
-    def _scores(self, token: Token) -> Iterator[tuple[bytes, float]]:
-        """The token's own, and then the likeliest."""
-        assert token.logprobs
-        top = zip(token.logprobs.top_token_ids, token.logprobs.top_logprobs, strict=True)
-        for id_, logprob in ((token.id, token.logprobs.logprob), *top):
-            yield self._codec.token_bytes(id_), max(LOWEST_LOGPROB, logprob)
+    def _usage(self) -> str:
+        prompt, completion = self._prompt_tokens, self._completion_tokens
+        return (
+            f'{{"prompt_tokens":{prompt},"completion_tokens":{completion},'
+            f'"total_tokens":{prompt + completion}}}'
+        )
 
     @abstractmethod
-    def _whole_text(self, delta: Delta) -> Json: ...
+    def _whole_text(self, quoted: str) -> str: ...
 
     @abstractmethod
-    def _chunk_text(self, delta: Delta) -> Json: ...
+    def _chunk_text(self, quoted: str, is_first: bool) -> str: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Iterator[str]: ...
 
 
 class CompletionResponseBuilder(ResponseBuilder):
@@ -81,19 +79,14 @@ class CompletionResponseBuilder(ResponseBuilder):
     whole_kind = chunk_kind = "text_completion"
     continues_prompt = True
 
-    def _whole_text(self, delta: Delta) -> Json:
-        return {"text": delta.text}
+    def _whole_text(self, quoted: str) -> str:
+        return f'"text":{quoted}'
 
-    _chunk_text = _whole_text
+    def _chunk_text(self, quoted: str, is_first: bool) -> str:
+        return f'"text":{quoted}'
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        rows = [[(_spell(data), score) for data, score in self._scores(each)] for each in tokens]
-        return {
-            "tokens": [row[0][0] for row in rows],
-            "token_logprobs": [row[0][1] for row in rows],
-            "top_logprobs": [dict(row) for row in rows],
-            "text_offset": [token.offset for token in tokens],
-        }
+    def _logprobs(self, delta: Delta) -> Iterator[str]:
+        return self._logprobs_writer.for_completion(delta.scored_tokens)
 
 
 class ChatResponseBuilder(ResponseBuilder):
@@ -102,26 +95,12 @@ class ChatResponseBuilder(ResponseBuilder):
     chunk_kind = "chat.completion.chunk"
     continues_prompt = False
 
-    def _whole_text(self, delta: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+    def _whole_text(self, quoted: str) -> str:
+        return f'"message":{{"role":"assistant","content":{quoted},"refusal":null}}'
 
-    def _chunk_text(self, delta: Delta) -> Json:
-        role = {} if delta.index in self._begun else {"role": "assistant"}
-        return {"delta": {**role, "content": delta.text}}
+    def _chunk_text(self, quoted: str, is_first: bool) -> str:
+        role = '"role":"assistant",' if is_first else ""
+        return f'"delta":{{{role}"content":{quoted}}}'
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        content = []
-        for token in tokens:
-            own, *top = (
-                {"token": _spell(data), "logprob": score, "bytes": list(data)}
-                for data, score in self._scores(token)
-            )
-            content.append({**own, "top_logprobs": top})
-        return {"content": content, "refusal": None}
-
-
-def _spell(token: bytes) -> str:
-    try:
-        return token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+    def _logprobs(self, delta: Delta) -> Iterator[str]:
+        return self._logprobs_writer.for_chat(delta.scored_tokens)

@@ -145,6 +145,19 @@ def test_logprobs_are_transformers(api, model):
     assert [len(each) for each in legacy.top_logprobs] == [3] * 20
 
 
+def test_a_long_answer_that_is_sent_in_pieces_has_what_its_stream_has(api):
+    options = {"n": 3, "temperature": 1, "seed": 1, "logprobs": True, "top_logprobs": 20}
+    whole = api.chat(HELLO, 30, **options).choices
+    parts = [chunk.choices[0] for chunk in api.chat(HELLO, 30, stream=True, **options)]
+    for index, choice in enumerate(whole):
+        own = [part for part in parts if part.index == index]
+        assert choice.message.content == "".join(part.delta.content for part in own)
+        streamed = [entry.token for part in own for entry in part.logprobs.content]
+        assert [entry.token for entry in choice.logprobs.content] == streamed
+        assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [20] * 30
+    assert len(whole) == 3
+
+
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
 
 
@@ -164,6 +177,8 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         ({"prompt": "", "stream": True}, "prompt", "empty"),
         ({"prompt": []}, "prompt", "empty"),
         ({"prompt": [512], "stream": True}, "prompt", "outside the vocabulary"),
+        ({"prompt": [[1] * 300] * 60 + [[512]], "stream": True}, "prompt", "vocabulary"),
+        ({"prompt": "a" * 90_000}, "prompt", "asks for more than that in the prompt"),
         ({"prompt": [1, "a"]}, "prompt", "must be a text"),
         ({"prompt": "\ud800"}, None, "Invalid JSON"),
         ({}, "prompt", "required"),
