@@ -18,7 +18,6 @@ from workers.platform.memory import available_host_bytes
 VLLM = {"backend": "vllm", "device": "cpu"}
 
 
-@pytest.mark.timeout(900)  # after an exec, vLLM compiles for each rank
 def test_tp_2_shares_heads_and_memory_and_outlives_a_worker(tiny_llama):
     fraction = 2**30 / available_host_bytes()
     with run_daemon(tiny_llama, command=EXEC, tp=2, memory_fraction=fraction, **VLLM) as daemon:

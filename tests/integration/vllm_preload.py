@@ -12,5 +12,3 @@ if "vllm" in sys.modules:
     # To inspect a model's class, each rank would otherwise import all of vLLM in a subprocess.
     registry = import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda inspect: inspect()
-    # Even with enforce_eager, each rank of a tp compiles a mask for the embedding, in a minute.
-    import_module("torch").compiler.set_stance("force_eager")

@@ -51,6 +51,9 @@ class VllmWorker:
         self._join()
         self.wrapper.load_model()
         current_platform.update_block_size_for_backend(self._config)
+        if spec.device == "cpu" and self._config.model_config.enforce_eager:
+            # vLLM would still compile a mask for a split embedding, which needs a C++ compiler.
+            torch.compiler.set_stance("force_eager")
         if spec.device == "cpu":
             # Without AVX-512, vLLM's expert layers look for the current config in every pass.
             self._always = set_current_vllm_config(self._config)
