@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ifndef MODEL
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+REVISION ?= 12fd25f77366fa6b3b4b768ec3050bf629380bac
+endif
 PROMPT ?= What is a ring buffer? Answer in two sentences.
 DEVICE ?= cpu
 BACKEND ?= $(if $(filter cpu,$(DEVICE)),torch,vllm)
 FAULTS ?= 200
 SEED ?= 1
-export MODEL PROMPT
+export MODEL REVISION PROMPT
 NATIVE := $(foreach folder,shm workers/kernels,$(wildcard $(folder)/*.[ch] $(folder)/build.py))
 
 .PHONY: venv run test test-device chaos lint proto

@@ -5,7 +5,8 @@ set -euo pipefail
 folder=$(mktemp -d)
 export STEPRING_TARGET="unix:$folder/stepring.sock"
 
-stepring serve --model "$MODEL" --listen "$STEPRING_TARGET" --log-format text &
+stepring serve --model "$MODEL" ${REVISION:+--revision="$REVISION"} \
+    --listen "$STEPRING_TARGET" --log-format text &
 daemon=$!
 trap 'kill "$daemon" 2>/dev/null && wait "$daemon"; rm -rf "$folder"' EXIT
 

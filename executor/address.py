@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from executor.errors import ConfigError, Fault
+from executor.errors import Fault, fault_for
 
 MAX_SOCKET_PATH = 107
+
+
+class InUse(Fault):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,10 @@ class Address:
                 self._bind().close()
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
-                raise Fault(
+                raise InUse(
                     f"{self} is already in use; stop what is there, or choose another {flag}"
                 ) from None
-            raise ConfigError(
+            raise fault_for(error)(
                 f"cannot listen on {self}: {error.strerror}; choose another {flag}"
             ) from None
 

@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
+from stepring._shared.transient import is_transient
+
 if TYPE_CHECKING:
     import grpc
 
@@ -21,6 +23,11 @@ class ConfigError(Fault):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+def fault_for(cause: BaseException) -> type[Fault]:
+    """A file that is missing is a config error, and a disk that fails is not."""
+    return Fault if is_transient(cause) else ConfigError
 
 
 class StreamEnd(Exception):

@@ -21,7 +21,7 @@ async def read_model(
 ) -> Model:
     progress(f"reading the config of {settings.model}")
     patterns = fetch.CONFIG_FILES + (fetch.CODE_FILES if trusts_remote_code(settings) else ())
-    folder = await fetch.fetch(settings.model, patterns, settings.load_timeout, progress)
+    folder = await fetch.fetch(settings, patterns, progress)
     return make_model(settings, folder, await forks.resolve(resolve_call(settings, folder)))
 
 
@@ -44,7 +44,7 @@ async def fetch_weights(plan: Plan, progress: Progress) -> str:
     """Returns their fingerprint."""
     settings = plan.settings
     progress("fetching the weights")
-    folder = await fetch.fetch(settings.model, fetch.WEIGHT_FILES, settings.load_timeout, progress)
+    folder = await fetch.fetch(settings, fetch.WEIGHT_FILES, progress)
     if folder != plan.model.folder:
         raise Fault(f"{settings.model} changed on the hub while it was being downloaded")
     return await asyncio.to_thread(fingerprint, folder)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 MOE_FAMILIES = ("granitemoe", "mixtral", "qwen3_moe")
 
@@ -41,11 +42,11 @@ def smollm2() -> Path:
 
 
 def granite() -> Path:
-    return _download(GRANITE)
+    return _download(GRANITE, GRANITE_REVISION)
 
 
 @cache
-def _download(name, revision=None):
+def _download(name, revision):
     files = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
     return Path(snapshot_download(name, revision=revision, **files))
 

@@ -15,13 +15,14 @@ from functools import partial
 
 from setproctitle import setproctitle
 
-from stepring.v1.worker_pb2 import Findings, Fork, ForkServerReply, Resolve, Spec
+from stepring.v1.worker_pb2 import Failure, Findings, Fork, ForkServerReply, Resolve, Spec
 from workers.backends import registry
 from workers.calls import Received, receive
 from workers.children import exit_after, in_child
 from workers.errors import WorkerError
 from workers.main import main
 from workers.platform import checks, device
+from workers.platform.failures import failure_kind
 from workers.transfer import protocols
 
 
@@ -95,7 +96,8 @@ def _examine(spec: Spec, *steps: Callable[[Findings], None]) -> ForkServerReply:
             for check in steps:
                 check(findings)
         except WorkerError as error:
-            findings.problems.append(str(error))
+            is_config = failure_kind(error) == Failure.KIND_CONFIG
+            (findings.problems if is_config else findings.faults).append(str(error))
         return findings.SerializeToString()
 
     return ForkServerReply(findings=Findings.FromString(in_child(find)))

@@ -13,6 +13,7 @@ from typing import Any
 import structlog
 import uvloop
 
+from executor.address import InUse
 from executor.cli.flags import parse_flags, sources_from
 from executor.cli.table import print_pairs, print_table, print_wrapped
 from executor.config.settings import Settings
@@ -25,6 +26,7 @@ from executor.plan import make_spec
 from executor.preflight import read_model
 from executor.process.forkserver import ForkServer, fork_server
 from stepring import StepringError
+from stepring._shared.transient import is_transient
 from stepring.v1.worker_pb2 import Spec
 
 TLS = {"tls_cert", "tls_key", "tls_ca"}
@@ -64,15 +66,17 @@ class Inspection:
         elif "listen" not in sources.spoiled:
             try:
                 address.ensure_free()
-            except ConfigError as error:
+            except InUse as in_use:
+                # No problem: it may be the very daemon that these settings are to replace.
+                sources.notes.append(str(in_use))
+            except Fault as error:
                 self.elsewhere = self.settings.nodes > 1 and not address.is_local
                 if self.elsewhere:
                     sources.notes.append(f"if this machine is to be the node itself: {error}")
-                else:
+                elif isinstance(error, ConfigError):
                     sources.problems += map(sources.explain, error.problems)
-            except Fault as in_use:
-                # No problem: it may be the very daemon that these settings are to replace.
-                sources.notes.append(str(in_use))
+                else:
+                    self.fault = error
 
     def _try_tls(self) -> None:
         # A set that lacks a file is among the problems already.
@@ -80,6 +84,9 @@ class Inspection:
             try:
                 tls.server_credentials()
             except StepringError as error:
+                if is_transient(error):
+                    self.fault = Fault(str(error))
+                    return
                 entries = [self.sources.entries[key] for key in sorted(TLS)]
                 named = [each.origin for each in entries if str(each.value) in str(error)]
                 self.sources.problems.append(

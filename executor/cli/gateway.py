@@ -12,7 +12,7 @@ import uvloop
 
 from executor.address import Address
 from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
-from executor.errors import ConfigError
+from executor.errors import ConfigError, fault_for
 from executor.logs import logging_lines_to_stderr
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
@@ -114,7 +114,7 @@ def _check(flags: argparse.Namespace) -> None:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(flags.https_cert or "", flags.https_key, password="")
         except OSError as error:
-            raise ConfigError(
+            raise fault_for(error)(
                 "--https-cert must be a PEM certificate, and --https-key its unencrypted PEM key: "
                 f"{error.strerror}"
             ) from None

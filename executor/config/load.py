@@ -15,7 +15,8 @@ from executor.errors import ConfigError
 PREFIX = "STEPRING_"
 NOT_SETTINGS = ("STEPRING_API_KEY", "STEPRING_CONFIG", "STEPRING_TARGET")
 # Kubernetes gives every pod such variables for each Service, and one may well be named stepring.
-SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_\w+)")
+SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_\w+)")
+SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
 # No TOML starts so. The first bytes skipped are those of a byte-order mark and of UTF-16.
 JSON_START = re.compile(rb"(?:[\xef\xbb\xbf\xfe\xff\0\s]|#.*)*+(?:[{/]|\[[\0\s]*\{)")
 
@@ -94,10 +95,11 @@ def _trimmed(key: str, value: object) -> object:
 def _offer_environ(sources: Sources, environ: Mapping[str, str]) -> None:
     if table := environ.get("RANK_TABLE_FILE", "").strip():
         sources.offer(Entry("rank_table", table, "RANK_TABLE_FILE", Source.VARIABLE))
-    in_a_pod = "KUBERNETES_SERVICE_HOST" in environ
     for name, value in environ.items():
         key = name.removeprefix(PREFIX).lower()
-        injected = in_a_pod and SERVICE_LINK.fullmatch(name) and key not in Settings.model_fields
+        injected = SERVICE_LINK.fullmatch(name) or (
+            name.endswith("_PORT") and SERVICE_URL.match(value)
+        )
         if name.startswith(PREFIX) and value and name not in NOT_SETTINGS and not injected:
             _offer(sources, Entry(key, _trimmed(key, value), name, Source.VARIABLE))
 

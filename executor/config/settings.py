@@ -71,6 +71,9 @@ class Settings(BaseModel):
     )
 
     model: str = Field(min_length=1, description="a Hugging Face model id, or a folder")
+    revision: str | None = Field(
+        None, min_length=1, description="a hub model's branch, tag or commit; by default main"
+    )
     model_name: str | None = Field(None, description="its name for schedulers; by default --model")
     listen: AddressText = Field(DEFAULT_ADDRESS, description="host:port or unix:PATH")
     metrics_listen: AddressText | None = Field(

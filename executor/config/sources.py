@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from executor.config.settings import Settings
 from executor.config.topology import Layout
-from executor.errors import ConfigError
+from executor.errors import ConfigError, fault_for
 
 LAYOUT = tuple(each.name for each in fields(Layout))
 
@@ -128,7 +128,7 @@ def read_bytes(path: Path, origin: str) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise ConfigError(f"cannot read {path}, named by {origin}: {error.strerror}") from None
+        raise fault_for(error)(f"cannot read {path}, named by {origin}: {error.strerror}") from None
 
 
 def _mark_overridden(entry: Entry, by: str) -> None:

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from prometheus_client import Metric, generate_latest
 
 from executor.address import Address
-from executor.errors import ConfigError
+from executor.errors import fault_for
 from executor.logs import log
 from executor.metrics.families import collect
 from executor.node.base import Node
@@ -111,6 +111,6 @@ def _context(tls: Tls) -> ssl.SSLContext:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.ca)
         context.load_cert_chain(tls.cert, tls.key, password="")
     except OSError as error:
-        raise ConfigError(f"cannot use the TLS files for --metrics-listen: {error}") from None
+        raise fault_for(error)(f"cannot use the TLS files for --metrics-listen: {error}") from None
     context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -47,10 +47,10 @@ class Progress(tqdm):  # type: ignore[type-arg]
             print(f"downloaded {self.n / 1e6:.0f} of {total / 1e6:.0f} MB", file=sys.stderr)
 
 
-def main(parent_pid: str, model: str, *patterns: str) -> int:
+def main(parent_pid: str, model: str, revision: str, *patterns: str) -> int:
     die_with(int(parent_pid))
     try:
-        print(download(model, list(patterns)))
+        print(download(model, revision, list(patterns)))
     except Exception as error:
         code, why = explain(error)
         print(f"model {model!r} is not a folder here, and {why}")
@@ -58,10 +58,11 @@ def main(parent_pid: str, model: str, *patterns: str) -> int:
     return 0
 
 
-def download(model: str, patterns: list[str]) -> str:
+def download(model: str, revision: str, patterns: list[str]) -> str:
     try:
         return snapshot_download(
             model,
+            revision=revision,
             allow_patterns=patterns,
             ignore_patterns=IGNORED_BUT_TEMPLATES,
             tqdm_class=Progress,
@@ -71,6 +72,7 @@ def download(model: str, patterns: list[str]) -> str:
         with suppress(errors.LocalEntryNotFoundError):
             folder = snapshot_download(
                 model,
+                revision=revision,
                 allow_patterns=[each for each in patterns if each in ESSENTIAL],
                 ignore_patterns=IGNORED,
                 local_files_only=True,
@@ -82,6 +84,8 @@ def download(model: str, patterns: list[str]) -> str:
 
 def explain(error: Exception) -> tuple[int, str]:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return os.EX_CONFIG, "the hub has no such revision of it; check --revision"
     refused = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in REFUSALS
     if refused or isinstance(cause, errors.HFValidationError):
         return os.EX_CONFIG, "the hub does not offer it; check --model, or set HF_TOKEN if gated"

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from executor.errors import ConfigError, Fault
+from executor.config.settings import Settings
+from executor.errors import ConfigError, Fault, fault_for
 from executor.process.child import adopt
 from executor.process.launch import launch
 from executor.process.log_pipe import LogPipe
-from stepring._shared.transient import is_transient
 
 # All that transformers may want for the config and the tokenizer.
 CONFIG_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm")
@@ -18,16 +18,19 @@ WEIGHT_FILES = ("*.safetensors",)
 
 
 async def fetch(
-    model: str, patterns: tuple[str, ...], timeout: float, progress: Callable[[str], object]
+    settings: Settings, patterns: tuple[str, ...], progress: Callable[[str], object]
 ) -> Path:
+    model, timeout = settings.model, settings.load_timeout
     if folder := _local_folder(model):
+        if settings.revision:
+            raise ConfigError(f"--revision is for a model on the hub, and {model} is a folder")
         return folder
 
     answers: list[str] = []
     output = LogPipe(
         lambda stream, line: answers.append(line) if stream == "stdout" else progress(line)
     )
-    arguments = [str(os.getpid()), model, *patterns]
+    arguments = [str(os.getpid()), model, settings.revision or "main", *patterns]
     async with adopt(launch("executor.model.download", arguments), output) as child:
         try:
             ending = await asyncio.wait_for(child.ended(), timeout)
@@ -50,8 +53,7 @@ def _local_folder(model: str) -> Path | None:
         if not (path.exists() or model.startswith(("/", ".", "~"))):
             return None
     except (OSError, RuntimeError) as error:
-        kind = Fault if is_transient(error) else ConfigError
-        raise kind(f"cannot read the model at {model}: {error}") from None
+        raise fault_for(error)(f"cannot read the model at {model}: {error}") from None
     raise ConfigError(
         f"there is no folder {model}; --model takes a hub id, or the folder that has config.json"
     )

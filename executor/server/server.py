@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from executor.config.settings import Settings
-from executor.errors import ConfigError, Fault
+from executor.errors import Fault, fault_for
 from executor.logs import log
 from executor.node.base import Node
 from executor.server.admin_service import AdminService
@@ -61,7 +61,7 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         else:
             port = server.add_insecure_port(str(address))
     except StepringError as error:
-        raise ConfigError(str(error)) from None
+        raise fault_for(error)(str(error)) from None
     except RuntimeError:
         raise Fault(f"cannot listen on {address}; choose another --listen") from None
     await server.start()

@@ -2,8 +2,10 @@
 
 import errno
 import re
+import socket
+import ssl
 
-# The file is missing, forbidden, or no file.
+# The file is missing, forbidden or no file, or the address is not this machine's.
 _LASTING = {
     errno.ENOENT,
     errno.EACCES,
@@ -13,6 +15,9 @@ _LASTING = {
     errno.ENOTDIR,
     errno.ELOOP,
     errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.EADDRNOTAVAIL,
+    errno.EAFNOSUPPORT,
 }
 # Of the HTTP clients that the hub has used, which derive from nothing in the standard library.
 _NETWORK = {"TransportError", "LocalEntryNotFoundError"}
@@ -32,6 +37,11 @@ def is_transient(error: BaseException | None) -> bool:
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, MemoryError | ConnectionError | TimeoutError):
         return True
+    # These two number their errors in their own ways.
+    if isinstance(error, socket.gaierror):
+        return error.errno == socket.EAI_AGAIN
+    if isinstance(error, ssl.SSLError):
+        return False
     if _NETWORK & {kind.__name__ for kind in type(error).__mro__}:
         return True
     if status := getattr(getattr(error, "response", None), "status_code", 0):

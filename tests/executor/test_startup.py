@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.checkpoints import SMOLLM2, smollm2, tiny_checkpoint
+from tests.checkpoints import SMOLLM2, SMOLLM2_REVISION, smollm2, tiny_checkpoint
 from tests.daemon import cli, is_gone, run_daemon, wait_for
 
 
@@ -120,11 +120,30 @@ def test_too_little_memory(tiny_llama):
 
 def test_check_prints_the_plan_of_a_hub_model():
     smollm2()
-    checked = cli("check", "--model", SMOLLM2, "--device", "cpu", "--json")
+    checked = cli(
+        "check", "--model", SMOLLM2, "--revision", SMOLLM2_REVISION, "--device", "cpu", "--json"
+    )
     plan = json.loads(checked.stdout)
     assert (checked.returncode, plan["problems"]) == (0, [])
     assert (plan["backend"], plan["dtype"], plan["max_model_len"]) == ("torch", "float32", 8192)
     assert [rank["device_id"] for rank in plan["ranks"]] == [0]
+
+
+def test_a_folder_has_no_revision(tiny_llama):
+    code, error = failure_of(tiny_llama, revision="v2")
+    assert code == 78
+    assert "--revision is for a model on the hub" in error
+
+
+def test_a_disk_that_fails_is_no_config_error(tiny_llama):
+    unreadable = "/proc/self/mem"  # reading its first page gives EIO
+    code, error = failure_of(tiny_llama, tls_cert=unreadable, tls_key=unreadable, tls_ca=unreadable)
+    assert code == 1
+    assert "Input/output error" in error
+    for command in ("serve", "check"):
+        refused = cli(command, "--config", unreadable)
+        assert refused.returncode == 1
+        assert "Input/output error" in refused.stderr
 
 
 def test_check_prints_every_problem(tmp_path):

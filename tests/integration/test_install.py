@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import SMOLLM2
+from tests.checkpoints import SMOLLM2, SMOLLM2_REVISION
 from tests.compatibility.descriptors import PUBLIC
 from tests.daemon import ROOT
 
@@ -57,6 +57,7 @@ def test_the_main_job(scripts, source, tmp_path):
     env = {
         "PATH": f"{scripts}:{os.environ['PATH']}",
         "MODEL": SMOLLM2,
+        "REVISION": SMOLLM2_REVISION,
         "PROMPT": "What is the capital of France?",
     }
     if source == "wheel":

@@ -10,7 +10,7 @@ import psutil
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from stepring.v1.worker_pb2 import Spec, Store
-from workers.errors import ConfigError
+from workers.errors import ConfigError, WorkerError
 from workers.platform.ascend import hccl
 
 STORE_TIMEOUT = timedelta(seconds=60)
@@ -55,7 +55,7 @@ class Rendezvous:
         # A cleaner of /tmp may have removed it, and torch would wait for it to appear.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self._folder.lstat().st_uid != os.geteuid():
-            raise ConfigError(f"{self._folder} now belongs to another user. Restart the daemon")
+            raise WorkerError(f"{self._folder} now belongs to another user. Restart the daemon")
         if self._rank == 0:
             for file in self._folder.glob(rendezvous.partition("-")[0] + "-*"):
                 if file.name != rendezvous:

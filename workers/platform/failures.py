@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from stepring._shared.transient import is_transient
 from stepring.v1.worker_pb2 import Failure
 from workers.errors import WorkerError
 from workers.platform import ascend
@@ -19,7 +20,9 @@ _FAILURE_TEXTS = (
 
 def failure_kind(error: BaseException) -> Failure.Kind.ValueType:
     if isinstance(error, WorkerError):
-        return error.kind
+        # Whoever raised it may not know that the cause was a failing disk, or a port in use.
+        may_pass = error.kind == Failure.KIND_CONFIG and is_transient(error)
+        return Failure.KIND_UNSPECIFIED if may_pass else error.kind
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, OSError) and error.errno == errno.ENOMEM
     ):

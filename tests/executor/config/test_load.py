@@ -79,10 +79,16 @@ def test_all_problems_come_at_once_under_the_users_own_names():
 
 
 def test_the_variables_of_a_kubernetes_service_named_stepring_are_no_mistake():
-    links = {"STEPRING_SERVICE_HOST": "h", "STEPRING_PORT": "p", "STEPRING_PORT_7650_TCP_ADDR": "h"}
-    assert "STEPRING_PORT is not a setting" in problems_of(environ=links)
-    in_a_pod = links | {"KUBERNETES_SERVICE_HOST": "h"}
-    assert load_settings({"model": "m"}, in_a_pod) == Settings(model="m")
+    links = {
+        "STEPRING_SERVICE_HOST": "10.0.0.1",
+        "STEPRING_SERVICE_PORT_GRPC": "7650",
+        "STEPRING_PORT": "tcp://10.0.0.1:7650",
+        "STEPRING_PORT_7650_TCP_ADDR": "10.0.0.1",
+        "STEPRING_KV_PORT": "tcp://10.0.0.2:7651",  # of a Service named stepring-kv
+    }
+    assert load_settings({"model": "m"}, links) == Settings(model="m")
+    assert load_settings({"model": "m"}, links | {"STEPRING_KV_PORT": "9"}).kv_port == 9
+    assert "STEPRING_PORT is not a setting" in problems_of(environ={"STEPRING_PORT": "7650"})
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "node.example:1"])

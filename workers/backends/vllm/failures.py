@@ -6,9 +6,13 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
+from stepring._shared.transient import is_transient
 from stepring.v1.worker_pb2 import Failure
 from workers.errors import ConfigError, OutOfMemoryError, WorkerError
 from workers.platform.failures import failure_kind
+
+# How vLLM refuses an option or a model. Anything else may well not happen again.
+_REFUSALS = ValueError, TypeError, LookupError, AssertionError, NotImplementedError, ImportError
 
 
 @contextmanager
@@ -33,9 +37,11 @@ def explained(action: str) -> Iterator[None]:
         if kind != Failure.KIND_UNSPECIFIED:
             raise
         origin = traceback.extract_tb(error.__traceback__)[-1]
+        says = f"It says: {text} (at {origin.filename}:{origin.lineno})"
+        if is_transient(error) or not isinstance(error, (*_REFUSALS, FileNotFoundError)):
+            raise WorkerError(f"vLLM could not {action}. {says}") from error
         raise ConfigError(
-            f"vLLM cannot {action}; check --model and --backend-options. It says: {text} "
-            f"(at {origin.filename}:{origin.lineno})"
+            f"vLLM cannot {action}; check --model and --backend-options. {says}"
         ) from error
 
 
