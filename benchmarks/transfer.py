@@ -25,6 +25,7 @@ from benchmarks.figures import Figure, ratio, rounds
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import PullItem
 from tests.checkpoints import tiny_checkpoint
+from tests.daemon import prefill as prefill_step
 from tests.executor.transfer.support import run_all
 from workers.transfer.plan import CHUNK_BYTES
 
@@ -79,6 +80,8 @@ def _measure(transport: str) -> dict[str, list[float]]:
     ):
         decode.client.link(prefill.address)
         for stream in source, target:  # a page of the cache takes memory once it is written
+            first = pb.NewSequence(token_ids=range(BLOCK_SIZE), block_ids=[0])
+            stream.run(prefill_step(first))
             stream.run(pb.Step(copy={"sources": [0] * (blocks - 1), "targets": range(1, blocks)}))
 
         def pull(tokens: int) -> float:

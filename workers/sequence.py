@@ -21,7 +21,7 @@ class Adapter:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Only the runner changes it. `token_ids` and `block_ids` only ever grow."""
+    """Only the engine changes it. `token_ids` and `block_ids` only ever grow."""
 
     id: int
     token_ids: list[int]
@@ -33,7 +33,10 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     thinking_budget: ThinkingBudget | None = None
     adapter: Adapter | None = None
-    block_set: set[int] = field(default_factory=set)  # `block_ids`, for the runner's checks
+    # It alone may write `open_block`, up to this many tokens, so those rows need no check.
+    unchecked_until: int = 0
+    open_block: int = 0
+    lost_blocks: frozenset[int] = frozenset()  # where its KV has been overwritten
     packed_stop_ids: bytes = field(init=False)  # as int64, so that a pass joins them at little cost
 
     def __post_init__(self) -> None:
@@ -50,6 +53,14 @@ class Row:
     @property
     def samples(self) -> bool:
         return self.sequence.computed + self.count == len(self.sequence.token_ids)
+
+    def end(self, iterations: int) -> int:
+        """How many tokens the sequence can have computed after a step of that many passes."""
+        end = self.sequence.computed + self.count
+        if iterations > 1 and self.samples:
+            # The last token of a sequence is sampled but never computed.
+            return min(end + iterations, self.sequence.max_length) - 1
+        return end
 
 
 def dummy_row(token_ids: list[int], block_ids: list[int]) -> Row:

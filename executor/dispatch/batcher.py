@@ -15,7 +15,7 @@ from functools import partial
 from executor.dispatch.histogram import RankTimes
 from executor.dispatch.lane import CallError, Lane, Outcomes
 from stepring.channel import MAX_MESSAGE_BYTES
-from stepring.v1.worker_pb2 import Call, Locks, Reply
+from stepring.v1.worker_pb2 import Call, Locks, PullNews, Reply
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +25,7 @@ class _Request:
     body: bytes
     passes: int  # 0 if it is no step
     locks: Locks | None
+    pulls: PullNews | None
     answer: asyncio.Future[Reply]
 
     def fail(self, error: CallError) -> None:
@@ -57,9 +58,15 @@ class Batcher:
         self.holds = 0
 
     def submit(
-        self, group: int, epoch: int, body: bytes, passes: int, locks: Locks | None = None
+        self,
+        group: int,
+        epoch: int,
+        body: bytes,
+        passes: int,
+        locks: Locks | None = None,
+        pulls: PullNews | None = None,
     ) -> asyncio.Future[Reply]:
-        request = _Request(group, epoch, body, passes, locks, asyncio.Future())
+        request = _Request(group, epoch, body, passes, locks, pulls, asyncio.Future())
         self._queues.setdefault(group, deque()).append(request)
         self.in_flight[group] += 1
         self._send_what_is_due()
@@ -93,7 +100,11 @@ class Batcher:
                     break
                 taken.append(self._take(request.group))
                 round_.requests.add(
-                    group=request.group, epoch=request.epoch, body=request.body, locks=request.locks
+                    group=request.group,
+                    epoch=request.epoch,
+                    body=request.body,
+                    locks=request.locks,
+                    pulls=request.pulls,
                 )
                 if request.passes:
                     passes = max(passes, request.passes)

@@ -12,6 +12,7 @@ from functools import partial
 
 from executor.dispatch.batcher import Batcher
 from executor.dispatch.lane import CallError
+from executor.dispatch.pulled_blocks import PulledBlocks
 from executor.event_log import EventLog
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import LEASE_END_EXPIRED, LEASE_END_RELEASED, LeaseEnd, LeaseEvent
@@ -35,6 +36,7 @@ class BlockLeases:
     ) -> None:
         """`group` counts from the mesh's first, and `epoch` is always its current one."""
         self.live: dict[str, Lease] = {}
+        self.pulled = PulledBlocks()  # on the decode side; each epoch has its own
         self._batcher = batcher
         self._group = group
         self._epoch = epoch
@@ -49,9 +51,7 @@ class BlockLeases:
         handle = secrets.token_hex(16)
         self.live[handle] = Lease(export)
         locked = self.submit(Locks(handle=handle, block_ids=export.block_ids, tokens=export.tokens))
-        locked.add_done_callback(
-            lambda _: self.keep(handle, export.seconds or self._default_seconds)
-        )
+        locked.add_done_callback(partial(self._on_locked, handle, export.seconds))
         return locked
 
     def keep(self, handle: str, seconds: float) -> None:
@@ -79,7 +79,7 @@ class BlockLeases:
         for lease in self.live.values():
             if lease.expiry:
                 lease.expiry.cancel()
-        self.live, self._to_unlock = {}, []
+        self.live, self._to_unlock, self.pulled = {}, [], PulledBlocks()
         self._ended.close()
         self._ended = EventLog(MAX_LEASES)
 
@@ -93,6 +93,14 @@ class BlockLeases:
 
     def submit(self, locks: Locks) -> asyncio.Future[Reply]:
         return self._batcher.submit(self._group, self._epoch.number, b"", 0, locks)
+
+    def _on_locked(self, handle: str, seconds: float, locked: asyncio.Future[Reply]) -> None:
+        """The ranks refuse an export of KV that has not been written."""
+        is_answered = not (locked.cancelled() or locked.exception())
+        if is_answered and pb.RunResponse.FromString(locked.result().run).handle:
+            self.keep(handle, seconds or self._default_seconds)
+        else:
+            self.live.pop(handle, None)
 
     def _unlock(self) -> None:
         if self._to_unlock and self._unlocks_in_flight < MAX_UNLOCKS_IN_FLIGHT:

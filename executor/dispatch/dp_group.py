@@ -83,7 +83,8 @@ class DpGroup:
         if kind == "export":
             return self.leases.add(request.export)
         passes = (request.step.iterations or 1) if kind == "step" else 0
-        return self.mesh.batcher.submit(self._index, self.epoch.number, raw, passes)
+        pulls = self.leases.pulled.take_news()
+        return self.mesh.batcher.submit(self._index, self.epoch.number, raw, passes, pulls=pulls)
 
     async def drained(self) -> None:
         """Waits until the daemon is stopping and the holder has had nothing to run for a while."""

@@ -97,8 +97,17 @@ class Decode:
         return PullResult(bytes=size)
 
     async def _pull(self, group: DpGroup, epoch: pb.Epoch, item: PullItem) -> int:
-        link, clearings = self._check(group, item), self._clearings
-        seconds = self._settings.kv_pull_timeout
+        link = self._check(group, item)
+        group.require_epoch(epoch)
+        pulled = group.leases.pulled
+        try:
+            return await self._copy(group, epoch, item, link)
+        except CallError:
+            pulled.void(item.block_ids)  # also if it never began, or they would pass for its KV
+            raise
+
+    async def _copy(self, group: DpGroup, epoch: pb.Epoch, item: PullItem, link: Link) -> int:
+        seconds, clearings = self._settings.kv_pull_timeout, self._clearings
         async with link.turn():
             await self._enter(group, epoch)
             peer = await link.claim(
@@ -119,7 +128,10 @@ class Decode:
                 end_token=item.end_token,
                 block_ids=item.block_ids,
             )
-            size = await self._fetch(group, peer.offers[0], fetch, seconds)
+            tokens = item.end_token - item.start_token
+            with group.leases.pulled.writing(fetch.block_ids, tokens, self._info.kv.block_size):
+                size = await self._fetch(group, peer.offers[0], fetch, seconds)
+                group.require_epoch(epoch)
             await link.settle(item.handle)
         return size
 

@@ -100,7 +100,8 @@ class HandoverPlanner(Planner):
             return
         lease.handle = response.handle
         if not response.handle:
-            lease.request.deliver(StepringError.from_proto(response.error))
+            if not lease.unwanted:  # as when its step was refused, and so wrote nothing to export
+                lease.request.deliver(StepringError.from_proto(response.error))
             lease.unwanted = True
             self.on_lease_end(request_id)
         elif lease.unwanted:

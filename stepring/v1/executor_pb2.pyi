@@ -441,6 +441,19 @@ class Step(google.protobuf.message.Message):
         counts as refused. So send work that relies on a swap or a copy in the same step, or after
         that step's result.
 
+    KV is only read where it was written. Workers count how many leading tokens of each device and
+    host block have been written in this epoch:
+
+      * A row writes its tokens, and voids what followed them in their block.
+      * A swap or a copy gives its target the count of its source, which may be 0.
+      * A pull that succeeds writes its tokens, and any other voids its blocks.
+
+    A sequence is refused with CODE_FAILED_PRECONDITION if its computed_tokens pass those counts, or
+    if it has a row while KV that it had is overwritten or void. A row is refused with
+    CODE_INVALID_ARGUMENT if, in any iteration, it would overwrite KV that another row of the step
+    reads, or write a block that another writes and has had for longer. Computing the last tokens of a
+    shared prompt again overwrites nothing.
+
     Rows already pipelined for a sequence that has stopped or was refused are skipped
     (StepResult.skipped_ids), and write nothing. All other pipelined work runs as usual.
     """
@@ -560,8 +573,8 @@ class NewSequence(google.protobuf.message.Message):
     from here, so that a resumed sequence goes on as if it had never been interrupted.
     """
     computed_tokens: builtins.int
-    """How many leading tokens already have KV in block_ids, from a prefix cache, a copy or a swap.
-    Fewer than all. Treat a block as computed only once the step that filled it has succeeded.
+    """How many leading tokens already have KV in block_ids: from an earlier step of this epoch, even
+    one that is unanswered, from a pull, or from a swap or a copy up to this step's. Fewer than all.
     """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -731,7 +744,9 @@ class Export(google.protobuf.message.Message):
     """Leases blocks to whichever decode instance gets the handle; see transfer.proto. Only in
     ROLE_PREFILL. It can be sent right behind the step that computes them. Until a LeaseEvent says that
     the lease has ended, or the epoch does, a row that would write one of the blocks is refused, and a
-    swap or a copy into one fails its step. A refused Export affects nothing else.
+    swap or a copy into one fails its step. Tokens that have not been written (see Step) are refused
+    with CODE_FAILED_PRECONDITION, and a refused Export affects nothing else. Only its own tokens leave
+    the instance: the rest of its last block is sent as zeros.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

@@ -162,7 +162,9 @@ global___Claim = Claim
 
 @typing.final
 class Pass(google.protobuf.message.Message):
-    """One forward pass. It stands alone, so the cloud keeps nothing but the contents of blocks."""
+    """One forward pass. It stands alone, so the cloud keeps nothing but the contents of blocks. It is
+    refused if it reads KV that this lease has not written, or if two rows write one block.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

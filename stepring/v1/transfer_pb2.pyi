@@ -245,7 +245,8 @@ class PullResult(google.protobuf.message.Message):
 
           CODE_INVALID_ARGUMENT     the item is wrong; Error.field says where
           CODE_NOT_FOUND            the lease has ended
-          CODE_FAILED_PRECONDITION  there is no link, or the roles, models, adapters or layouts differ
+          CODE_FAILED_PRECONDITION  there is no link, the roles, models, adapters or layouts differ, or
+                                    another pull is writing a block
           CODE_UNAVAILABLE          the peer or this DP group is down
           CODE_DEADLINE_EXCEEDED    it took longer than --kv-pull-timeout
           CODE_DATA_LOSS            a chunk was damaged on the way

@@ -66,7 +66,8 @@ class KvTransferStub:
     take turns, a few at a time, and each has --kv-pull-timeout from when its turn comes.
 
     Name a block only once every step that names it has been answered, and in no step until this
-    call has returned. A response means that no rank can still write to the blocks, whatever the
+    call has returned: while a pull writes a block, a step that reads or writes it is refused, and
+    so is another pull. A response means that no rank can still write to the blocks, whatever the
     results. If the call itself fails, that is unknown: close the step stream and open another.
     """
 
@@ -126,7 +127,8 @@ class KvTransferAsyncStub:
     take turns, a few at a time, and each has --kv-pull-timeout from when its turn comes.
 
     Name a block only once every step that names it has been answered, and in no step until this
-    call has returned. A response means that no rank can still write to the blocks, whatever the
+    call has returned: while a pull writes a block, a step that reads or writes it is refused, and
+    so is another pull. A response means that no rank can still write to the blocks, whatever the
     results. If the call itself fails, that is unknown: close the step stream and open another.
     """
 
@@ -196,7 +198,8 @@ class KvTransferServicer(metaclass=abc.ABCMeta):
         take turns, a few at a time, and each has --kv-pull-timeout from when its turn comes.
 
         Name a block only once every step that names it has been answered, and in no step until this
-        call has returned. A response means that no rank can still write to the blocks, whatever the
+        call has returned: while a pull writes a block, a step that reads or writes it is refused, and
+        so is another pull. A response means that no rank can still write to the blocks, whatever the
         results. If the call itself fails, that is unknown: close the step stream and open another.
         """
 

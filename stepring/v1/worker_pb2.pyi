@@ -307,6 +307,7 @@ class Round(google.protobuf.message.Message):
         EPOCH_FIELD_NUMBER: builtins.int
         BODY_FIELD_NUMBER: builtins.int
         LOCKS_FIELD_NUMBER: builtins.int
+        PULLS_FIELD_NUMBER: builtins.int
         group: builtins.int
         """Counts from the mesh's first."""
         epoch: builtins.int
@@ -314,6 +315,10 @@ class Round(google.protobuf.message.Message):
         """A RunRequest as the scheduler sent it. With neither it nor locks, every sequence is dropped."""
         @property
         def locks(self) -> global___Locks: ...
+        @property
+        def pulls(self) -> global___PullNews:
+            """Takes effect before the body."""
+
         def __init__(
             self,
             *,
@@ -321,9 +326,10 @@ class Round(google.protobuf.message.Message):
             epoch: builtins.int = ...,
             body: builtins.bytes = ...,
             locks: global___Locks | None = ...,
+            pulls: global___PullNews | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["locks", b"locks"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group", "locks", b"locks"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["locks", b"locks", "pulls", b"pulls"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group", "locks", b"locks", "pulls", b"pulls"]) -> None: ...
 
     REQUESTS_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
@@ -371,6 +377,36 @@ class Locks(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["block_ids", b"block_ids", "handle", b"handle", "tokens", b"tokens", "unlock", b"unlock"]) -> None: ...
 
 global___Locks = Locks
+
+@typing.final
+class PullNews(google.protobuf.message.Message):
+    """What pulls have done to a DP group's blocks since its last request. No block comes twice."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEGUN_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    @property
+    def begun(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """A pull is writing these."""
+
+    @property
+    def ended(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """None is writing these any more, and each holds that many tokens."""
+
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        begun: collections.abc.Iterable[builtins.int] | None = ...,
+        ended: collections.abc.Iterable[builtins.int] | None = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["begun", b"begun", "ended", b"ended", "tokens", b"tokens"]) -> None: ...
+
+global___PullNews = PullNews
 
 @typing.final
 class Hosts(google.protobuf.message.Message):

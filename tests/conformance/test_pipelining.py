@@ -15,15 +15,14 @@ def test_rows_behind_a_stop_are_skipped_and_write_nothing(served, stream, next_s
     size, grows = served.block_size, next_slot == "in a new block"
     prompt, other, witness = served.prompt(size - 1 if grows else 2), *map(served.prompt, (4, 6))
     [own], [spare], table = served.tables(size, size, 16)
-    watched = spare if grows else own
 
     def start(**stop):
         stopping = sequence(1, prompt, [own], temperature=5, seed=1, **stop)
         return [prefill(sequence(2, other, table), stopping), pb.Step(sequence_ids=[2, 1])]
 
-    def run(*steps):
+    def run(*steps, watched=spare):
         """Also gives what a sequence makes of the slots that the next rows would write."""
-        generate(stream, sequence(3, witness, [watched]), count=1)
+        generate(stream, sequence(3, witness, [spare]), count=1)
         probe = sequence(3, witness, [watched], computed=5, logprobs=5)
         ran = pipeline(stream, *steps, prefill(probe), pb.Cleanup(sequence_ids=[1, 2, 3]))
         return ran, ran.logprobs[3]
@@ -32,8 +31,10 @@ def test_rows_behind_a_stop_are_skipped_and_write_nothing(served, stream, next_s
     first, second = unstopped.tokens[1]
     assert first != second
     stop = {"stop_token_ids": [second]} if reason == pb.FINISH_REASON_STOP else {"max_tokens": 2}
-    blocks = {"new_block_counts": [0, 1], "new_block_ids": [spare]} if grows else {}
-    ran, found = run(*start(**stop), pb.Step(sequence_ids=[2, 1], **blocks), *decodes([1, 2], 2))
+    late = pb.Step(sequence_ids=[2, 1], copy={"sources": [spare], "targets": [own]})
+    if grows:
+        late = pb.Step(sequence_ids=[2, 1], new_block_counts=[0, 1], new_block_ids=[spare])
+    ran, found = run(*start(**stop), late, *decodes([1, 2], 2), watched=spare if grows else own)
 
     assert ran.tokens[1] == [first, second]
     results = ran.results[:5]

@@ -82,6 +82,32 @@ def test_shared_prefix_blocks_are_read_and_not_recomputed(served, stream):
     served.reference.assert_greedy(prefix + tail, output)
 
 
+def test_a_new_lease_cannot_read_the_last_ones_kv(served):
+    prompt, ([old], [copied], [swapped]) = served.prompt(9), served.tables(16, 16, 16)
+    with served.daemon.client.open() as stream:
+        generate(stream, sequence(1, prompt, [old]), count=1)
+        stream.run(pb.Step(swap_out={"sources": [old], "targets": [0]}))
+    claims = [sequence(block, [0] * 9, [block], computed=8) for block in (old, copied, swapped)]
+    moves = {
+        "copy": {"sources": [old], "targets": [copied]},
+        "swap_in": {"sources": [0], "targets": [swapped]},
+    }
+    with served.daemon.client.open() as stream:
+        result = stream.run(prefill(*claims, **moves))
+    assert not result.token_ids
+    assert [(each.code, each.field) for each in result.refused] == [
+        (pb.CODE_FAILED_PRECONDITION, "computed_tokens")
+    ] * 3
+
+
+def test_two_rows_cannot_write_one_block(served, stream):
+    prompts, [table] = (served.prompt(5), served.prompt(7)), served.tables(16)
+    result = stream.run(prefill(sequence(1, prompts[0], table), sequence(2, prompts[1], table)))
+    assert [(each.sequence_id, each.field) for each in result.refused] == [(2, "block_ids")]
+    assert result.token_counts == [1, 0]
+    served.reference.assert_greedy(prompts[0], result.token_ids)
+
+
 @pytest.mark.parametrize("move", ["copy", "swap"])
 def test_kv_survives_a_move_to_other_blocks(served, stream, move):
     prompt = served.prompt(served.block_size + 5)

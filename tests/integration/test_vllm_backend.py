@@ -27,8 +27,10 @@ from tests.integration.vllm_support import ALONE, prompt
 from tests.reference import Reference
 from tests.resolved import model_fields
 from workers.backends.vllm import VllmBackend, sizing
+from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.options import engine_args
+from workers.backends.vllm.tails import TailClearer
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
 from workers.errors import ConfigError, OutOfMemoryError
@@ -174,6 +176,35 @@ def test_a_row_past_its_stop_token_runs_and_writes_nothing(backend, reference):
     assert (before != backend.read_blocks([10, 11, 12])).any(dim=1).tolist() == [True, False, True]
     reference.assert_greedy(tokens[0], [first.token_ids[0], second.token_ids[1]])
     reference.assert_greedy(tokens[2], [first.token_ids[2], second.token_ids[0]])
+
+
+@pytest.mark.parametrize("length", [1, 7, BLOCK - 1])
+def test_a_packed_block_is_cleared_past_its_tokens(backend, length):
+    backend.write_blocks([4], torch.zeros(1, backend.kv.layout.block_bytes, dtype=torch.uint8))
+    generate(backend, [sequence(0, prompt(BLOCK, 1), [3])], 1)
+    for id, block in (1, 3), (2, 4):
+        generate(backend, [sequence(id, prompt(length, 2), [block])], 1)
+    reused, fresh = backend.read_blocks([3, 4])
+    assert not torch.equal(reused, fresh)
+    assert backend.clear_tail(reused, length)
+    assert torch.equal(reused, fresh)
+
+
+@pytest.mark.parametrize("is_token_major", [True, False])
+def test_other_opaque_blocks_are_cleared_only_if_their_shape_tells_the_truth(is_token_major):
+    """As under MLA, in blocks that the kernel cuts in two."""
+    cache = torch.zeros(4, BLOCK // 2, 24, dtype=torch.bfloat16)
+    group = SimpleNamespace(get_metadata_builder=object)
+    configs = {"model_config": cache, "cache_config": SimpleNamespace(cache_dtype="auto")}
+    runner, blocks = SimpleNamespace(attn_groups=[[group]], **configs), KvBlocks([[cache]], 1)
+    tails = TailClearer(runner, blocks, BLOCK)
+    first_slot = cache[2, 0] if is_token_major else cache[2, :, :3]
+    tails.try_out(lambda: first_slot.fill_(5))
+    assert (tails.works, bool(cache.any())) == (is_token_major, False)
+
+    cache.fill_(5)
+    tails.clear(block := blocks.read([0])[0], 9)
+    assert block.view(BLOCK, -1).any(dim=1).tolist() == [True] * 9 + [False] * 7
 
 
 def test_a_sequence_reaches_the_limit_with_a_table_that_is_too_long(backend, reference):

@@ -15,8 +15,8 @@ from workers.sequence import Adapter, Row, Sampled, Sequence
 
 
 class Backend(ABC):
-    """Runs one rank of a model. Only `read_blocks` and `write_blocks` are called off the main
-    thread, for blocks that no running pass writes.
+    """Runs one rank of a model. Only `read_blocks`, `write_blocks` and `clear_tail` are called
+    off the main thread, for blocks that no running pass writes.
 
     The runner has checked all that it passes in, and keeps the sequences. The ranks of a DP group
     make the same calls in the same order, and must sample the same tokens. A pass is only queued
@@ -116,3 +116,10 @@ class Backend(ABC):
     @abstractmethod
     def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
         """The inverse of `read_blocks`. `data` may be on the host."""
+
+    def clear_tail(self, block: torch.Tensor, tokens: int) -> bool:
+        """For a layout without axes: zeroes all but the first tokens of a block on the host.
+
+        Returns whether it could.
+        """
+        return False

@@ -5,6 +5,7 @@ a row too many: an overrun. It writes no KV, and its result shows it as skipped.
 sees the token sooner, but launches the overrun all the same, or the ranks' batches would differ.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable
 from functools import partial
@@ -14,6 +15,7 @@ from typing import TypeAlias
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
+from workers.engine.block_tables import BlockTables
 from workers.engine.dp_sync import DpSync
 from workers.engine.launcher import Launcher
 from workers.engine.step_result import StepResultBuilder
@@ -34,8 +36,8 @@ class Runner:
         self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
-        self._block_size = kv.block_size
-        self.validator = StepValidator(backend.spec, kv, backend.adapters, leased)
+        self.tables = BlockTables(kv)
+        self.validator = StepValidator(backend.spec, kv, backend.adapters, self.tables, leased)
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}
@@ -92,6 +94,7 @@ class Runner:
     def reset(self) -> None:
         self.drain()
         self._forget([*self._running, *self._ended])
+        self.tables.clear()
 
     def find(self, id_: int) -> Sequence | None:
         return row.sequence if (row := self._running.get(id_)) else None
@@ -105,18 +108,24 @@ class Runner:
     ) -> Generator[list[Row], list[Sequence], None]:
         self.validator.check_step(step)
         builder.response.result.SetInParent()
+        undo_moves = self.tables.move(step) if has_moves(step) else None
         for new in step.new_sequences:
             self._add(new, builder.response.result)
         builder.ids, iterations = step.sequence_ids[:], step.iterations or 1
         rows, tokens = self._make_rows(step, builder)
         if tokens > self._backend.spec.limits.max_step_tokens:
             overruns = {row.sequence.id for row in rows if self._has_stopped(row.sequence)}
-            self.validator.check_limit("token_counts", tokens - len(overruns), "max_step_tokens")
+            tokens -= len(overruns)
+            if undo_moves and tokens > self._backend.spec.limits.max_step_tokens:
+                undo_moves()
+            self.validator.check_limit("token_counts", tokens, "max_step_tokens")
             builder.skipped |= overruns
             rows = [row for row in rows if row.sequence.id not in overruns]
-            tokens -= len(overruns)
+        if self.tables.contested and self.tables.clashes(rows, iterations):
+            rows = self._refuse_clashes(rows, iterations, builder.response.result)
+            tokens = sum(row.count for row in rows)
 
-        if has_moves(step):
+        if undo_moves:
             self._mover.move(step)
             if not (rows or step.dummy):
                 self.launcher.mark()
@@ -146,7 +155,8 @@ class Runner:
                 raise Refusal("id", "is in use; send a Cleanup before using it again")
             count = len(self._running) + len(self._ended) + 1
             self.validator.check_limit("new_sequences", count, "max_live_sequences")
-            self._running[new.id] = Row(self.validator.make_sequence(new), 1)
+            self._running[new.id] = row = Row(self.validator.make_sequence(new), 1)
+            self.tables.extend(row.sequence, new.block_ids)
         except Refusal as refusal:
             result.refused.append(refusal.error(new.id))
             self._end([new.id])
@@ -161,16 +171,14 @@ class Runner:
         counts = step.token_counts[:] or repeat(1)
         block_counts = step.new_block_counts[:] or repeat(0)
         new_block_ids = iter(step.new_block_ids[:])
-        iterations, block_size = step.iterations or 1, self._block_size
-        is_plain = not (refused or repeated or self.validator.leased)
-        running, rows, further_tokens = self._running, list[Row](), 0
-        for id_, count, block_count in zip(ids, counts, block_counts, strict=False):
-            row = running.get(id_)
-            # Most rows decode within the blocks that they have, and so can break no rule.
-            if row and count == 1 and not block_count and is_plain:
+        iterations = step.iterations or 1
+        ahead = math.inf if refused or repeated else iterations
+        known, rows, further_tokens = map(self._running.get, ids), list[Row](), 0
+        for id_, row, count, block_count in zip(ids, known, counts, block_counts, strict=False):
+            # Most rows decode into the block that they last wrote, and so can break no rule.
+            if row and count == 1 and not block_count:
                 sequence = row.sequence
-                room = len(sequence.block_ids) * block_size - sequence.computed
-                if room >= iterations and not sequence.adapter:
+                if sequence.computed + ahead <= sequence.unchecked_until and not sequence.adapter:
                     rows.append(row)
                     continue
             blocks = list(islice(new_block_ids, block_count))
@@ -184,7 +192,8 @@ class Runner:
                     raise Refusal("sequence_ids", "unknown: never added, or cleaned up since")
                 if id_ in repeated:
                     raise Refusal("sequence_ids", "has more than one row in this step")
-                self.validator.check_row(row.sequence, count, blocks, iterations)
+                row = row if count == 1 else Row(row.sequence, count)
+                self.validator.check_row(row, blocks, iterations)
             except Refusal as refusal:
                 if row and self._has_stopped(row.sequence):
                     builder.skipped.add(id_)
@@ -194,11 +203,20 @@ class Runner:
                 if row:
                     self._end([id_])
             else:
-                row.sequence.block_ids += blocks
-                row.sequence.block_set.update(blocks)
-                rows.append(Row(row.sequence, count))
+                self.tables.extend(row.sequence, blocks)
+                rows.append(row)
                 further_tokens += count - 1
         return rows, len(rows) + further_tokens
+
+    def _refuse_clashes(self, rows: list[Row], iterations: int, result: pb.StepResult) -> list[Row]:
+        """Returns the rest. An overrun clashes with none, since it writes and gives nothing."""
+        live = [row for row in rows if not self._has_stopped(row.sequence)]
+        clashes = self.tables.clashes(live, iterations)
+        for sequence, (block_id, other) in clashes.items():
+            why = f"writes block {block_id}, which sequence {other.id} uses in the same step"
+            result.refused.append(Refusal("block_ids", why).error(sequence.id))
+            self._end([sequence.id])
+        return [row for row in rows if row.sequence not in clashes]
 
     def _has_stopped(self, sequence: Sequence) -> bool:
         """Waits to know, so it is only for a step that would otherwise be refused."""
@@ -207,8 +225,7 @@ class Runner:
 
     def _advance(self, rows: list[Row], sampling: list[Sequence], overran: set[Sequence]) -> None:
         """Takes a pass into its sequences, all but the tokens that it has yet to give."""
-        for row in rows:
-            row.sequence.computed += row.count
+        self.tables.advance(rows, overran)
         for sequence in sampling:
             sequence.token_ids.append(PLACEHOLDER)
             if len(sequence.token_ids) >= sequence.max_length and sequence not in overran:
@@ -260,7 +277,8 @@ class Runner:
         released = []
         for id_ in ids:
             self._ended.discard(id_)
-            if self._running.pop(id_, None):
+            if row := self._running.pop(id_, None):
+                self.tables.remove(row.sequence)
                 released.append(id_)
         if released:
             self._backend.release(released)

@@ -6,7 +6,8 @@ from collections.abc import Sequence as Ids
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
-from workers.sequence import Adapter, Sequence
+from workers.engine.block_tables import BlockTables
+from workers.sequence import Adapter, Row, Sequence
 from workers.thinking_budget import ThinkingBudget
 
 FLOAT_RANGES = {
@@ -25,8 +26,8 @@ class Refusal(Exception):
         self.field = field
         self.code = code
 
-    def error(self, sequence_id: int | None = None) -> pb.Error:
-        subject = "step" if sequence_id is None else f"sequence {sequence_id}"
+    def error(self, sequence_id: int | None = None, request: str = "step") -> pb.Error:
+        subject = request if sequence_id is None else f"sequence {sequence_id}"
         return pb.Error(
             code=self.code, message=f"{subject}: {self}", sequence_id=sequence_id, field=self.field
         )
@@ -36,9 +37,15 @@ class StepValidator:
     """Each method raises a Refusal that names the field at fault."""
 
     def __init__(
-        self, spec: Spec, kv: pb.KvInfo, adapters: Mapping[str, Adapter], leased: Collection[int]
+        self,
+        spec: Spec,
+        kv: pb.KvInfo,
+        adapters: Mapping[str, Adapter],
+        tables: BlockTables,
+        leased: Collection[int],
     ) -> None:
         self._adapters = adapters
+        self._tables = tables
         self.leased = leased
         self._spec = spec
         self._limits = spec.limits
@@ -76,15 +83,26 @@ class StepValidator:
         _check_pairs("copy", step.copy, self._device_blocks, self._device_blocks)
         if both := set(step.copy.sources).intersection(step.copy.targets):
             raise Refusal("copy.targets", f"block {min(both)} is also a source")
-        if self.leased:
-            self._check_writable("swap_in.targets", step.swap_in.targets)
-            self._check_writable("copy.targets", step.copy.targets)
+        self._check_writable("swap_in.targets", step.swap_in.targets)
+        self._check_writable("copy.targets", step.copy.targets)
 
     def check_limit(self, field: str, amount: int, limit: str) -> None:
         if amount > (most := getattr(self._limits, limit)):
             raise Refusal(field, f"{amount} is over {limit}, {most}", pb.CODE_RESOURCE_EXHAUSTED)
 
+    def check_written(self, field: str, table: Ids[int], tokens: int) -> None:
+        """The table must cover the tokens."""
+        if tokens and (written := self._tables.written.leading_tokens(table)) < tokens:
+            index, count = divmod(written, self._block_size)
+            raise Refusal(
+                field,
+                f"claims the KV of {tokens} tokens, and only {written} have been written in this "
+                f"epoch: block {table[index]} holds {count}",
+                pb.CODE_FAILED_PRECONDITION,
+            )
+
     def make_sequence(self, new: pb.NewSequence) -> Sequence:
+        """Its table is left empty, for BlockTables to fill."""
         length = len(new.token_ids)
         if not length:
             raise Refusal("token_ids", "is empty")
@@ -103,9 +121,10 @@ class StepValidator:
                 f"{new.computed_tokens} leaves none of {length} tokens to compute",
             )
         _check_blocks("block_ids", new.block_ids, self._device_blocks)
-        _check_distinct("block_ids", new.block_ids)
+        check_distinct("block_ids", new.block_ids)
         self._check_covers(len(new.block_ids), new.computed_tokens)
         self._check_sampling(new.sampling)
+        self.check_written("computed_tokens", new.block_ids, new.computed_tokens)
 
         prompt_length = new.prompt_length or length
         max_length = prompt_length + (new.sampling.max_tokens or self._max_model_len)
@@ -119,16 +138,19 @@ class StepValidator:
             token_ids=list(new.token_ids),
             prompt_length=prompt_length,
             computed=new.computed_tokens,
-            block_ids=list(new.block_ids),
+            block_ids=[],
             sampling=sampling,
             max_length=min(max_length, self._max_model_len),
             stop_ids=frozenset(sampling.stop_token_ids),
             thinking_budget=self._thinking_budget(new, prompt_length),
             adapter=self._find_adapter(new.adapter),
-            block_set=set(new.block_ids),
         )
 
-    def check_row(self, sequence: Sequence, count: int, blocks: list[int], iterations: int) -> None:
+    def check_row(self, row: Row, blocks: list[int], iterations: int) -> None:
+        sequence, count = row.sequence, row.count
+        if sequence.lost_blocks:
+            why = f"its KV in block {min(sequence.lost_blocks)} has been overwritten"
+            raise Refusal("block_ids", why, pb.CODE_FAILED_PRECONDITION)
         if sequence.adapter and sequence.adapter.weights is None:
             raise Refusal("adapter", f"{sequence.adapter.name!r} was unloaded")
         pending = len(sequence.token_ids) - sequence.computed
@@ -136,13 +158,14 @@ class StepValidator:
             raise Refusal("token_counts", f"{count} is not from 1 to the {pending} left to compute")
         if blocks:
             _check_blocks("new_block_ids", blocks, self._device_blocks)
-            _check_distinct("new_block_ids", blocks, sequence.block_set)
-        end = sequence.computed + count
-        if count == pending and iterations > 1:
-            # The last token of a sequence is sampled but never computed.
-            end = min(end + iterations - 1, sequence.max_length - 1)
+            if len(blocks) > 1:
+                check_distinct("new_block_ids", blocks)
+            for block_id in blocks:
+                if self._tables.holds(sequence, block_id):
+                    raise Refusal("new_block_ids", f"block {block_id} appears twice")
+        end = row.end(iterations)
         self._check_covers(len(sequence.block_ids) + len(blocks), end)
-        if self.leased:
+        if self.leased or self._tables.pulling:
             first, last = sequence.computed // self._block_size, (end - 1) // self._block_size
             table = sequence.block_ids[first : last + 1] + blocks
             self._check_writable("block_ids", table[: last + 1 - first])
@@ -151,6 +174,9 @@ class StepValidator:
         for block_id in block_ids:
             if block_id in self.leased:
                 why = f"block {block_id} is exported, and its lease has not ended"
+                raise Refusal(field, why, pb.CODE_FAILED_PRECONDITION)
+            if block_id in self._tables.pulling:
+                why = f"a pull is writing block {block_id}"
                 raise Refusal(field, why, pb.CODE_FAILED_PRECONDITION)
 
     def _find_adapter(self, wanted: pb.Adapter) -> Adapter | None:
@@ -209,7 +235,7 @@ def _check_pairs(field: str, pairs: pb.BlockPairs, source_pool: int, target_pool
     if pairs.sources:
         _check_blocks(f"{field}.sources", pairs.sources, source_pool)
         _check_blocks(f"{field}.targets", pairs.targets, target_pool)
-        _check_distinct(f"{field}.targets", pairs.targets)
+        check_distinct(f"{field}.targets", pairs.targets)
 
 
 def _check_blocks(field: str, block_ids: Ids[int], pool: int) -> None:
@@ -217,9 +243,9 @@ def _check_blocks(field: str, block_ids: Ids[int], pool: int) -> None:
         raise Refusal(field, f"block {highest} is out of range: there are {pool}")
 
 
-def _check_distinct(field: str, block_ids: Ids[int], earlier: Collection[int] = ()) -> None:
+def check_distinct(field: str, block_ids: Ids[int]) -> None:
     seen: set[int] = set()
     for block_id in block_ids:
-        if block_id in seen or block_id in earlier:
+        if block_id in seen:
             raise Refusal(field, f"block {block_id} appears twice")
         seen.add(block_id)

@@ -9,7 +9,7 @@ from stepring.v1.layerwise_pb2 import CloudMessage, Pass
 from stepring.v1.worker_pb2 import Call, Reply, Round
 from workers.backends.torch.split import SplitBackend
 from workers.engine.swap import BlockMover
-from workers.engine.validation import Refusal
+from workers.engine.validation import Refusal, check_distinct, has_moves
 from workers.rpc.handlers import SKIPPED, Handlers
 from workers.sequence import Row, Sequence
 
@@ -30,6 +30,9 @@ class CloudHandlers(Handlers):
 
     def _run(self, request: Round.Request, skip: bool) -> Callable[[], Reply]:
         started = perf_counter_ns()
+        if request.epoch != self._epoch:
+            self._epoch = request.epoch
+            self._runner.reset()
         try:
             answer = (
                 CloudMessage(refusal=SKIPPED.error.message)
@@ -55,6 +58,7 @@ class CloudHandlers(Handlers):
         if len(hidden) != (needed := tokens * self._backend.token_bytes):
             raise Refusal("hidden", f"has {len(hidden)} bytes, and {tokens} tokens take {needed}")
 
+        self._record(moves, rows)
         self._mover.move(moves)
         if not rows:
             self._runner.launcher.mark()
@@ -62,6 +66,23 @@ class CloudHandlers(Handlers):
         self._runner.dp_sync.announce(tokens)
         with self._profiler.slice(f"pass (rows: {len(rows)}, tokens: {tokens})"):
             return self._backend.middle(rows, hidden)
+
+    def _record(self, moves: Step, rows: list[Row]) -> None:
+        """The edge has checked as much, but it is not the first edge to use these blocks."""
+        tables, size = self._runner.tables, self._kv.block_size
+        sequences = [row.sequence for row in rows]
+        targets = [id_ for each in sequences for id_ in each.block_ids[each.computed // size :]]
+        check_distinct("block_ids", targets)
+        undo_moves = tables.move(moves) if has_moves(moves) else None
+        try:
+            for each in sequences:
+                self._runner.validator.check_written("computed", each.block_ids, each.computed)
+        except Refusal:
+            if undo_moves:
+                undo_moves()
+            raise
+        for row in rows:
+            tables.written.write(row.sequence.block_ids, row.sequence.computed, row.end(1))
 
     def _make_rows(self, forward: Pass) -> list[Row]:
         count, kv, longest = len(forward.lengths), self._kv, self._spec.max_model_len

@@ -3,13 +3,12 @@
 It never waits and reads no clock: only a new request or the cloud's answer moves it on. Both reach
 all ranks in one order, so all take the same turns, and their collectives match.
 
-Steps start in order, and the cloud answers in order, so every layer sees the passes in the order
-of their start. That keeps the KV right for steps of one pass, whatever blocks they share. A step is
-held back only if:
+Steps start in order, and the cloud answers in order. A step is held back only if:
 
   * it names a sequence of an unfinished step, whose next token is not known yet;
   * it moves blocks, which takes effect in all of the edge's layers at once;
-  * it shares a block with an unfinished step that has more passes to start, and either writes it.
+  * it shares a block with an unfinished step and either writes it, since a write counts only when
+    its pass is back.
 """
 
 from collections import deque
@@ -43,7 +42,7 @@ class _Job:
     passes: Passes
     sequences: set[int]
     moves: dict[str, pb.BlockPairs]  # those that the cloud has yet to be sent
-    blocks: _Blocks | None = None  # of a step with several passes
+    blocks: _Blocks | None = None  # once it might run beside another
     # While it is at the cloud: its pass, or the response of a step that only moves blocks.
     waiting: tuple[list[Row], Batch] | pb.RunResponse | None = None
 
@@ -106,8 +105,6 @@ class Pipeline:
             self._is_stale = False
         while self._queued and self._may_start(self._queued[0]):
             job = self._queued.popleft()
-            if job.request.step.iterations > 1:
-                job.blocks = self._blocks_of(job.request.step)
             with self._profiler.step(job.request):
                 self._advance(job, None)
 
@@ -118,14 +115,16 @@ class Pipeline:
             return True
         if len(self._at_cloud) >= (1 if job.moves else self._backend.spec.limits.overlapping_steps):
             return False
-        longer = [other.blocks for other in self._at_cloud if other.blocks]
-        return not (longer and any(map(self._blocks_of(job.request.step).clash, longer)))
+        return not any(self._blocks_of(job).clash(self._blocks_of(each)) for each in self._at_cloud)
 
-    def _blocks_of(self, step: pb.Step) -> _Blocks:
+    def _blocks_of(self, job: _Job) -> _Blocks:
+        if job.blocks:
+            return job.blocks
+        step = job.request.step
         tables = [(list(new.block_ids), new.computed_tokens) for new in step.new_sequences]
         known = filter(None, map(self._runner.find, step.sequence_ids))
         tables += [(sequence.block_ids, sequence.computed) for sequence in known]
-        blocks = _Blocks(set(step.new_block_ids), set(step.new_block_ids))
+        job.blocks = blocks = _Blocks(set(step.new_block_ids), set(step.new_block_ids))
         for table, computed in tables:
             blocks.used.update(table)
             blocks.written.update(table[computed // self._block_size :])

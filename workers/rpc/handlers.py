@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import partial
 
 from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
-from stepring.v1.worker_pb2 import Call, Failure, RankHealth, Reply, Round, Spec
+from stepring.v1.worker_pb2 import Call, Failure, Locks, RankHealth, Reply, Round, Spec
 from workers.backends import registry
 from workers.distributed.rendezvous import Rendezvous
 from workers.engine.lora_manager import LoraManager
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
+from workers.engine.validation import Refusal
 from workers.errors import HaltedError
 from workers.placement import Placement
 from workers.platform import affinity, device
@@ -216,6 +217,8 @@ class Handlers:
         if skip or drops:
             response = SKIPPED
         elif body:
+            if request.HasField("pulls"):
+                self._runner.tables.apply_pulls(request.pulls)
             parsed = RunRequest.FromString(body)
             if self._profiler.is_on:
                 with self._profiler.step(parsed):
@@ -223,8 +226,16 @@ class Handlers:
             else:
                 response = self._runner.start(parsed)
         else:
-            response = self._transfer.apply(request.locks)
+            response = self._apply_locks(request.locks)
         return partial(self._reply_with, response)
+
+    def _apply_locks(self, locks: Locks) -> RunResponse:
+        try:
+            self._runner.validator.check_written("tokens", locks.block_ids, locks.tokens)
+        except Refusal as refusal:
+            return RunResponse(error=refusal.error(request="export"))
+        self._runner.tables.recheck(locks.block_ids)
+        return self._transfer.apply(locks)
 
     def _reply_with(self, response: RunResponse) -> Reply:
         result = response.result

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stepring.v1.executor_pb2 import CODE_INVALID_ARGUMENT, CODE_NOT_FOUND, KvInfo
+from stepring.v1.executor_pb2 import (
+    CODE_FAILED_PRECONDITION,
+    CODE_INVALID_ARGUMENT,
+    CODE_NOT_FOUND,
+    KvInfo,
+)
 from stepring.v1.peer_pb2 import Read
 from stepring.v1.worker_pb2 import Locks
 from workers.transfer import reshard
@@ -57,9 +62,21 @@ class Exports:
         # Steps write them only after the unlock, so if it still holds, the copy is right.
         self._find(read.handle)
         if read.whole_blocks:
-            reshard.clear_tail(blocks, kv, tokens.stop)
+            if used := tokens.stop % kv.block_size:
+                self._clear_tail(blocks[-1], kv, used)
             return blocks.flatten()
         return reshard.gather(blocks, kv, first, tokens, range(read.heads.start, read.heads.stop))
+
+    def _clear_tail(self, block: Tensor, kv: KvInfo, tokens: int) -> None:
+        """Past its last token, a sequence's last block still has KV of whoever had it before."""
+        if kv.layout.axes:
+            reshard.clear_tail(block, kv, tokens)
+        elif not self._stream.clear_tail(block, tokens):
+            raise TransferError(
+                CODE_FAILED_PRECONDITION,
+                f"the unused end of a block cannot be cleared in the layout {kv.layout.packing}, "
+                f"so end_token must be a multiple of {kv.block_size}",
+            )
 
     def _find(self, handle: str) -> _Lease:
         if lease := self._leases.get(handle):

@@ -23,11 +23,10 @@ def scatter(
     view[places] = piece.view(view.dtype).view(len(tokens), *view.shape[2:])
 
 
-def clear_tail(blocks: Tensor, kv: KvInfo, tokens: int) -> None:
-    """Past its last token, a sequence's last block still has KV of whoever had it before."""
-    if kv.layout.axes and (used := tokens % kv.block_size):
-        slots = len(range(kv.layout.pool, used, pools_of(kv.layout)))
-        _by_token(blocks, kv)[-1, slots:] = 0
+def clear_tail(block: Tensor, kv: KvInfo, tokens: int) -> None:
+    """Zeroes all but the block's first tokens."""
+    slots = len(range(kv.layout.pool, tokens, pools_of(kv.layout)))
+    _by_token(block[None], kv)[0, slots:] = 0
 
 
 def _locate(

@@ -41,6 +41,9 @@ class SideStream:
         with self._copying():
             self._backend.write_blocks(block_ids, data)
 
+    def clear_tail(self, block: Tensor, tokens: int) -> bool:
+        return self._backend.clear_tail(block, tokens)
+
     @contextmanager
     def _copying(self) -> Iterator[None]:
         """What this thread queues within it has finished when it ends."""

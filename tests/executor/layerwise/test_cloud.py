@@ -109,6 +109,8 @@ def test_a_cloud_grows_to_a_promise_and_refuses_bad_passes(cloud):
         {"lengths": [0]},
         {"hidden": b"short"},
         {"copy": pb.BlockPairs(sources=[1])},
+        {"computed": [1]},
+        {"block_ids": [0, 0], "computed": [0, 0], "lengths": [1, 1], "hidden": bytes(1024)},
     ]
 
     def answers(claim, *passes):
@@ -130,6 +132,11 @@ def test_a_cloud_grows_to_a_promise_and_refuses_bad_passes(cloud):
     assert [each.refusal.partition(":")[0] for each in refused] == [next(iter(x)) for x in bad]
     assert len(answer.hidden) == 512
     assert cloud.client.info().kv.device_blocks == blocks
+
+    wait_for(lambda: not cloud.client.status().groups[0].scheduler)
+    early, _, late = answers(Claim(), good | {"computed": [1]}, good, good | {"computed": [1]})
+    assert "only 0 have been written in this epoch" in early.refusal, "it was the last edge's"
+    assert len(late.hidden) == 512
 
 
 def test_differences_and_shortages_are_named():

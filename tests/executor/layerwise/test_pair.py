@@ -133,6 +133,18 @@ def test_a_step_waits_for_blocks_that_later_iterations_use(pair, reference, reus
     assert list(second.token_ids) == reference.greedy(tokens, 4)
 
 
+def test_a_step_waits_for_the_prefix_that_an_unfinished_one_writes(pair, reference):
+    (prompt,) = prompts_of(20)
+    with pair.edge.client.open() as stream:
+        with answers_held(pair.tap):
+            stream.send(prefill(sequence(1, prompt, [0, 1])))
+            stream.send(prefill(sequence(2, prompt, [0, 2], 16), sequence(3, prompt, [3, 4], 16)))
+            wait_for(lambda: pair.edge.client.status().groups[0].requests_in_flight == 2)
+        _, second = results(stream, 2)
+    assert [each.sequence_id for each in second.refused] == [3]
+    assert list(second.token_ids) == reference.greedy(prompt, 1)
+
+
 def test_any_mix_of_pipelined_rows_gives_the_reference_tokens(pair, reference):
     numbers, prompts = random.Random(0), prompts_of(3, 9, 4, 6, 11, 5)
     steps = [

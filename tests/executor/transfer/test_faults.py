@@ -159,6 +159,8 @@ def test_data_that_comes_after_its_pull_has_ended_is_not_written(bare, reference
         pulled = threads.submit(bare.pull, handle)
         wait_for(lambda: bare.has("stalled"))
         assert bare.target.run(pb.Step(dummy=True)).run_ns, "steps go on meanwhile"
+        intruder = prefill_step(pb.NewSequence(token_ids=[1], block_ids=[2]))
+        assert "a pull is writing block 2" in bare.target.run(intruder).refused[0].message
         if cause == "clear-transfers":
             bare.decode.client.recover(pb.RECOVERY_COMMAND_CLEAR_TRANSFERS)
         elif cause == "new epoch":
@@ -172,6 +174,31 @@ def test_data_that_comes_after_its_pull_has_ended_is_not_written(bare, reference
             wait_for(lambda: bare.has("read"))
             assert not bare.pull(handle, block_ids=[10, 11, 12]).code  # it comes behind that data
             reference.assert_greedy(OTHER, [first[0], *bare.decode_on(OTHER + first[:1], 33)])
+
+
+def test_only_kv_of_this_epoch_is_exported(pair):
+    with pair.streams():
+        assert pair.export()[0]
+        with pytest.raises(StepringError, match=r"export: tokens: .* only 33 have been written"):
+            pair.source.run(pb.Export(tokens=34, block_ids=BLOCKS))
+        assert pair.prefill.client.status().groups[0].leases == 1
+    with pair.streams(), pytest.raises(StepringError, match="only 0 have been written") as refusal:
+        pair.source.run(pb.Export(tokens=33, block_ids=BLOCKS))
+    assert refusal.value.code == grpc.StatusCode.FAILED_PRECONDITION
+
+
+@pytest.mark.parametrize("fault", ["damage", "a stale handle", "none"])
+def test_all_ranks_can_read_just_what_a_pull_has_brought(bare, fault):
+    bare.decode_on(OTHER, 0)
+    handle, _ = bare.export()
+    with bare.fault(fault):
+        assert bool(bare.pull(handle[fault == "a stale handle" :]).code) == (fault != "none")
+    claims = [
+        pb.NewSequence(id=n, token_ids=[1] * 35, computed_tokens=n, block_ids=[0, 1, 2])
+        for n in (1, 33, 34)
+    ]
+    refused = bare.target.run(pb.Step(new_sequences=claims, sequence_ids=[33])).refused
+    assert [each.sequence_id for each in refused] == ([34] if fault == "none" else [1, 33, 34])
 
 
 def test_a_damaged_chunk_is_detected_and_the_lease_still_holds(bare):

@@ -5,6 +5,7 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from executor.dispatch.pulled_blocks import PulledBlocks
 from stepring import Handover, Output
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.v1 import executor_pb2 as pb
@@ -27,6 +28,7 @@ class Side:
     def restart(self):
         self.planner.lose_kv()
         self.runner, self.sent, self.exports = make_runner(self.info), deque(), {}
+        self.pulled = PulledBlocks()
 
     @property
     def memory(self):
@@ -42,6 +44,8 @@ class Side:
             self.planner.on_exported(message.id, pb.RunResponse(handle=handle))
             return
         self.runner.validator.leased = {b for each in self.exports.values() for b in each.block_ids}
+        if news := self.pulled.take_news():
+            self.runner.tables.apply_pulls(news)
         response = self.runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
         assert not response.HasField("error")
         assert not response.result.refused
@@ -118,10 +122,15 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
             source = export.block_ids[item.start_token // BLOCK_SIZE :] if export else None
             decode.memory[item.block_ids] = prefill.memory[source] if export else 200
             pull.failure = None if export else "stale"
+            pull.pulled = decode.pulled
         if pulls and tick % pull_ticks == 0:
             pull = pulls.popleft()
             if not (failure := pull.failure or (faults.get(tick) == "pull" and "damaged")):
-                prefill.end_lease(pull.item.handle)
+                item = pull.item
+                with pull.pulled.writing(
+                    item.block_ids, item.end_token - item.start_token, BLOCK_SIZE
+                ):
+                    prefill.end_lease(item.handle)
             decode.planner.on_pulled(pull, failure or None)
         if side := {"prefill": prefill, "decode": decode}.get(faults.get(tick)):
             side.restart()

@@ -5,11 +5,16 @@ import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import pytest
+import torch
+
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1.peer_pb2 import Read
 from stepring.v1.worker_pb2 import Call, Locks, Spec
 from workers.placement import Placement
 from workers.rpc.handlers import Handlers
 from workers.sampling import pending
+from workers.transfer.errors import TransferError
 from workers.transfer.exports import Exports
 
 
@@ -29,6 +34,17 @@ def test_a_shared_block_is_leased_until_its_last_lease_ends():
     assert set(leased) == {2}
     exports.clear()
     assert not leased
+
+
+def test_part_of_a_block_stays_here_if_the_rest_cannot_be_cleared():
+    stream = SimpleNamespace(
+        read_blocks=lambda ids: torch.ones(len(ids), 8), clear_tail=lambda *_: False
+    )
+    exports, kv = Exports(stream), pb.KvInfo(block_size=4, layout={"packing": "tiles"})
+    exports.lock(Locks(handle="h", block_ids=[0, 1], tokens=6))
+    assert len(exports.read(Read(handle="h", tokens={"stop": 4}, whole_blocks=True), kv)) == 8
+    with pytest.raises(TransferError, match="tiles, so end_token must be a multiple of 4"):
+        exports.read(Read(handle="h", tokens={"stop": 6}, whole_blocks=True), kv)
 
 
 def test_a_handle_is_given_out_only_once_the_pass_that_fills_its_blocks_is_done(monkeypatch):

@@ -59,6 +59,7 @@ class VllmBackend(Backend):
     def allocate(self, device_blocks: int) -> KvInfo:
         from workers.backends.vllm import hooks
         from workers.backends.vllm.scheduler_output import SchedulerOutputBuilder
+        from workers.backends.vllm.tails import TailClearer
 
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._worker.allocate(device_blocks)
@@ -68,9 +69,11 @@ class VllmBackend(Backend):
             self._sampler_hook = hooks.SamplerHook(model_runner, self._sampler)
             self._slot_hook = hooks.SlotHook(model_runner)
             hooks.skip_output_copy(model_runner)
-            # vLLM's own warm-up can leave out attention, whose kernels may refuse the model.
-            self.run([dummy_row([0], [0])])
-            self.release([0])
+            if kv.layout.axes:
+                self._warm_up()
+            else:
+                self._tails = TailClearer(model_runner, self._blocks, kv.block_size)
+                self._tails.try_out(self._warm_up)
         self._worker.freeze()
         return kv
 
@@ -107,6 +110,16 @@ class VllmBackend(Backend):
 
     def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
         self._blocks.write(block_ids, data)
+
+    def clear_tail(self, block: torch.Tensor, tokens: int) -> bool:
+        if self._tails.works:
+            self._tails.clear(block, tokens)
+        return self._tails.works
+
+    def _warm_up(self) -> None:
+        """vLLM's own can leave out attention, whose kernels may refuse the model."""
+        self.run([dummy_row([0], [0])])
+        self.release([0])
 
     @contextmanager
     def _releasing_all_on_error(self) -> Iterator[None]:

@@ -54,6 +54,13 @@ class KvBlocks:
         for part, column in zip(self._parts, columns, strict=True):
             part[index] = column.contiguous().view(part.dtype).view(len(index), *part.shape[1:])
 
+    def parts_of(self, block: Tensor) -> list[Tensor]:
+        """Views of one row that `read` gave, shaped like a cache of that block alone."""
+        return [
+            column.view(part.dtype).view(self._pieces, *part.shape[1:])
+            for part, column in zip(self._parts, block.split_with_sizes(self._widths), strict=True)
+        ]
+
     def _index(self, block_ids: list[int]) -> Tensor:
         first = (np.array(block_ids, np.int64) + RESERVED) * self._pieces
         return upload((first[:, None] + np.arange(self._pieces)).ravel(), self._parts[0].device)
