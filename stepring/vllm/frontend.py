@@ -16,12 +16,16 @@ from stepring.vllm.options import check_options
 from stepring.vllm.requests import check_input, check_params
 
 
+def uses_stepring(config: VllmConfig) -> bool:
+    return issubclass(Executor.get_class(config), RemoteExecutor)
+
+
 def guard_frontend() -> None:
     init, process_inputs = InputProcessor.__init__, InputProcessor.process_inputs
 
     @functools.wraps(init)
     def checked_init(self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        self.uses_stepring = issubclass(Executor.get_class(vllm_config), RemoteExecutor)
+        self.uses_stepring = uses_stepring(vllm_config)
         if self.uses_stepring:
             check_options(vllm_config)
         init(self, vllm_config, *args, **kwargs)

@@ -191,6 +191,20 @@ class TestScheduling:
         hits = [[new.computed_tokens for new in step.new_sequences] for step in steps(sent)]
         assert hits[:3] == [[0, 0], [BLOCK, BLOCK], [2 * BLOCK]]
 
+    def test_a_chunk_that_is_scheduled_and_taken_back_is_no_hit(self, engine, reference, sent):
+        llm = engine(scheduling_policy="priority", long_prefill_token_threshold=3 * BLOCK)
+        prompts = {"low": prompt(170), "high": prompt(80, 1)}
+        # In the fifth step, the first takes the last three blocks, and then the second needs one.
+        for priority, (name, each) in zip((1, 0), prompts.items(), strict=True):
+            llm.llm_engine.add_request(
+                name, {"prompt_token_ids": each}, greedy(1), priority=priority
+            )
+            core_of(llm).step()
+        outputs = finish_all(llm)
+        for name, each in prompts.items():
+            assert outputs[name] == reference.greedy(each, 1)
+        assert [new.computed_tokens for new in added(sent)] == [0, 0, 12 * BLOCK]
+
     def test_a_batch_too_large_for_a_message_is_split(self, engine, daemon, reference, sent):
         llm, info = engine(), daemon.client.info()
         info.limits.max_message_bytes = 150
