@@ -45,6 +45,23 @@ class BlockTables:
                 self.contested.add(block_id)
                 oldest.unchecked_until = 0
 
+    def open_next(self, sequence: Sequence, new_blocks: list[int]) -> bool:
+        """Moves on from an open block that is full, if the next is plainly the sequence's own."""
+        table, index = sequence.block_ids, sequence.computed // self._block_size
+        if len(table) > index and not new_blocks:
+            if (block_id := table[index]) in self.contested:
+                return False
+        elif len(table) == index and len(new_blocks) == 1:
+            if (block_id := new_blocks[0]) in self._holders or block_id >= len(self.written.device):
+                return False
+            table.append(block_id)
+            self._holders[block_id] = {sequence: sequence.computed}
+        else:
+            return False
+        sequence.open_block = block_id
+        sequence.unchecked_until += self._block_size
+        return True
+
     def remove(self, sequence: Sequence) -> None:
         sequence.unchecked_until = 0
         for block_id in sequence.block_ids:

@@ -36,6 +36,7 @@ class Runner:
         self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
+        self._block_size = kv.block_size
         self.tables = BlockTables(kv)
         self.validator = StepValidator(backend.spec, kv, backend.adapters, self.tables, leased)
         self._max_sequences = backend.spec.limits.max_live_sequences
@@ -173,6 +174,7 @@ class Runner:
         new_block_ids = iter(step.new_block_ids[:])
         iterations = step.iterations or 1
         ahead = math.inf if refused or repeated else iterations
+        may_open = ahead <= self._block_size and not (self.validator.leased or self.tables.pulling)
         known, rows, further_tokens = map(self._running.get, ids), list[Row](), 0
         for id_, row, count, block_count in zip(ids, known, counts, block_counts, strict=False):
             # Most rows decode into the block that they last wrote, and so can break no rule.
@@ -182,6 +184,12 @@ class Runner:
                     rows.append(row)
                     continue
             blocks = list(islice(new_block_ids, block_count))
+            if row and count == 1 and may_open:
+                sequence = row.sequence
+                is_full = 0 < sequence.computed == sequence.unchecked_until
+                if is_full and not sequence.adapter and self.tables.open_next(sequence, blocks):
+                    rows.append(row)
+                    continue
             if id_ in refused:
                 continue
             if id_ in self._ended:

@@ -310,7 +310,7 @@ def test_blocks_that_a_pull_is_writing_are_no_one_elses(ranks):
     assert list(ranks.refusals(pb.Step(new_sequences=claims))) == [7]
 
 
-def test_a_decode_row_is_checked_only_where_it_begins_a_block(ranks, monkeypatch):
+def test_a_decode_row_in_blocks_of_its_own_needs_no_full_check(ranks, monkeypatch):
     validator, checked = ranks.runners[0].validator, []
     monkeypatch.setattr(
         validator, "check_row", lambda row, *_: checked.append(row.sequence.computed)
@@ -318,6 +318,15 @@ def test_a_decode_row_is_checked_only_where_it_begins_a_block(ranks, monkeypatch
     ranks.run(prefill(added(1, PROMPT, range(6))))
     ranks.run(prefill(added(2, [*PROMPT, 1], [0, 1, 6], computed=8)))
     checked.clear()
-    for _ in range(12):
-        ranks.run(pb.Step(sequence_ids=[1]))
-    assert checked == [8, 12, 16]
+    grow = pb.Step(sequence_ids=[1], new_block_counts=[1], new_block_ids=[9])
+    for step in [pb.Step(sequence_ids=[1])] * 16 + [grow]:
+        assert ranks.run(step).result.token_counts == [1]
+    assert not checked
+
+
+@pytest.mark.parametrize("blocks", [[], [0], [BLOCKS], [1], [2], [3, 3]])
+def test_a_full_block_is_followed_only_by_one_that_is_free(ranks, blocks):
+    ranks.run(prefill(added(2, [1], [1]), added(1, PROMPT[:4], [0])))
+    step = pb.Step(sequence_ids=[1, 2], new_block_counts=[len(blocks), 0], new_block_ids=blocks)
+    with ranks.pulled.writing([2] if blocks == [2] else [], 1, BLOCK_SIZE):
+        assert list(ranks.refusals(step)) == [1]
