@@ -92,7 +92,7 @@ class Fault(IntEnum):
 
 
 class FaultyBackend(NullBackend):
-    """Options: `at_load` ("die", "hang" or "hang on rank 1"), `collective`,
+    """Options: `at_load` ("die", "hang", "hang on rank 1" or "wait"), `collective`,
     `busy_seconds`, `ignore_sigterm`, `idle_threads` and `release`.
 
     `at_load` may also be the path of a file, and then holds whatever that file says, if it exists.
@@ -108,7 +108,10 @@ class FaultyBackend(NullBackend):
         fault = self.options.get("at_load", "")
         if fault.startswith("/"):
             fault = Path(fault).read_text() if Path(fault).exists() else ""
-        if fault and (fault != "hang on rank 1" or self.placement.rank == 1):
+        if fault == "wait":
+            while not Path(self.options["release"]).exists():
+                time.sleep(0.01)
+        elif fault and (fault != "hang on rank 1" or self.placement.rank == 1):
             print("opening the device")
             if fault == "die":
                 os.write(2, b"driver says no")

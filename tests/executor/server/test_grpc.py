@@ -56,11 +56,14 @@ def test_health_answers_for_its_services_only(daemon):
         assert error.value.code() == grpc.StatusCode.NOT_FOUND
 
 
-def test_a_health_watch_sees_the_start_and_the_drain(null):
-    with null(wait=False) as daemon, grpc.insecure_channel(daemon.address) as channel:
+def test_a_health_watch_sees_the_start_and_the_drain(faulty, release):
+    starting = faulty({"at_load": "wait"}, wait=False)
+    with starting as daemon, grpc.insecure_channel(daemon.address) as channel:
         daemon.client.wait_healthy(60, "liveness")
         watch = HealthStub(channel).Watch(HealthCheckRequest(), timeout=120)
-        seen = [next(watch).status, next(watch).status]
+        seen = [next(watch).status]
+        release.touch()
+        seen.append(next(watch).status)
         daemon.process.terminate()
         seen.append(next(watch).status)
     names = [HealthCheckResponse.ServingStatus.Name(each) for each in seen]
