@@ -30,6 +30,7 @@ BENCHMARKS = {
     "gateway": "benchmarks.gateway:figures",
     "streaming": "benchmarks.gateway:streaming",
     "recovery": "benchmarks.recovery:figures",
+    "identity": "benchmarks.identity:figures",
     "layerwise": "benchmarks.layerwise:figures",
     "soak": "benchmarks.overhead:soak",
 }

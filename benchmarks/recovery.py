@@ -21,14 +21,14 @@ def figures() -> Iterator[Figure]:
     """Both compute a prompt of 128 tokens again, in float32. Nobody has to notice vLLM's death."""
     folder = smollm2()
     with run_daemon(folder, device="cpu") as daemon:
-        ours = [asyncio.run(_kill_a_worker(daemon)) for _ in range(rounds(KILLS))]
+        ours = [asyncio.run(kill_a_worker(daemon)) for _ in range(rounds(KILLS))]
     yield amount("SIGKILL until the next token", ours, "s", at_most=2)
     # The first start fills vLLM's caches, as an earlier start would have.
     _, *restarts = (start_vllm(folder) for _ in range(1 + rounds(2)))
     yield ratio("restarting vLLM / that", ("vLLM", restarts), ("stepring", ours), "s", at_least=20)
 
 
-async def _kill_a_worker(daemon: Any) -> float:
+async def kill_a_worker(daemon: Any) -> float:
     [pid] = daemon.worker_pids
     async with AsyncClient(daemon.address) as client, Scheduler(client) as scheduler:
         outputs = scheduler.generate(PROMPT, Sampling(max_tokens=64), ignore_eos=True)

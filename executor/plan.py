@@ -112,7 +112,7 @@ def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
 
 
 def make_info(plan: Plan) -> pb.Info:
-    """All but what only a load can tell: the KV cache and the weights' fingerprint."""
+    """All but what only a load can tell: the KV cache and the model's identity."""
     settings, model, spec, sizes = plan.settings, plan.model, plan.spec, plan.topology.sizes
     return pb.Info(
         model=pb.ModelInfo(

@@ -1,6 +1,5 @@
 """What a node finds out by itself before any worker starts: the model, the layout, the device."""
 
-import asyncio
 from collections.abc import Callable
 
 from executor.config.settings import Settings
@@ -9,7 +8,6 @@ from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.model import fetch
 from executor.model.config import Model, make_model, resolve_call, trusts_remote_code
-from executor.model.fingerprint import fingerprint
 from executor.plan import Plan, make_spec
 from executor.process.forkserver import ForkServer
 
@@ -40,11 +38,9 @@ async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -
     return Plan(settings, model, topology, findings.spec)
 
 
-async def fetch_weights(plan: Plan, progress: Progress) -> str:
-    """Returns their fingerprint."""
+async def fetch_weights(plan: Plan, progress: Progress) -> None:
     settings = plan.settings
     progress("fetching the weights")
     folder = await fetch.fetch(settings, fetch.WEIGHT_FILES, progress)
     if folder != plan.model.folder:
         raise Fault(f"{settings.model} changed on the hub while it was being downloaded")
-    return await asyncio.to_thread(fingerprint, folder)

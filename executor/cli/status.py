@@ -118,6 +118,9 @@ def _print(status: Fields, with_stacks: bool) -> None:
         pairs["pulls"] = "{pulls_ok} ok, {pulls_failed} failed, {:.1f} MiB".format(
             mebibytes, **pulls
         )
+    changes = [(node["node"], node["model_change"]) for node in status["nodes"]]
+    if warnings := [f"node {n} cannot replace a worker: {why}" for n, why in changes if why]:
+        pairs["warning"] = "; ".join(warnings)
     print_pairs(pairs)
     print_table(
         [
@@ -132,10 +135,14 @@ def _print(status: Fields, with_stacks: bool) -> None:
         ]
     )
     if len(status["nodes"]) > 1:
-        print_table(status["nodes"])
+        print_table([_without(node, "model_change") for node in status["nodes"]])
     print_table(status["workers"])
     for incident in status["incidents"]:
         _print_incident(incident, with_stacks and incident is status["incidents"][-1])
+
+
+def _without(row: Fields, key: str) -> Fields:
+    return {name: value for name, value in row.items() if name != key}
 
 
 def _describe(info: Fields) -> dict[str, str]:
@@ -143,6 +150,7 @@ def _describe(info: Fields) -> dict[str, str]:
         "model": "{name} ({architecture}, up to {max_model_len} tokens)".format(**info["model"]),
         "backend": f"{info['backend']} on {info['device']}, {info['model']['dtype']}"
         + (", with overlap" if info.get("overlap") else ""),
+        "identity": info["model"]["weights_fingerprint"],
     }
     if info["role"] != "standard":
         pairs["role"] = info["role"]

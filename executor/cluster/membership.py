@@ -8,17 +8,20 @@ from functools import partial
 
 import grpc
 
-from executor.cluster.compatibility import differences, disagreement, facts_of
+from executor.cluster.compatibility import disagreement, facts_of
 from executor.config.settings import Settings
+from executor.dispatch.lane import CallError
 from executor.dispatch.meshes import Meshes
 from executor.errors import Fault, StreamEnd
 from executor.event_log import Change
 from executor.lifecycle import Lifecycle, describe
 from executor.logs import log
+from executor.model.files import ModelFiles
 from executor.plan import Plan
 from executor.tasks import background_tasks
 from executor.transport.link import Link, LinkLost, Wire
 from executor.transport.outlets import Outlet, SlaveOutlets
+from stepring.identity.parts import differences
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.cluster_pb2 import Hello, MasterMessage, SlaveMessage
 from stepring.v1.worker_pb2 import Reply
@@ -31,11 +34,12 @@ class _Member(SlaveOutlets):
     hello: Hello = field(default_factory=Hello)
     status: pb.Status = field(default_factory=pb.Status)
     absence: str = "has not called"
+    has_same_model: bool = False
 
 
 class Membership:
-    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
-        self.weights = ""  # the master's fingerprint, once it has them
+    def __init__(self, settings: Settings, lifecycle: Lifecycle, files: ModelFiles) -> None:
+        self.files = files  # the master's
         self.departures = 0
         self._settings = settings
         self._lifecycle = lifecycle
@@ -69,11 +73,25 @@ class Membership:
                 f"waited {timeout:g} s for {self._missing(members)}; raise --load-timeout"
             ) from None
 
+    async def compared(self, nodes: Iterable[int]) -> None:
+        """Until each of them has been found to have the master's model, or has left."""
+        members = [self._members[node] for node in nodes if node]
+        try:
+            async with asyncio.timeout(self._settings.load_timeout):
+                while any(member.link and not member.has_same_model for member in members):
+                    await self._changed.wait()
+        except TimeoutError:
+            message = "the nodes have not hashed their weights in time"
+            raise CallError(pb.CODE_DEADLINE_EXCEEDED, message) from None
+
     def add_to(self, status: pb.Status) -> None:
         for node, member in self._members.items():
             own = next(iter(member.status.nodes), pb.NodeStatus())
             detail = own.detail if member.link else member.absence
-            status.nodes.add(node=node, host=own.host, pid=own.pid, detail=detail)
+            change = own.model_change if member.link else ""
+            status.nodes.add(
+                node=node, host=own.host, pid=own.pid, detail=detail, model_change=change
+            )
             for worker in member.status.workers:
                 status.workers.append(worker)
                 if not member.link:
@@ -107,7 +125,7 @@ class Membership:
         if not self._facts or self._lifecycle.is_stopping:
             raise busy
         member = self._members.get(hello.node)
-        why = disagreement(self._facts, self._settings.model, self.weights, hello)
+        why = disagreement(self._facts, self.files.identity, self._settings.model, hello)
         if why or not member:
             why = why or f"there is no slave {hello.node}"
             log.error(f"refused node {hello.node}: {why}")
@@ -117,10 +135,10 @@ class Membership:
         if member.link:
             message = f"it has a node {hello.node} already, on {member.status.nodes[0].host}"
             raise StreamEnd(grpc.StatusCode.ALREADY_EXISTS, message)
-        if not hello.weights:
+        if not hello.has_weights:
             self._note(member, f"is {describe(pb.Event(state=hello.status.state))}")
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, "the weights are not here yet")
-        if not self.weights:
+        if not self.files.is_open:
             raise busy
         if self._lifecycle.state != pb.STATE_STARTING:
             self._require_same_memory(member, hello)
@@ -137,6 +155,7 @@ class Membership:
         self, member: _Member, hello: Hello, link: Link[MasterMessage, SlaveMessage]
     ) -> None:
         member.link, member.hello, member.status = link, hello, hello.status
+        member.has_same_model = False
         log.info("a node joined", node=hello.node, ip=hello.slave_ip)
         living = {each.rank for each in hello.status.workers if each.state != pb.WORKER_STATE_DEAD}
         self._meshes.regain_node(hello.node, living)
@@ -144,6 +163,7 @@ class Membership:
         try:
             async with background_tasks() as spawn:
                 spawn(self._pass_on_states(link))
+                spawn(self._compare(member))
                 await link.run(partial(self._hear, member))
         except LinkLost as lost:
             member.absence = str(lost)
@@ -155,6 +175,16 @@ class Membership:
             if not self._lifecycle.over.is_set():
                 self._meshes.lose_node(hello.node, f"node {hello.node} {member.absence}")
 
+    async def _compare(self, member: _Member) -> None:
+        """One that differs calls again, with its identity in the Hello, and is refused by name."""
+        ours = await self.files.identified()
+        while not member.hello.identity.parts:
+            await self._changed.wait()
+        if ours != dict(member.hello.identity.parts):
+            raise LinkLost("has another model")
+        member.has_same_model = True
+        self._changed.notify()
+
     def _hear(self, member: _Member, message: SlaveMessage) -> None:
         if message.HasField("reply"):
             reply = message.reply
@@ -165,6 +195,9 @@ class Membership:
             self._meshes.lose_rank(message.loss.rank, message.loss.message)
         elif message.HasField("heartbeat"):
             member.status = message.heartbeat
+        elif message.HasField("identity"):
+            member.hello.identity.CopyFrom(message.identity)
+            self._changed.notify()
 
     async def _pass_on_states(self, link: Link[MasterMessage, SlaveMessage]) -> None:
         async for _ in self._lifecycle.events():

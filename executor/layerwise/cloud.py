@@ -26,9 +26,7 @@ class Cloud(Master):
     async def serve_edge(self, wire: Wire, peer: str, instance: Instance) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the edge goes away."""
         info = instance.info
-        self._terms = terms = self._terms or terms_of(
-            instance.plan, self.membership.weights, info.kv
-        )
+        self._terms = terms = self._terms or terms_of(instance.plan, self.files.identity, info.kv)
         link: Downlink = Link(wire, self._heartbeat, 2 * self.settings.keepalive)
         try:
             await wire.write(CloudMessage(terms=terms))

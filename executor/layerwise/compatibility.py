@@ -2,22 +2,27 @@
 
 import math
 
-from executor.cluster.compatibility import CONFIG, WEIGHTS, differences, facts_of
+from executor.cluster.compatibility import PROTOCOL
 from executor.config.settings import Settings
 from executor.model.config import Model
 from executor.plan import Plan
+from stepring.identity.parts import Parts, differences
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.layerwise_pb2 import Terms
 
-# Of what the nodes of one instance share. The sides may differ in device and in all sizes but dp.
-SHARED = ("protocol", "first_layers", "last_layers", "dp", "dtype")
 
-
-def terms_of(plan: Plan, weights: str, kv: KvInfo) -> Terms:
+def terms_of(plan: Plan, identity: Parts, kv: KvInfo) -> Terms:
+    """The sides may differ in device, and in all sizes but dp."""
     spec = plan.spec
-    facts = {k: v for k, v in facts_of(plan).items() if k in SHARED or k.startswith(CONFIG)}
     return Terms(
-        facts=facts | {WEIGHTS: weights, "block_size": str(kv.block_size)},
+        facts={
+            "protocol": PROTOCOL,
+            **identity,
+            "first_layers": str(plan.settings.first_layers),
+            "last_layers": str(plan.settings.last_layers),
+            "dp": str(plan.topology.sizes["dp"]),
+            "block_size": str(kv.block_size),
+        },
         limits={
             "max_model_len": spec.max_model_len,
             "max_step_tokens": spec.limits.max_step_tokens,

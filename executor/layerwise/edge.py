@@ -53,7 +53,7 @@ class EdgeSupervisor(Supervisor):
     async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
         """The cloud counts as more ranks, so the edge offers the blocks that both sides have."""
         own = await super()._load(mesh)
-        terms = terms_of(self._plan, self._membership.weights, own[0])
+        terms = terms_of(self._plan, await self._membership.files.identified(), own[0])
         return own + await self._wait_for_cloud(cast(EdgeMesh, mesh), terms)
 
     def _mark_healthy(self, meshes: Sequence[Mesh]) -> None:

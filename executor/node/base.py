@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from executor import preflight
 from executor.config.settings import Settings
 from executor.lifecycle import Lifecycle
+from executor.model.files import ModelFiles
 from executor.plan import VERSION, Plan
 from executor.pool.pool import Destination, Pool
 from executor.pool.process_control import ProcessControl
@@ -23,12 +24,14 @@ class Node(ABC):
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         self.settings = settings
         self.lifecycle = lifecycle
+        self.files = ModelFiles(settings)
         self._pool: Pool | None = None
         self._started_at = time.monotonic()
 
     async def run(self) -> None:
         """Runs until it is cancelled, and then stops the workers. Raises a Fault that ends it."""
-        async with fork_server(self.settings.load_timeout) as forks:
+        async with fork_server(self.settings.load_timeout) as forks, background_tasks() as early:
+            early(self.files.read_ahead())
             plan = await preflight.make_plan(self.settings, forks, self.lifecycle.progress)
             # A worker takes about twenty descriptors, and the usual soft limit is 1024.
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -37,7 +40,7 @@ class Node(ABC):
             async with local_outlets({mesh: len(each) for mesh, each in local.items()}) as outlets:
                 self._pool = pool = Pool(plan, forks, outlets, self._route(plan, outlets))
                 async with pool.running(), background_tasks() as spawn:
-                    ProcessControl(pool, spawn).serve()
+                    ProcessControl(pool, self.files, bool(self.settings.node_rank), spawn).serve()
                     await self._work(plan, outlets, spawn)
 
     def status(self) -> pb.Status:
@@ -56,6 +59,7 @@ class Node(ABC):
                     host=socket.gethostname(),
                     pid=os.getpid(),
                     detail=str(self.lifecycle).partition(":")[0],
+                    model_change=self.files.change,
                 )
             ],
         )

@@ -21,6 +21,7 @@ from executor.recovery.supervisor import Supervisor
 from executor.tasks import Spawn, background_tasks
 from executor.transfer.roles import Roles
 from executor.transport.outlets import LANES, LocalOutlets
+from stepring.identity.parts import fingerprint
 from stepring.v1 import executor_pb2 as pb
 
 
@@ -45,7 +46,7 @@ class Master(Node):
 
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         super().__init__(settings, lifecycle)
-        self.membership = Membership(settings, lifecycle)
+        self.membership = Membership(settings, lifecycle, self.files)
         self.meshes = Meshes()
         self.groups: list[DpGroup] = []
         self.instance: Instance | None = None
@@ -99,11 +100,14 @@ class Master(Node):
         self.groups = groups = [
             DpGroup(number, mesh, lifecycle, spawn) for mesh in meshes for number in mesh.dp_groups
         ]
-        weights = await preflight.fetch_weights(plan, lifecycle.progress)
-        info.model.weights_fingerprint = self.membership.weights = weights
+        await preflight.fetch_weights(plan, lifecycle.progress)
+        self.files.open(plan.model, plan.spec, spawn)
         adapters = Adapters(plan, meshes, info, spawn)
         supervisor = self.supervisor_type(plan, lifecycle, meshes, self.membership, adapters, spawn)
         info.kv.CopyFrom(await supervisor.start())
+        info.model.weights_fingerprint = fingerprint(await self.files.identified())
+        info.model.identity_parts.update(self.files.identity)
+        info.files_stamp = self.files.first_stamp
         roles = Roles(plan, groups, info, self.membership, spawn)
         commands = Commands(supervisor, roles, lifecycle, settings, spawn)
         profiling = Profiling(meshes, lifecycle, settings, spawn)

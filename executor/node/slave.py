@@ -25,7 +25,7 @@ from executor.transport.outlets import LocalOutlets
 from stepring.channel import async_channel
 from stepring.errors import explain
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.cluster_pb2 import Hello, MasterMessage, SlaveMessage
+from stepring.v1.cluster_pb2 import Hello, Identity, MasterMessage, SlaveMessage
 from stepring.v1.cluster_pb2_grpc import ClusterStub
 
 LINGER_SECONDS = 1.0
@@ -38,7 +38,7 @@ class Slave(Node):
         super().__init__(settings, lifecycle)
         self._master = Address.parse(settings.master or "")
         self._uplink = MasterLink()
-        self._weights = ""
+        self._facts: dict[str, str] = {}
         self._follows_drain = False
 
     async def drain(self) -> None:
@@ -55,18 +55,19 @@ class Slave(Node):
         return self._uplink
 
     async def _work(self, plan: Plan, outlets: Outlets, spawn: Spawn) -> None:
-        spawn(self._fetch_weights(plan))
+        self._facts = facts_of(plan)
+        spawn(self._identify(plan, spawn))
         # One channel for all tries: a closed one goes on dialling until its calls are collected.
         options = channel_options(self.settings.keepalive)
         async with async_channel(str(self._master), self.settings.tls, options) as channel:
-            await self._keep_joining(ClusterStub(channel), plan, outlets)
+            await self._keep_joining(ClusterStub(channel), outlets)
         self.lifecycle.over.set()
 
-    async def _keep_joining(self, stub: Any, plan: Plan, outlets: Outlets) -> None:
+    async def _keep_joining(self, stub: Any, outlets: Outlets) -> None:
         timeout, alone_since = self.settings.load_timeout, time.monotonic()
         while not self._follows_drain:
-            had_weights = bool(self._weights)
-            why = await self._join(stub, plan, outlets)
+            had_weights = self.files.is_open
+            why = await self._join(stub, outlets)
             if self._uplink.link or not had_weights:
                 self._uplink.link, alone_since = None, time.monotonic()
             if time.monotonic() > alone_since + timeout:
@@ -75,10 +76,17 @@ class Slave(Node):
                 self._wait(f"waiting for the master at {self._master}: {why}")
             await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
 
-    async def _fetch_weights(self, plan: Plan) -> None:
-        self._weights = await preflight.fetch_weights(plan, self.lifecycle.progress)
+    async def _identify(self, plan: Plan, spawn: Spawn) -> None:
+        await preflight.fetch_weights(plan, self.lifecycle.progress)
+        self.files.open(plan.model, plan.spec, spawn)
+        await self.files.identified()
+        self._send_identity()
 
-    async def _join(self, stub: Any, plan: Plan, outlets: Outlets) -> str:
+    def _send_identity(self) -> None:
+        if self._uplink.link and self.files.identity:
+            self._uplink.link.send(SlaveMessage(identity=Identity(parts=self.files.identity)))
+
+    async def _join(self, stub: Any, outlets: Outlets) -> str:
         """One try, and if it succeeds, the link's whole life. Returns why there is none now."""
         try:
             slave_ip, master_ip = await _route_to(self._master)
@@ -89,10 +97,11 @@ class Slave(Node):
         link: Link[SlaveMessage, MasterMessage] = Link(call, self._heartbeat, silence)
         hello = Hello(
             node=self.settings.node_rank,
-            facts=facts_of(plan),
+            facts=self._facts,
             memory=memory_of(self.settings),
             model=self.settings.model,
-            weights=self._weights,
+            has_weights=self.files.is_open,
+            identity=Identity(parts=self.files.identity),
             status=self.status(),
             slave_ip=slave_ip,
             master_ip=master_ip,
@@ -103,6 +112,7 @@ class Slave(Node):
                 await asyncio.wait_for(call.write(SlaveMessage(hello=hello)), silence)
             first = await link.read()
             self._uplink.link = link
+            self._send_identity()
             self._report_losses_since(hello.status)
             self._hear(outlets, first)
             await link.run(partial(self._hear, outlets))

@@ -11,7 +11,6 @@ from typing import Protocol
 from executor.config.topology import RankInfo
 from executor.errors import Fault
 from executor.logs import log
-from executor.model.fingerprint import fingerprint
 from executor.plan import Plan
 from executor.pool.watchdog import until_frozen
 from executor.pool.worker import Worker, mindie_flags
@@ -56,7 +55,6 @@ class Pool:
         self.destination = destination
         self._plan = plan
         self._forks = forks
-        self._weights = ""  # their fingerprint, from the first worker's start on
         self._label = shm_prefix()
 
     @asynccontextmanager
@@ -100,7 +98,6 @@ class Pool:
 
     @asynccontextmanager
     async def _run(self, rank_info: RankInfo, mesh: int, reader: int) -> AsyncIterator[Worker]:
-        await asyncio.to_thread(self._ensure_same_model)
         with ExitStack() as stack:
             spec_fd, stack_fd = fds = [
                 os.memfd_create(f"{self._label}-{name}") for name in ("spec", "stacks")
@@ -141,14 +138,6 @@ class Pool:
         worker.killed_because = f" after it was frozen for {timeout:g} s ({report.activity})"
         log.warning("a worker is frozen", rank=worker.rank_info.rank, stack=report.stack)
         worker.process.signal(signal.SIGKILL)
-
-    def _ensure_same_model(self) -> None:
-        """A replacement that loaded other weights than its peers would give wrong tokens."""
-        model = self._plan.model
-        weights = fingerprint(model.folder) + str(hash((model.folder / "config.json").read_bytes()))
-        self._weights = self._weights or weights
-        if weights != self._weights:
-            raise Fault(f"the model in {model.folder} has changed since the daemon started")
 
     async def _receive(self, worker: Worker, mesh: int, lane: str, reader: AsyncReader) -> None:
         rank, inlet = worker.rank_info.rank, self.destination.lane(mesh, lane)

@@ -5,7 +5,9 @@ import signal
 from collections import defaultdict
 
 from executor.config.topology import RankInfo
+from executor.errors import Fault
 from executor.logs import log
+from executor.model.files import ModelChanged, ModelFiles
 from executor.pool.pool import Pool
 from executor.pool.worker import Worker
 from executor.tasks import Spawn
@@ -16,8 +18,11 @@ from stepring.v1.worker_pb2 import Call, Failure, Reply
 class ProcessControl:
     """One handler for each of the lane's fields in `Call.body`, under that field's name."""
 
-    def __init__(self, pool: Pool, spawn: Spawn) -> None:
+    def __init__(self, pool: Pool, files: ModelFiles, is_slave: bool, spawn: Spawn) -> None:
         self._pool = pool
+        self._files = files
+        self._is_slave = is_slave
+        self._unverified: dict[int, str] = {}  # the files' stamp when each such rank started
         self._spawn = spawn
         self._starting: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -42,13 +47,42 @@ class ProcessControl:
     async def start(self, call: Call, rank_info: RankInfo) -> Reply:
         async with self._starting[rank_info.rank]:
             if not self._living(rank_info):
+                try:
+                    self._unverified[rank_info.rank] = await self._files.before_load()
+                except Fault as fault:
+                    return self._refusal(fault)
                 await self._pool.start(rank_info)
         return Reply()
+
+    async def verify_model(self, call: Call, rank_info: RankInfo) -> Reply:
+        async with self._starting[rank_info.rank]:
+            stamp, worker = self._unverified.get(rank_info.rank), self._living(rank_info)
+            if not (stamp and worker):
+                return Reply()
+            try:
+                if await self._files.verify() == stamp:
+                    del self._unverified[rank_info.rank]
+                    return Reply()
+                # They are the model's now, but need not have been all the while.
+                message = "the model's files were touched while it loaded them"
+                reply = Reply(failure=Failure(kind=Failure.KIND_MODEL_TOUCHED, message=message))
+            except Fault as fault:
+                reply = self._refusal(fault)
+            worker.process.signal(signal.SIGKILL)
+            await worker.gone.wait()
+            return reply
 
     async def diagnose(self, call: Call, rank_info: RankInfo) -> Reply:
         if worker := self._living(rank_info):
             return Reply(report=await worker.report())
         return Reply(failure=Failure(message="it is dead"))
+
+    def _refusal(self, fault: Fault) -> Reply:
+        if not isinstance(fault, ModelChanged):
+            return Reply(failure=Failure(message=str(fault)))
+        if self._is_slave:
+            raise fault  # it exits, and the master waits for a node that has the model
+        return Reply(failure=Failure(kind=Failure.KIND_MODEL_CHANGED, message=str(fault)))
 
     def _living(self, rank_info: RankInfo) -> Worker | None:
         worker = self._pool.workers.get(rank_info.rank)

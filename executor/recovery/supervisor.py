@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from executor.cluster.membership import Membership
@@ -19,9 +20,10 @@ from executor.recovery import rebuild
 from executor.recovery.diagnosis import diagnose, name_stragglers
 from executor.tasks import Spawn, background_tasks
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Call, Failure, Halt, Reply
+from stepring.v1.worker_pb2 import Call, Failure, Halt, Nothing, Reply
 
 KEPT_INCIDENTS = 8
+MAX_RELOADS = 2  # at the start
 # A mesh that has stood this long is not in a crash loop, even if it had no steps to prove it.
 STABLE_SECONDS = 60.0
 
@@ -68,6 +70,7 @@ class Supervisor:
         """A slave that goes away meanwhile is waited for. Any other failure ends the daemon."""
         for mesh in self.meshes:
             self._spawn(self._watch(mesh))
+        reloads = 0
         while True:
             await self._membership.wait_for(
                 range(1, self._settings.nodes), self._lifecycle.progress
@@ -79,7 +82,13 @@ class Supervisor:
                         spawn(rebuild.kill_frozen_meanwhile(mesh))
                     return await self._start()
             except CallError as error:
-                if self._membership.departures == departures:
+                # A slave that has another model may be the cause, and is about to be refused.
+                with suppress(CallError):
+                    await self._membership.compared(range(1, self._settings.nodes))
+                if error.kind == Failure.KIND_MODEL_TOUCHED and reloads < MAX_RELOADS:
+                    reloads += 1
+                    log.warning(f"loading again: {error}")
+                elif self._membership.departures == departures:
                     raise _as_fault(error) from None
 
     @property
@@ -161,11 +170,23 @@ class Supervisor:
             f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up"
         )
         made = await _gathered(rebuild.allocate(mesh, settings, kv) for mesh in self.meshes)
+        for mesh in self.meshes:
+            await self._verify_model(mesh)
         self._mark_healthy(self.meshes)
         return merge_capacity(made)
 
     async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
         return await rebuild.load(mesh, self._settings, self._membership.ip_of(mesh.nodes))
+
+    async def _verify_model(self, mesh: Mesh) -> None:
+        """No step runs before every rank is known to have loaded the same model."""
+        outcomes = await mesh.process.poll(
+            Call(verify_model=Nothing()), self._settings.load_timeout
+        )
+        for outcome in outcomes.values():
+            if isinstance(outcome, CallError):
+                raise outcome
+        await self._membership.compared(mesh.nodes)
 
     async def _rebuild(self, mesh: Mesh) -> None:
         """One try. Raises the CallError that ended it."""
@@ -174,6 +195,7 @@ class Supervisor:
             if not await rebuild.clear(mesh, self._settings.fault_grace):
                 await self._load(mesh)
                 await rebuild.allocate(mesh, self._settings, self._kv)
+            await self._verify_model(mesh)
             await self._adapters.restore(mesh)
         self._mark_healthy([mesh])
 
@@ -225,6 +247,8 @@ class Supervisor:
             try:
                 await self._rebuild(mesh)
             except CallError as again:
+                if again.kind == Failure.KIND_MODEL_CHANGED:
+                    raise Fault(f"{error}; cannot replace {again}") from None
                 error = again
                 self._say(mesh, f"try {record.attempts} failed: {error}")
 

@@ -31,7 +31,7 @@ class Roles:
         self._info = info
         self._membership = membership
         self._own_host = plan.settings.address.host or "127.0.0.1"
-        facts = facts_of(plan, membership.weights)
+        facts = facts_of(plan, membership.files.identity)
         self.prefill = Prefill(groups, info, facts, self._hosts)
         self.decode = Decode(groups, info, facts, self._hosts, plan.settings, spawn)
 

@@ -22,6 +22,7 @@ from stepring.gateway.codecs import Codecs
 from stepring.gateway.generation import Generation, Shared
 from stepring.gateway.http import error_response, while_connected
 from stepring.gateway.input_threads import InputThreads
+from stepring.gateway.names import ModelCard
 from stepring.gateway.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -33,7 +34,7 @@ from stepring.gateway.responses import (
     CompletionResponseBuilder,
     ResponseBuilder,
 )
-from stepring.gateway.routing import ModelCard, Router
+from stepring.gateway.routing import Router
 
 Code = grpc.StatusCode
 MAX_REQUESTS = 1024

@@ -5,12 +5,15 @@ import logging
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 import grpc
 
 from stepring import AsyncClient, Handover, Output, Scheduler, StepringError
-from stepring.gateway.routing import Job, ModelCard
+from stepring.gateway.names import ModelCard
+from stepring.gateway.routing import Job, other_model
+from stepring.identity.parts import in_order
 from stepring.scheduler.driver import LONG_OUTAGE
 from stepring.scheduler.request import longest_sequence
 from stepring.v1 import executor_pb2 as pb
@@ -74,17 +77,8 @@ class Instance:
             self._note(str(error).removeprefix(f"{self._client.address}: "))
             return
         if status.HasField("info"):
-            model = status.info.model
-            digests = {model.name: ""} | {each.name: each.digest for each in status.info.adapters}
-            base = f"{model.weights_fingerprint} {model.dtype}"
-            room = longest_sequence(status.info)
             boot_id = next((group.epoch.boot_id for group in status.groups), 0)
-            self.cards = {
-                name: ModelCard(
-                    name, model.name, model.max_model_len, room, f"{base} {digest}", boot_id
-                )
-                for name, digest in digests.items()
-            }
+            self.cards = _cards(status.info, boot_id)
             self._now_serves = _essentials(status.info)
         serves = any(group.state == pb.STATE_READY for group in status.groups)
         self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
@@ -111,6 +105,8 @@ class Instance:
 
     async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
         with self._scheduling() as scheduler:
+            if not job.model.is_among(self.cards):
+                raise other_model(job)
             outputs = scheduler.generate(
                 job.prompt,
                 job.sampling,
@@ -120,6 +116,12 @@ class Instance:
                 generated=job.generated,
             )
             async with aclosing(outputs):
+                first = await anext(outputs)
+                # The scheduler has just asked for the adapter, so it knows better than the cards.
+                if job.lora and not job.model.is_among(_cards(scheduler.info, 0)):
+                    await self.refresh()
+                    raise other_model(job)
+                yield first
                 async for output in outputs:
                     yield output
 
@@ -145,6 +147,22 @@ class Instance:
         elif self.problem and not problem:
             log.info("%s is up, with %s", self._client.address, ", ".join(self.cards))
         self.problem = problem
+
+
+def _cards(info: pb.Info, boot_id: int) -> dict[str, ModelCard]:
+    model, room = info.model, longest_sequence(info)
+    # An older daemon's fingerprint leaves the dtype out.
+    base, parts = f"{model.weights_fingerprint} {model.dtype}", in_order(model.identity_parts)
+    card = ModelCard(model.name, model.name, model.max_model_len, room, base, boot_id, parts)
+    return {model.name: card} | {
+        each.name: replace(
+            card,
+            name=each.name,
+            identity=f"{base} {each.digest}",
+            parts=parts | {"the adapter's digest": each.digest},
+        )
+        for each in info.adapters
+    }
 
 
 def _essentials(info: pb.Info) -> pb.Info:

@@ -20,8 +20,9 @@ from pydantic import (
 from stepring import StepringError, TextCodec
 from stepring.gateway.body import parse_json
 from stepring.gateway.input_threads import GilShare
+from stepring.gateway.names import ModelCard
 from stepring.gateway.prompts import tokenize, too_long
-from stepring.gateway.routing import Job, ModelCard
+from stepring.gateway.routing import Job
 from stepring.v1 import executor_pb2 as pb
 
 MAX_CHOICES = 128

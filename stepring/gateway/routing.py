@@ -12,6 +12,8 @@ from typing import Protocol
 import grpc
 
 from stepring import Handover, Output, StepringError
+from stepring.gateway.names import ModelCard, Names
+from stepring.identity.parts import GENERATION, TOKENIZER, Parts, differences
 from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
@@ -26,28 +28,22 @@ log = logging.getLogger("stepring")
 
 
 @dataclass(frozen=True)
-class ModelCard:
-    """A name that requests may ask for: a model's, or that of an adapter for the model `base`."""
-
-    name: str
-    base: str
-    max_model_len: int
-    room: int  # the longest sequence that also fits in its KV cache
-    weights: str  # equal where a request would go on with the same tokens
-    boot_id: int  # of the daemon that said so
-
-
-@dataclass(frozen=True)
 class Job:
     model: ModelCard
     prompt: list[int]
     sampling: pb.Sampling
     ignore_eos: bool = False
     generated: tuple[int, ...] = ()  # before it was moved
+    is_pinned: bool = False  # to its card's identity, by a router further up
 
     @property
     def lora(self) -> str | None:
         return None if self.model.name == self.model.base else self.model.name
+
+
+def other_model(job: Job) -> StepringError:
+    """What an upstream raises, before any output, when the job's card is not its own."""
+    return StepringError(Code.UNAVAILABLE, f"{job.model.name} is another model there", "model")
 
 
 class Upstream(Protocol):
@@ -87,11 +83,13 @@ class Router:
         self._prefills = prefills
         self._wait = wait
         self._load = Counter[Upstream]()
+        self._names = Names()
         self._without_prefill: set[str] = set()
 
     @property
     def is_up(self) -> bool:
-        return any(target.is_up for target in self._targets)
+        cards = self.cards.values()
+        return any(_serving(self._targets, card) for card in cards)
 
     @property
     def has_prefills(self) -> bool:
@@ -99,7 +97,7 @@ class Router:
 
     @property
     def cards(self) -> dict[str, ModelCard]:
-        cards = [card for each in self._targets for card in each.cards.values()]
+        cards = self._names.settle([card for each in self._targets for card in each.cards.values()])
         return {card.name: card for card in sorted(cards, key=lambda card: card.max_model_len)}
 
     async def refresh(self) -> None:
@@ -123,26 +121,25 @@ class Router:
 
     async def wait_for_target(self, name: str) -> Upstream:
         deadline = time.monotonic() + self._wait
-        while not (able := _serving(self._targets, name)):
-            if name not in self.cards:
+        while not (card := self.cards.get(name)) or not (able := _serving(self._targets, card)):
+            if not card:
                 await self.find(name)
             elif time.monotonic() > deadline:
                 message = f"no instance of {name} has been up for {self._wait:g} s"
-                raise StepringError(Code.UNAVAILABLE, message)
+                raise StepringError(Code.UNAVAILABLE, message + self._names.rivalry(name))
             await asyncio.sleep(RETRY_SECONDS)
         return able[0]
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the job."""
-        generated, weights = list(job.generated), None
+        generated = list(job.generated)
         for moves_left in reversed(range(MAX_MOVES + 1)):
             await self.wait_for_target(job.model.name)
-            rest = replace(job, generated=tuple(generated))
+            job = self._with_current_card(replace(job, generated=tuple(generated)))
             try:
-                async with aclosing(self._run(rest, weights)) as outputs:
-                    async for card, output in outputs:
+                async with aclosing(self._run(job)) as outputs:
+                    async for output in outputs:
                         generated += output.token_ids
-                        weights = card.weights
                         yield output
                         if output.finish_reason:
                             return
@@ -150,10 +147,20 @@ class Router:
                 if error.code != Code.UNAVAILABLE or not moves_left:
                     raise
 
-    async def _run(
-        self, job: Job, weights: str | None
-    ) -> AsyncGenerator[tuple[ModelCard, Output], None]:
-        """Each output comes with the card of the target that made it."""
+    def _with_current_card(self, job: Job) -> Job:
+        """The name may have passed to another model, which can take a job that has not begun."""
+        old, new = job.model, self.cards[job.model.name]
+        if old.identity == new.identity:
+            return job
+        if job.is_pinned:
+            raise other_model(job)
+        if job.generated or _for_prompts(old.parts) != _for_prompts(new.parts):
+            found = differences(old.parts, "the one before", new.parts, "this one")
+            message = f"{new.name} is now another model than this request began on: {found}"
+            raise StepringError(Code.FAILED_PRECONDITION, message)
+        return replace(job, model=new)
+
+    async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         async with AsyncExitStack() as hold:
             handover, fell_back = None, False
             if self._prefills and not job.generated:
@@ -161,8 +168,8 @@ class Router:
                     with self._counted(source):
                         handover = await hold.enter_async_context(source.prefill(job))
                 fell_back = not handover or bool(handover.failure)
-            target = self._choose_target(job, weights)
-            card = target.cards[job.model.name]
+            if not (target := self._choose(self._targets, job)):
+                raise StepringError(Code.UNAVAILABLE, f"no instance of {job.model.name} is up")
             with self._counted(target):
                 async with aclosing(target.generate(job, handover)) as outputs:
                     async for output in outputs:
@@ -170,22 +177,12 @@ class Router:
                         if fell_back:  # only now, since a job that is wrong is no fallback
                             self.prefill_fallbacks += 1
                             fell_back = False
-                        yield card, output
-
-    def _choose_target(self, job: Job, weights: str | None) -> Upstream:
-        name = job.model.name
-        if not (able := _serving(self._targets, name)):
-            raise StepringError(Code.UNAVAILABLE, f"no instance of {name} is up")
-        same = [each for each in able if weights in (None, each.cards[name].weights)]
-        if not (target := self._choose(same, job)):
-            message = f"{name} now has other weights or another dtype than this request began on"
-            raise StepringError(Code.FAILED_PRECONDITION, message)
-        return target
+                        yield output
 
     async def _choose_prefill(self, job: Job) -> Upstream | None:
         name = job.model.name
-        # An adapter may have been loaded there since they were last asked.
-        unaware = (each for each in self._prefills if job.lora and name not in each.cards)
+        # The model or the adapter may have been loaded there since they were last asked.
+        unaware = (each for each in self._prefills if not _serving([each], job.model))
         await asyncio.gather(*(each.refresh() for each in unaware if each.is_up))
         if source := self._choose(self._prefills, job):
             self._without_prefill.discard(name)
@@ -199,7 +196,7 @@ class Router:
             return self._load[upstream] * TOKENS_PER_REQUEST - upstream.cached_tokens(job)
 
         name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
-        able = _serving(upstreams, name)
+        able = _serving(upstreams, job.model)
         able = [upstream for upstream in able if length <= upstream.cards[name].room] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
 
@@ -212,5 +209,10 @@ class Router:
             self._load[upstream] -= 1
 
 
-def _serving(upstreams: Sequence[Upstream], name: str) -> list[Upstream]:
-    return [upstream for upstream in upstreams if upstream.is_up and name in upstream.cards]
+def _serving(upstreams: Sequence[Upstream], card: ModelCard) -> list[Upstream]:
+    return [each for each in upstreams if each.is_up and card.is_among(each.cards)]
+
+
+def _for_prompts(parts: Parts) -> Parts:
+    """Those that went into a job's prompt and its sampling options."""
+    return {key: value for key, value in parts.items() if key.startswith((TOKENIZER, GENERATION))}

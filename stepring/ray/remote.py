@@ -2,11 +2,17 @@
 
 A deployment that is called this way has `describe`, `tokenizer`, `generate` and perhaps `prefill`.
 The last two are generators, whose first item only says that a replica has the call.
+
+Replicas can have different models, say after the files were replaced. Each refuses the jobs for
+another, and gives Ray its identity as a multiplexed model id. Once they are seen to differ, calls
+ask for the first model by that id, for as long as a replica has it.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -15,7 +21,8 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from stepring import Handover, Output, StepringError
-from stepring.gateway.routing import Job, ModelCard
+from stepring.gateway.names import ModelCard
+from stepring.gateway.routing import Job
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -38,12 +45,18 @@ async def answering(items: AsyncGenerator[object, None]) -> AsyncGenerator[objec
             yield error
 
 
+def model_id(cards: dict[str, ModelCard]) -> str:
+    """Of the base model, if there is one yet."""
+    return next((card.identity for card in cards.values() if card.name == card.base), "")
+
+
 class Remote:
     def __init__(self, handle: DeploymentHandle) -> None:
         self.is_up = False
         self.cards: dict[str, ModelCard] = {}
-        self._handle = handle
+        self._handle = self._any_replica = handle
         self._streams = handle.options(stream=True)
+        self._running = 0  # calls that replicas are answering
         self._watcher: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -80,25 +93,56 @@ class Remote:
                 self.watch_until_up()
             yield handover
 
-    def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
-        return self._call("generate", TARGET_TIMEOUT, job, handover)
+    async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
+        job, deadline = replace(job, is_pinned=True), time.monotonic() + TARGET_TIMEOUT
+        while True:
+            try:
+                async with aclosing(self._call("generate", TARGET_TIMEOUT, job, handover)) as items:
+                    async for item in items:
+                        yield item
+                return
+            except StepringError as error:
+                if (error.code, error.field) != (Code.UNAVAILABLE, "model"):
+                    raise
+                self._prefer(model_id(self.cards))
+                await self.refresh()
+                if not job.model.is_among(self.cards) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _prefer(self, model: str) -> None:
+        self._handle = self._any_replica.options(multiplexed_model_id=model)
+        self._streams = self._handle.options(stream=True)
 
     async def _describe(self) -> bool:
-        response, is_up = self._handle.describe.remote(), False
+        is_up, cards = await self._ask()
+        if (first := model_id(self.cards)) and model_id(cards) not in ("", first):
+            self._prefer(first)
+            is_up, cards = await self._ask()
+            # Ray also turns to another replica when those with the model are busy.
+            if self._running and model_id(cards) != first:
+                cards = {}
+            elif model_id(cards) not in ("", first):
+                self._prefer("")
+        self.is_up, self.cards = is_up, cards or self.cards
+        return is_up
+
+    async def _ask(self) -> Description:
+        response = self._handle.describe.remote()
         try:
             with suppress(TimeoutError, RayError, RayServeException):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
-                    is_up, cards = await response
-                self.cards = cards or self.cards
+                    description: Description = await response
+                    return description
         finally:
             response.cancel()
-        self.is_up = is_up
-        return is_up
+        return False, {}
 
     async def _call(
         self, method: str, timeout: float, *arguments: object
     ) -> AsyncGenerator[Any, None]:
         items = getattr(self._streams, method).remote(*arguments)
+        is_running = False
         try:
             with self._calling(timeout):
                 async with asyncio.timeout(timeout):
@@ -107,10 +151,13 @@ class Remote:
                 async for item in items:
                     if isinstance(item, StepringError):
                         raise item
+                    if not is_running:
+                        is_running, self._running = True, self._running + 1
                     if isinstance(item, Output) and item.finish_reason:
                         await anext(items, None)  # or Ray would count the call as cancelled
                     yield item
         finally:
+            self._running -= is_running
             items.cancel()
 
     @contextmanager

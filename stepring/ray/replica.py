@@ -18,7 +18,7 @@ from stepring._shared import die_with_parent
 from stepring.gateway.instance import Instance
 from stepring.gateway.routing import Job
 from stepring.ray.config import Options
-from stepring.ray.remote import TARGET_TIMEOUT, Description, answering
+from stepring.ray.remote import TARGET_TIMEOUT, Description, answering, model_id
 from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
@@ -45,6 +45,7 @@ class Replica:
                 self._tasks[0].cancel()
                 raise RuntimeError(f"stepring serve exited with {code}; the replica's log says why")
             await asyncio.sleep(RETRY_SECONDS)
+        await self._advertise(model_id(self._instance.cards))
         log.info("the daemon listens on %s", address)
         self._tasks.append(asyncio.create_task(_exit_with(daemon)))
 
@@ -57,6 +58,11 @@ class Replica:
             # Past that, it is killed as this process ends.
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._daemon.wait, STOP_TIMEOUT)
+
+    @serve.multiplexed(max_num_models_per_replica=1)  # type: ignore[untyped-decorator]
+    async def _advertise(self, identity: str) -> str:
+        """Ray notes each argument as a model that this replica has."""
+        return identity
 
     async def check_health(self) -> None:
         if not await self._client.is_healthy("liveness"):

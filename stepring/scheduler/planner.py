@@ -17,6 +17,7 @@ from typing import Any, Literal
 import grpc
 
 from stepring.errors import StepringError
+from stepring.identity.parts import differences, in_order
 from stepring.scheduler.kv_cache_manager import KVCacheManager
 from stepring.scheduler.request import Output, Request, length_limit, longest_sequence
 from stepring.stream_state import Message
@@ -112,10 +113,8 @@ class Planner:
 
     def adopt(self, info: pb.Info) -> None:
         """Starts on a new lease, perhaps of a daemon that was restarted with other settings."""
-        old, new, limits = self.info.model, info.model, info.limits
-        if (was := _identity(old)) != (now := _identity(new)):
-            message = f"the daemon now serves {now}, and no longer {was}"
-            raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
+        _require_same_model(self.info.model, info.model)
+        limits = info.limits
         self.info = info
         self._block_size = info.kv.block_size
         self._max_tokens = min(
@@ -398,5 +397,15 @@ class Planner:
         self.kv_cache.free(request)
 
 
-def _identity(model: pb.ModelInfo) -> str:
-    return f"{model.name} (weights {model.weights_fingerprint} in {model.dtype})"
+def _require_same_model(old: pb.ModelInfo, new: pb.ModelInfo) -> None:
+    if _identity(old) != _identity(new):
+        message = f"the daemon now serves {new.name} in {new.dtype}, which is another model"
+        before = in_order(old.identity_parts)
+        if found := differences(before, "the one before", new.identity_parts, "this start"):
+            message += f": {found}"
+        raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def _identity(model: pb.ModelInfo) -> tuple[str, ...]:
+    """A daemon that gives no parts has fingerprinted only its weights."""
+    return model.weights_fingerprint, *(() if model.identity_parts else (model.name, model.dtype))

@@ -23,6 +23,7 @@ class SlaveMessage(google.protobuf.message.Message):
     HEARTBEAT_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -33,6 +34,10 @@ class SlaveMessage(google.protobuf.message.Message):
     def reply(self) -> global___Relayed: ...
     @property
     def loss(self) -> global___Loss: ...
+    @property
+    def identity(self) -> global___Identity:
+        """Once it is known. Workers load meanwhile, and take no step until the master has compared it."""
+
     def __init__(
         self,
         *,
@@ -40,10 +45,11 @@ class SlaveMessage(google.protobuf.message.Message):
         heartbeat: stepring.v1.executor_pb2.Status | None = ...,
         reply: global___Relayed | None = ...,
         loss: global___Loss | None = ...,
+        identity: global___Identity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "loss", b"loss", "reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "loss", b"loss", "reply", b"reply"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "heartbeat", "reply", "loss"] | None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "identity", b"identity", "kind", b"kind", "loss", b"loss", "reply", b"reply"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "identity", b"identity", "kind", b"kind", "loss", b"loss", "reply", b"reply"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "heartbeat", "reply", "loss", "identity"] | None: ...
 
 global___SlaveMessage = SlaveMessage
 
@@ -116,19 +122,19 @@ class Hello(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     FACTS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
-    WEIGHTS_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     SLAVE_IP_FIELD_NUMBER: builtins.int
     MASTER_IP_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
+    HAS_WEIGHTS_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
     node: builtins.int
     model: builtins.str
     """The model as the slave was given it."""
-    weights: builtins.str
-    """A fingerprint of the weights; empty until the slave has them."""
     slave_ip: builtins.str
     """Both ends of the route, as the slave sees them. Ranks on different nodes meet at one of these."""
     master_ip: builtins.str
+    has_weights: builtins.bool
     @property
     def facts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """All that nodes must agree on, "protocol" included."""
@@ -139,22 +145,61 @@ class Hello(google.protobuf.message.Message):
     def memory(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The settings that size this node's KV cache and swap space. They may differ between nodes."""
 
+    @property
+    def identity(self) -> global___Identity:
+        """Empty until it has hashed them."""
+
     def __init__(
         self,
         *,
         node: builtins.int = ...,
         facts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         model: builtins.str = ...,
-        weights: builtins.str = ...,
         status: stepring.v1.executor_pb2.Status | None = ...,
         slave_ip: builtins.str = ...,
         master_ip: builtins.str = ...,
         memory: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        has_weights: builtins.bool = ...,
+        identity: global___Identity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["facts", b"facts", "master_ip", b"master_ip", "memory", b"memory", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["identity", b"identity", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["facts", b"facts", "has_weights", b"has_weights", "identity", b"identity", "master_ip", b"master_ip", "memory", b"memory", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Identity(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class PartsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    PARTS_FIELD_NUMBER: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As ModelInfo.identity_parts."""
+
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
+
+global___Identity = Identity
 
 @typing.final
 class Relayed(google.protobuf.message.Message):

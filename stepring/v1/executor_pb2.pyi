@@ -959,6 +959,7 @@ class Info(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
+    FILES_STAMP_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
@@ -969,6 +970,10 @@ class Info(google.protobuf.message.Message):
     overlap: builtins.bool
     """Workers launch each step while the one before it runs. Where a step is as short as the way from
     a response to the next request, a third step in flight then saves the device a wait.
+    """
+    files_stamp: builtins.str
+    """Of the inodes and change times of the files that the master hashed. A client on its machine that
+    finds the same need not hash them too.
     """
     @property
     def model(self) -> global___ModelInfo: ...
@@ -995,9 +1000,10 @@ class Info(google.protobuf.message.Message):
         role: global___Role.ValueType = ...,
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
         overlap: builtins.bool = ...,
+        files_stamp: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "files_stamp", b"files_stamp", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role"]) -> None: ...
 
 global___Info = Info
 
@@ -1042,6 +1048,22 @@ global___ParallelInfo = ParallelInfo
 class ModelInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class IdentityPartsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     ARCHITECTURE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
@@ -1050,6 +1072,7 @@ class ModelInfo(google.protobuf.message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
+    IDENTITY_PARTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its --model-name, or else the hub id or the folder that the daemon was given."""
     architecture: builtins.str
@@ -1060,8 +1083,9 @@ class ModelInfo(google.protobuf.message.Message):
     max_model_len: builtins.int
     """The most tokens in a sequence, prompt and output together."""
     weights_fingerprint: builtins.str
-    """A hash of a sample of each tensor. A request goes on with the same tokens after a restart only
-    if this and the dtype are unchanged.
+    """The model's identity: a hash of every byte of the weights, and of all in the config, the
+    tokenizer and the settings that changes a token. A request goes on with the same tokens on
+    another daemon, or after a restart, only if this is equal.
     """
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1070,6 +1094,10 @@ class ModelInfo(google.protobuf.message.Message):
     @property
     def thinking(self) -> global___Thinking:
         """Unset unless it is a reasoning model."""
+
+    @property
+    def identity_parts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What that is a hash of, to name a difference with. The keys are for people, and may change."""
 
     def __init__(
         self,
@@ -1082,9 +1110,10 @@ class ModelInfo(google.protobuf.message.Message):
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         thinking: global___Thinking | None = ...,
         weights_fingerprint: builtins.str = ...,
+        identity_parts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["thinking", b"thinking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "identity_parts", b"identity_parts", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
@@ -1673,6 +1702,7 @@ class NodeStatus(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    MODEL_CHANGE_FIELD_NUMBER: builtins.int
     node: builtins.int
     """0 is the master."""
     host: builtins.str
@@ -1681,6 +1711,10 @@ class NodeStatus(google.protobuf.message.Message):
     """The daemon's."""
     detail: builtins.str
     """What it is doing."""
+    model_change: builtins.str
+    """Empty unless the model's files there are no longer those that its workers loaded. It serves on,
+    but exits 1 when it needs a new worker.
+    """
     def __init__(
         self,
         *,
@@ -1688,8 +1722,9 @@ class NodeStatus(google.protobuf.message.Message):
         host: builtins.str = ...,
         pid: builtins.int = ...,
         detail: builtins.str = ...,
+        model_change: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "host", b"host", "node", b"node", "pid", b"pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "host", b"host", "model_change", b"model_change", "node", b"node", "pid", b"pid"]) -> None: ...
 
 global___NodeStatus = NodeStatus
 

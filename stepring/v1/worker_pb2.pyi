@@ -60,6 +60,7 @@ class Call(google.protobuf.message.Message):
     KILL_FROZEN_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     DIAGNOSE_FIELD_NUMBER: builtins.int
+    VERIFY_MODEL_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used twice, so a late reply cannot answer a newer call."""
     timeout: builtins.float
@@ -166,6 +167,10 @@ class Call(google.protobuf.message.Message):
     def diagnose(self) -> global___Nothing:
         """Gives report."""
 
+    @property
+    def verify_model(self) -> global___Nothing:
+        """Follows a load. Kills each new worker that may have read other files than the model's."""
+
     def __init__(
         self,
         *,
@@ -196,10 +201,11 @@ class Call(google.protobuf.message.Message):
         kill_frozen: global___Nothing | None = ...,
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
+        verify_model: global___Nothing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "unstage_lora", b"unstage_lora"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose", "verify_model"] | None: ...
 
 global___Call = Call
 
@@ -916,6 +922,10 @@ class Failure(google.protobuf.message.Message):
         KIND_OUT_OF_MEMORY: Failure._Kind.ValueType  # 2
         KIND_DEVICE: Failure._Kind.ValueType  # 3
         KIND_NETWORK: Failure._Kind.ValueType  # 4
+        KIND_MODEL_CHANGED: Failure._Kind.ValueType  # 10
+        """The files are another model's now."""
+        KIND_MODEL_TOUCHED: Failure._Kind.ValueType  # 11
+        """They are the model's, but were touched while a worker loaded them."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Failure.Kind.ValueType  # 0
@@ -924,6 +934,10 @@ class Failure(google.protobuf.message.Message):
     KIND_OUT_OF_MEMORY: Failure.Kind.ValueType  # 2
     KIND_DEVICE: Failure.Kind.ValueType  # 3
     KIND_NETWORK: Failure.Kind.ValueType  # 4
+    KIND_MODEL_CHANGED: Failure.Kind.ValueType  # 10
+    """The files are another model's now."""
+    KIND_MODEL_TOUCHED: Failure.Kind.ValueType  # 11
+    """They are the model's, but were touched while a worker loaded them."""
 
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int

@@ -34,7 +34,7 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
         self._lease = Lease(client, options.dp_group, options.wait)
         info = self._lease.info
         try:
-            fit_to_daemon(self.vllm_config, info)
+            fit_to_daemon(self.vllm_config, info, options)
         except BaseException:
             self._lease.close()
             raise

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from stepring.channel import DEFAULT_ADDRESS
 from stepring.v1 import executor_pb2 as pb
+from stepring.vllm.identity import other_model
 
 logger = init_logger("vllm.stepring")  # vLLM shows only the loggers under its own
 
@@ -23,6 +24,7 @@ class Options(BaseModel):
         default_factory=lambda: os.environ.get("STEPRING_TARGET", "").strip() or DEFAULT_ADDRESS
     )
     dp_group: NonNegativeInt = 0
+    daemon_model: str | None = None
     wait: float = Field(default=600, ge=0, allow_inf_nan=False)
 
 
@@ -40,7 +42,7 @@ def check_options(config: VllmConfig) -> Options:
     return options
 
 
-def fit_to_daemon(config: VllmConfig, info: pb.Info) -> None:
+def fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
     """Gives `config` the daemon's sizes and limits, or raises a ValueError with each conflict."""
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
     kv, limits = info.kv, info.limits
@@ -51,6 +53,7 @@ def fit_to_daemon(config: VllmConfig, info: pb.Info) -> None:
         ours = _describe(model.model, "/".join(model.architectures), model.get_vocab_size())
         theirs = _describe(info.model.name, info.model.architecture, info.model.vocab_size)
         _refuse([f"vLLM was given {ours}, but the daemon runs {theirs}"])
+    _refuse(other_model(config, info, options.daemon_model))
 
     # vLLM's count includes its null block, which the daemon never sees.
     blocks = cache.num_gpu_blocks_override or kv.device_blocks + 1
@@ -137,12 +140,6 @@ def _for_workers(config: VllmConfig) -> list[str]:
 
 def _log_outcome(config: VllmConfig, info: pb.Info) -> None:
     model, scheduler = config.model_config, config.scheduler_config
-    if model.model != info.model.name:
-        logger.warning(
-            "vLLM was given %s, and the answers will come from the daemon's %s.",
-            model.model,
-            info.model.name,
-        )
     logger.info(
         "Fitted to the daemon: --block-size %d --max-model-len %d --max-num-seqs %d "
         "--max-num-batched-tokens %d, with asynchronous scheduling %s.",

@@ -49,6 +49,7 @@ test-vllm-recovery: venv-vllm
 
 test-vllm-in-process: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_backend.py $(HERE)/test_vllm_lora_metadata.py
+	$(VLLM_PYTEST) $(HERE)/test_vllm_weights.py
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py
 
 test-vllm-plugin: venv-vllm

@@ -1,6 +1,7 @@
 """The builders on a real Ray. `make test-ray` runs this in a network namespace of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 import ray
 import yaml
 from ray import serve
+from safetensors.numpy import load_file, save_file
 from transformers import AutoTokenizer
 
 from stepring import Client
@@ -218,6 +220,38 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
         wait_for_a_transfer(api)
         assert len(daemons(role)) == 1
     delete("own", "prefill", "decode")
+
+
+def test_replicas_with_different_weights_never_both_serve(cluster, model, tmp_path):
+    folder = shutil.copytree(model.folder, tmp_path / "model")
+    two = config(folder) | {"deployment_config": {"num_replicas": 2}}
+    serve.run(build_openai_app({"llm_configs": [two]}), name="mixed")
+    api, expected = Api(ADDRESS), model.greedy("upon", 20)
+    assert api.complete("upon", 20).choices[0].text == expected
+
+    def replace(daemon):
+        daemon.kill()
+        wait_for(lambda: len(set(daemons("standard")) - {daemon}) == 2, START_TIMEOUT)
+        (new,) = set(daemons("standard")) - set(firsts) - set(seconds)
+        with Client(address_of(new)) as client:
+            client.wait_healthy(START_TIMEOUT)
+        wait_for(lambda: serve.status().applications["mixed"].status == "RUNNING", START_TIMEOUT)
+        seconds.append(new)
+
+    firsts, seconds = daemons("standard"), []
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensor[::-1].copy() for name, tensor in tensors.items()}, folder / "new")
+    (folder / "new").rename(folder / "model.safetensors")
+    replace(firsts[0])
+    with api.complete("keeps the first busy", 4000, stream=True):
+        for _ in range(8):
+            assert api.is_healthy()
+            assert api.complete("upon", 20).choices[0].text == expected
+    assert not status(seconds[0]).groups[0].steps
+
+    replace(firsts[1])
+    assert api.complete("upon", 20).choices[0].text != expected
+    delete("mixed", "standard")
 
 
 def test_the_plain_builder(cluster, model):

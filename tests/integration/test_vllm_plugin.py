@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from stepring.vllm import requests
 from stepring.vllm.steps import Translator
 from tests.checkpoints import smollm2, tiny_checkpoint
 from tests.daemon import prefill, run_daemon, wait_for
+from tests.executor.model.support import edit_json
 from tests.integration.vllm_plugin_support import PRIVATE, core_of, run_engine, run_server
 from tests.reference import Reference
 
@@ -382,6 +384,26 @@ class TestRefusals:
             engine(other)
         assert f"{other} (LlamaForCausalLM, a vocabulary of 300)" in str(refusal.value)
         assert f"{tiny_llama} (LlamaForCausalLM, a vocabulary of 512)" in str(refusal.value)
+
+    def test_the_weights_are_compared_or_else_the_name(self, engine, tiny_llama, tmp_path):
+        folder = shutil.copytree(tiny_llama, tmp_path / "copy")
+        core_of(engine(folder)).model_executor.shutdown()
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\0")
+        with pytest.raises(ValueError, match=r"the weights' hash is .* on the daemon"):
+            engine(folder)
+        (folder / "model.safetensors").unlink()
+        with pytest.raises(ValueError, match="no weights here to compare"):
+            engine(folder)
+        with pytest.raises(ValueError, match="daemon_model is other, but the daemon runs"):
+            engine(folder, stepring={"daemon_model": "other"})
+        name = str(tiny_llama)
+        for meant in {"stepring": {"daemon_model": name}}, {"served_model_name": name}:
+            core_of(engine(folder, **meant)).model_executor.shutdown()
+        edit_json(folder / "config.json", rope_theta=7)
+        with pytest.raises(ValueError, match="rope_theta is unset on the daemon and 7 on vLLM's"):
+            engine(folder, served_model_name=str(tiny_llama))
 
     def test_a_dp_group_that_the_daemon_lacks(self, engine):
         with pytest.raises(StepringError, match="dp_group"):

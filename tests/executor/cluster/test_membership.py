@@ -14,6 +14,7 @@ from executor.cluster.membership import Membership
 from executor.config.settings import Settings
 from executor.errors import Fault
 from executor.lifecycle import Lifecycle
+from executor.model.files import ModelFiles
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.cluster_pb2 import Hello
@@ -99,7 +100,7 @@ def test_a_node_with_other_memory_settings_waits_for_a_new_master(tiny_llama):
 
 def test_another_protocol_is_the_only_difference_that_is_named():
     hello = Hello(node=3, facts={"protocol": "9.0+b", "future": "1"})
-    why = disagreement({"protocol": "0.1+a", "tp": "2"}, "m", "", hello)
+    why = disagreement({"protocol": "0.1+a", "tp": "2"}, {}, "m", hello)
     assert why == "protocol is 9.0+b on node 3 and 0.1+a on the master"
 
 
@@ -117,7 +118,8 @@ def test_a_node_that_is_slow_to_load_is_named_and_waited_for(tiny_llama, tmp_pat
 
 
 def test_a_node_that_never_comes_ends_the_wait():
-    membership = Membership(Settings(model="m", nodes=2, load_timeout=0.1), Lifecycle())
+    settings = Settings(model="m", nodes=2, load_timeout=0.1)
+    membership = Membership(settings, Lifecycle(), ModelFiles(settings))
     with pytest.raises(Fault, match=r"waited 0\.1 s for node 1, which has not called"):
         asyncio.run(membership.wait_for([0, 1], print))
 

@@ -9,7 +9,6 @@ import time
 
 import psutil
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from executor.dispatch.dp_group import DRAINED_AFTER_IDLE
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
@@ -72,21 +71,6 @@ def test_requests_leave_a_group_that_a_restart_has_done_away_with(tiny_llama):
     options = {"step_seconds": 0.01}
     with run_daemon(tiny_llama, backend=NULL, backend_options=options, dp=2) as daemon:
         assert generate(daemon, [[1], [1]], 99, meanwhile=restart) == [list(range(2, 101))] * 2
-
-
-def test_a_request_does_not_go_on_with_other_weights(tmp_path):
-    def restart():
-        daemon.kill()
-        weights = load_file(path := tmp_path / "model.safetensors")
-        save_file({name: -tensor for name, tensor in weights.items()}, path)
-        daemon.start()
-
-    settings = {"backend": NULL, "backend_options": {"step_seconds": 0.05}}
-    with (
-        run_daemon(tiny_checkpoint(tmp_path, "llama"), **settings) as daemon,
-        pytest.raises(StepringError, match=r"now serves .* \(weights \w+ in float32\), and no"),
-    ):
-        generate(daemon, [[1]], 200, meanwhile=restart)
 
 
 def test_a_request_that_kills_workers_every_time_is_failed_alone(trio):

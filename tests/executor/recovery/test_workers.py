@@ -6,7 +6,6 @@ import signal
 
 import psutil
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
@@ -241,13 +240,3 @@ def test_recovery_can_be_left_to_systemd(tiny_llama):
         os.kill(pid, signal.SIGKILL)
         assert daemon.exit_code() == 1
         assert daemon.errors == [f"failed: rank 0 (pid {pid}) was killed by SIGKILL"]
-
-
-def test_a_replacement_never_loads_other_weights_than_its_peers(tiny_llama, tmp_path):
-    folder = shutil.copytree(tiny_llama, tmp_path / "model")
-    weights = folder / "model.safetensors"
-    with run_daemon(folder, backend=NULL, tp=2, max_recoveries=2) as daemon:
-        save_file({name: 2 * tensor for name, tensor in load_file(weights).items()}, weights)
-        os.kill(daemon.worker_pids[1], signal.SIGKILL)
-        assert daemon.exit_code() == 1
-        assert "has changed since the daemon started" in daemon.errors[0]

@@ -1,6 +1,5 @@
 """What is refused at link time, and the two ways that KV can travel."""
 
-import json
 import subprocess
 import sys
 from ctypes.util import find_library
@@ -8,11 +7,9 @@ from ctypes.util import find_library
 import grpc
 import psutil
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from executor.config.load import load_settings
 from executor.errors import ConfigError
-from executor.model.fingerprint import fingerprint
 from stepring import StepringError, Tls
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
@@ -37,7 +34,7 @@ def test_a_link_says_why_it_has_failed(model, tmp_path):
     )
     with run_all(model, *sides) as (decode, *peers):
         reasons = {
-            peers[0].address: "rope_theta is 500000.0 on the prefill side and unset on the decode",
+            peers[0].address: "rope_theta is 500000 on the prefill side and unset on the decode",
             peers[1].address: "dtype is bfloat16 on the prefill side and float32 on the decode",
             decode.address: "this one's role is decode",
             f"unix:{tmp_path}/nobody": "cannot connect",
@@ -50,21 +47,6 @@ def test_a_link_says_why_it_has_failed(model, tmp_path):
         for peer, reason in ("no port", "host:port"), ("example.invalid:1", "from anyone who"):
             with pytest.raises(StepringError, match=reason):
                 decode.client.link(peer)
-
-
-def test_the_fingerprint_follows_each_tensor_and_not_the_files(model, tmp_path):
-    tensors, name = load_file(model / "model.safetensors"), "model.layers.1.input_layernorm.weight"
-
-    def sharded(label, **changes):
-        (folder := tmp_path / label).mkdir()
-        files = {each: f"part-{index % 2}.safetensors" for index, each in enumerate(tensors)}
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-        for file in {*files.values(), "not in the index.safetensors"}:
-            own = {k: v for k, v in (tensors | changes).items() if files[k] == file}
-            save_file(own or {"other": tensors[name]}, folder / file, metadata={"made": label})
-        return fingerprint(folder)
-
-    assert fingerprint(model) == sharded("same") != sharded("tuned", **{name: -tensors[name]})
 
 
 def test_the_ranks_ports_are_under_mutual_tls_too(model, reference, tmp_path):

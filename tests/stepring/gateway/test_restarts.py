@@ -5,7 +5,7 @@ import shutil
 import openai
 import pytest
 
-from tests.daemon import run_daemon, wait_for
+from tests.daemon import START_TIMEOUT, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, TEMPLATE, run_gateway
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -36,15 +36,23 @@ def test_the_gateway_follows_a_new_template_and_new_dp_groups(model, tmp_path):
         assert [each.message.content for each in api.chat(HELLO, 8, n=2).choices] == [expected] * 2
 
 
-def test_a_stream_does_not_move_to_another_dtype(model):
+def test_a_name_stays_with_one_model_until_no_daemon_lists_it(model):
     settings = {"model_name": NAME, "kv_blocks": 300, "wait": False}
     with (
         run_daemon(model.folder, **settings) as old,
         run_daemon(model.folder, dtype="bfloat16", **settings) as new,
-        run_gateway([old.address, new.address]) as api,
+        run_gateway([old.address, new.address], flags=["--wait", 1]) as api,
     ):
         stream = api.complete("go", 4000, stream=True, extra_body={"ignore_eos": True})
+        api.complete("to the idle one", 3)
         old.kill()
-        with pytest.raises(openai.APIError, match="other weights or another dtype"):
+        with pytest.raises(openai.APIError, match="dtype is bfloat16 on that one and float32"):
             list(stream)
-        assert api.complete("go", 3).usage.completion_tokens
+        assert not api.is_healthy()
+        assert not new.client.status().groups[0].steps
+
+        old.start(dtype="bfloat16")
+        wait_for(api.is_healthy, START_TIMEOUT)
+        with api.complete("go", 4000, stream=True, extra_body={"ignore_eos": True}):
+            api.complete("to the idle one", 3)
+        assert new.client.status().groups[0].steps

@@ -33,6 +33,20 @@ def verify(spec: Spec, placement: Placement) -> None:
         )
 
 
+def detach_from_files(model: torch.nn.Module) -> None:
+    """A tensor that still maps a weight file would change whenever that is overwritten."""
+    lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+    mapped = [
+        range(*(int(address, 16) for address in addresses.split("-")))
+        for addresses, *_, name in (line.split(maxsplit=5) for line in lines)
+        if name.startswith("/") and ".so" not in Path(name).suffixes and Path(name).is_file()
+    ]
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_dense = tensor.is_cpu and tensor.layout == torch.strided
+        if is_dense and (address := tensor.data_ptr()) and any(address in each for each in mapped):
+            tensor.data = tensor.data.clone()
+
+
 def _files(folder: Path) -> list[Path]:
     try:
         return weight_files(folder, index_first=True) or sorted(folder.glob("*.safetensors"))

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Spec
 from workers import sampling
-from workers.backends.vllm import options, sizing
+from workers.backends.vllm import missing_tensors, options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
 from workers.errors import ConfigError
@@ -49,7 +49,9 @@ class VllmWorker:
 
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         self._join()
-        self.wrapper.load_model()
+        with missing_tensors.refused(self._config):
+            self.wrapper.load_model()
+        weights.detach_from_files(self.wrapper.get_model())
         current_platform.update_block_size_for_backend(self._config)
         if spec.device == "cpu" and self._config.model_config.enforce_eager:
             # vLLM would still compile a mask for a split embedding, which needs a C++ compiler.

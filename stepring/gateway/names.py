@@ -1,0 +1,54 @@
+"""The names that requests may ask for, and the one model that each of them stands for."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stepring.identity.parts import Parts, differences
+
+log = logging.getLogger("stepring")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """A name that requests may ask for: a model's, or that of an adapter for the model `base`."""
+
+    name: str
+    base: str
+    max_model_len: int
+    room: int  # the longest sequence that also fits in its KV cache
+    identity: str  # equal where a request would go on with the same tokens
+    boot_id: int  # of the daemon that said so
+    parts: Parts = field(default_factory=dict, compare=False)  # of the identity
+
+    def is_among(self, cards: Mapping[str, "ModelCard"]) -> bool:
+        return self.name in cards and cards[self.name].identity == self.identity
+
+
+class Names:
+    """A name stays with the first model that had it, for as long as any upstream lists that.
+
+    One that is down still does, so a crash never passes its name to another model.
+    """
+
+    def __init__(self) -> None:
+        self._owners: dict[str, ModelCard] = {}
+        self._rivals: dict[str, ModelCard] = {}
+
+    def settle(self, offered: Sequence[ModelCard]) -> list[ModelCard]:
+        """Gives those of the upstreams' cards that may serve their names."""
+        owners = {card.name: card for card in reversed(offered)}
+        owners |= {card.name: card for card in offered if card.is_among(self._owners)}
+        rivals = {card.name: card for card in offered if not card.is_among(owners)}
+        news = [name for name, card in rivals.items() if not card.is_among(self._rivals)]
+        self._owners, self._rivals = owners, rivals
+        for name in news:
+            log.warning("%s stays with the model that had it first%s", name, self.rivalry(name))
+        return [card for card in offered if card.is_among(owners)]
+
+    def rivalry(self, name: str) -> str:
+        """The end of a sentence about `name`. Empty unless another model is offered under it."""
+        if not (rival := self._rivals.get(name)):
+            return ""
+        found = differences(self._owners[name].parts, "the first", rival.parts, "that one")
+        return f"; an instance with another model of that name gets no requests ({found})"
