@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 from contextlib import closing
 
@@ -91,10 +92,15 @@ def test_a_draining_cloud_lets_running_requests_finish(model, reference):
         assert "says: it is draining" in pair.edge.client.status().incidents[0].cause
 
 
-def test_another_split_is_refused_by_name(model, cloud):
-    with run_daemon(model, role="edge", cloud=cloud.address, last_layers=2, wait=False) as edge:
+def test_another_split_and_other_weights_are_refused_by_name(model, cloud, tmp_path):
+    tuned = shutil.copytree(model, tmp_path / "tuned")
+    with (tuned / "model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(bytes(4))
+    with run_daemon(tuned, role="edge", cloud=cloud.address, last_layers=2, wait=False) as edge:
         assert edge.exit_code() == os.EX_CONFIG
         assert "last_layers is 2 on the edge and 1 on the cloud" in edge.errors[-1]
+        assert "the weights' hash is" in edge.errors[0]
 
 
 def test_a_cloud_grows_to_a_promise_and_refuses_bad_passes(cloud):
