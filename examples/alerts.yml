@@ -48,6 +48,13 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ $labels.instance }} was replaced 3 or more times in an hour"
           description: If only this rank dies, suspect its device.
 
+      - alert: StepringNonFiniteNumbers
+        expr: increase(stepring_non_finite_sequences_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests fail on NaN or infinity in DP group {{ $labels.dp_group }} of {{ $labels.instance }}"
+          description: "`stepring health --deep` names the model or the adapter, unless only some prompts overflow."
+
       - alert: StepringSlowRecovery
         expr: >
           increase(stepring_recovery_duration_seconds_sum[30m])

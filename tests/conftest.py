@@ -15,7 +15,9 @@ from tests import groups, queued
 from tests.checkpoints import tiny_checkpoint
 from tests.near_ties import near_ties
 
-pytest.register_assert_rewrite("tests.conformance", "tests.executor", "tests.stepring")
+pytest.register_assert_rewrite(
+    "tests.conformance", "tests.executor", "tests.overflow", "tests.stepring"
+)
 
 
 def pytest_addoption(parser):

@@ -24,6 +24,7 @@ class NullBackend(Backend):
 
     can_rejoin = True
     device = torch.device("cpu")
+    spare_block = -1
 
     def __init__(self, spec, placement):
         super().__init__(spec, placement)

@@ -8,6 +8,8 @@ from stepring.v1.executor_pb2 import Logprobs, Sampling
 from workers.thinking_budget import ThinkingBudget
 
 PLACEHOLDER = -1  # the last of a sequence's tokens, while that is still on the device
+# In the place of a token, for logits that have a NaN or +inf, or nothing but -inf.
+NOT_FINITE = -2
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +39,11 @@ class Sequence:
     unchecked_until: int = 0
     open_block: int = 0
     lost_blocks: frozenset[int] = frozenset()  # where its KV has been overwritten
-    packed_stop_ids: bytes = field(init=False)  # as int64, so that a pass joins them at little cost
+    # With NOT_FINITE, and as int64, so that a pass joins them at little cost.
+    packed_stop_ids: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        self.packed_stop_ids = array("q", self.stop_ids).tobytes()
+        self.packed_stop_ids = array("q", [NOT_FINITE, *self.stop_ids]).tobytes()
 
 
 @dataclass(slots=True)
@@ -71,7 +74,7 @@ def dummy_row(token_ids: list[int], block_ids: list[int]) -> Row:
 
 @dataclass(slots=True)
 class Sampled:
-    """One token for each row that samples, in the rows' order."""
+    """A token or NOT_FINITE for each row, in the rows' order."""
 
     token_ids: list[int]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by sequence id, if it asked

@@ -46,6 +46,7 @@ class Batcher:
         self.steps_done = [0] * len(leaders)
         self.computed_tokens = [0] * len(leaders)
         self.sampled_tokens = [0] * len(leaders)
+        self.non_finite_sequences = [0] * len(leaders)
         self.times: defaultdict[int, RankTimes] = defaultdict(RankTimes)
         self.in_flight = [0] * len(leaders)  # queued here, or sent
         self._lane = lane
@@ -140,6 +141,7 @@ class Batcher:
                 self.steps_done[request.group] += reply.stepped
                 self.computed_tokens[request.group] += reply.computed_tokens
                 self.sampled_tokens[request.group] += reply.sampled_tokens
+                self.non_finite_sequences[request.group] += reply.non_finite_sequences
                 request.answer.set_result(reply)
         if isinstance(result, CallError):
             self._on_error(result, call)

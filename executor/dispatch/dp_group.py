@@ -53,6 +53,7 @@ class DpGroup:
             steps=self.mesh.batcher.steps_done[self._index],
             computed_tokens=self.mesh.batcher.computed_tokens[self._index],
             sampled_tokens=self.mesh.batcher.sampled_tokens[self._index],
+            non_finite_sequences=self.mesh.batcher.non_finite_sequences[self._index],
             requests_in_flight=self.in_flight,
             state=self.state,
             leases=len(self.leases.live),

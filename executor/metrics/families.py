@@ -82,6 +82,11 @@ def _of_groups(status: pb.Status) -> Iterator[Metric]:
     yield _counter(
         "sampled_tokens", "Tokens generated.", ((k, g.sampled_tokens) for k, g in groups)
     )
+    yield _counter(
+        "non_finite_sequences",
+        "Sequences that failed because their numbers were not finite.",
+        ((k, g.non_finite_sequences) for k, g in groups),
+    )
     yield _gauge(
         "requests_in_flight",
         "Steps and cleanups that are queued or running.",

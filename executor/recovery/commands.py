@@ -70,9 +70,11 @@ class Commands:
             raise CallError(pb.CODE_UNAVAILABLE, f"the daemon is {self._lifecycle}")
         if self._probe is None or self._probe.done():
             self._probe = self._spawn(self._meshes.on_each(self._probe_mesh))
-        for outcome in (await asyncio.shield(self._probe)).values():
+        for rank, outcome in sorted((await asyncio.shield(self._probe)).items()):
             if isinstance(outcome, CallError):
                 raise outcome
+            if outcome.not_finite:
+                raise CallError(pb.CODE_DATA_LOSS, f"rank {rank}: {outcome.not_finite}")
 
     def _on_pause(self) -> Awaitable[Outcomes]:
         return self._supervisor.pause("by a pause command", abort=True)

@@ -86,7 +86,9 @@ class _CodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     allows no steps. The epoch has risen, unless the daemon is about to exit.
     """
     CODE_DATA_LOSS: _Code.ValueType  # 15
-    """Only of a pull: its data was damaged on the way."""
+    """A sequence's numbers are not finite (see Step), or a pull's data was damaged on the way. The
+    epoch stays.
+    """
 
 class Code(_Code, metaclass=_CodeEnumTypeWrapper):
     """gRPC's status codes, with its numbers."""
@@ -113,7 +115,9 @@ CODE_UNAVAILABLE: Code.ValueType  # 14
 allows no steps. The epoch has risen, unless the daemon is about to exit.
 """
 CODE_DATA_LOSS: Code.ValueType  # 15
-"""Only of a pull: its data was damaged on the way."""
+"""A sequence's numbers are not finite (see Step), or a pull's data was damaged on the way. The
+epoch stays.
+"""
 global___Code = Code
 
 class _Role:
@@ -453,6 +457,10 @@ class Step(google.protobuf.message.Message):
     CODE_INVALID_ARGUMENT if, in any iteration, it would overwrite KV that another row of the step
     reads, or write a block that another writes and has had for longer. Computing the last tokens of a
     shared prompt again overwrites nothing.
+
+    A row whose last token's logits have a NaN or +inf, or nothing but -inf, is refused after it has
+    run, with CODE_DATA_LOSS. That holds for a chunk of a prompt too. It gives no token of any
+    iteration, and the blocks that it wrote are void. The epoch stays, and the other rows are good.
 
     Rows already pipelined for a sequence that has stopped or was refused are skipped
     (StepResult.skipped_ids), and write nothing. All other pipelined work runs as usual.
@@ -820,8 +828,9 @@ class StepResult(google.protobuf.message.Message):
 
     @property
     def refused(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Error]:
-        """Sequences refused in this step, each with its sequence_id and field. They stay refused until a
-        Cleanup. What their earlier steps computed is still good.
+        """Sequences refused in this step, each with its sequence_id, and its field if one is at fault.
+        They stay refused until a Cleanup. What their earlier steps computed is still good, but for a
+        block that CODE_DATA_LOSS has made void.
         """
 
     @property
@@ -1741,6 +1750,7 @@ class GroupStatus(google.protobuf.message.Message):
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    NON_FINITE_SEQUENCES_FIELD_NUMBER: builtins.int
     dp_group: builtins.int
     scheduler: builtins.str
     """Who holds the lease; empty if no one does."""
@@ -1753,6 +1763,8 @@ class GroupStatus(google.protobuf.message.Message):
     state: global___State.ValueType
     leases: builtins.int
     """Exports that have not yet been pulled, released or expired."""
+    non_finite_sequences: builtins.int
+    """Sequences refused since the daemon started, because their numbers were not finite."""
     @property
     def epoch(self) -> global___Epoch: ...
     def __init__(
@@ -1767,9 +1779,10 @@ class GroupStatus(google.protobuf.message.Message):
         sampled_tokens: builtins.int = ...,
         state: global___State.ValueType = ...,
         leases: builtins.int = ...,
+        non_finite_sequences: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["epoch", b"epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "leases", b"leases", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "leases", b"leases", "non_finite_sequences", b"non_finite_sequences", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 

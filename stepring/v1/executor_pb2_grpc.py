@@ -253,7 +253,8 @@ class AdminServicer(object):
 
     def Probe(self, request, context):
         """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
-        blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+        blocks. UNAVAILABLE, with the cause, if it fails, if the model or one of its adapters gives
+        numbers that are not finite, or if the daemon is not ready.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

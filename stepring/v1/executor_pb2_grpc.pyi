@@ -177,7 +177,8 @@ class AdminStub:
         stepring.v1.executor_pb2.ProbeResponse,
     ]
     """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
-    blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+    blocks. UNAVAILABLE, with the cause, if it fails, if the model or one of its adapters gives
+    numbers that are not finite, or if the daemon is not ready.
     """
 
     Recover: grpc.UnaryUnaryMultiCallable[
@@ -206,7 +207,8 @@ class AdminAsyncStub:
         stepring.v1.executor_pb2.ProbeResponse,
     ]
     """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
-    blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+    blocks. UNAVAILABLE, with the cause, if it fails, if the model or one of its adapters gives
+    numbers that are not finite, or if the daemon is not ready.
     """
 
     Recover: grpc.aio.UnaryUnaryMultiCallable[
@@ -241,7 +243,8 @@ class AdminServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[stepring.v1.executor_pb2.ProbeResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.ProbeResponse]]:
         """Runs a forward pass on every rank, behind the steps that are queued, and touches no scheduler's
-        blocks. UNAVAILABLE, with the cause, if it fails or the daemon is not ready.
+        blocks. UNAVAILABLE, with the cause, if it fails, if the model or one of its adapters gives
+        numbers that are not finite, or if the daemon is not ready.
         """
 
     @abc.abstractmethod

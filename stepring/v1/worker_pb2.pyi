@@ -227,11 +227,13 @@ class Reply(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
+    NOT_FINITE_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
+    NON_FINITE_SEQUENCES_FIELD_NUMBER: builtins.int
     HEALTH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for what the worker says unasked: a failure, or a heartbeat."""
@@ -242,6 +244,8 @@ class Reply(google.protobuf.message.Message):
     message: builtins.str
     """For people: what a recovery command did."""
     users: builtins.int
+    not_finite: builtins.str
+    """Of a probe: the cause, or empty. It is no Failure, since a recovery would not help."""
     stepped: builtins.bool
     """The run was a step, and it has a result."""
     wait_ns: builtins.int
@@ -249,6 +253,7 @@ class Reply(google.protobuf.message.Message):
     run_ns: builtins.int
     computed_tokens: builtins.int
     sampled_tokens: builtins.int
+    non_finite_sequences: builtins.int
     @property
     def failure(self) -> global___Failure: ...
     @property
@@ -286,16 +291,18 @@ class Reply(google.protobuf.message.Message):
         source: stepring.v1.peer_pb2.Source | None = ...,
         fetched: global___Fetched | None = ...,
         heartbeat: global___Nothing | None = ...,
+        not_finite: builtins.str = ...,
         stepped: builtins.bool = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
         computed_tokens: builtins.int = ...,
         sampled_tokens: builtins.int = ...,
+        non_finite_sequences: builtins.int = ...,
         health: global___RankHealth | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "non_finite_sequences", b"non_finite_sequences", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat", "not_finite"] | None: ...
 
 global___Reply = Reply
 

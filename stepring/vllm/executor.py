@@ -12,6 +12,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from stepring.client import Client
 from stepring.tls import Tls
+from stepring.vllm.failures import extend_scheduler
 from stepring.vllm.lease import Lease
 from stepring.vllm.options import check_options, fit_to_daemon
 from stepring.vllm.steps import Translator
@@ -39,6 +40,7 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
             self._lease.close()
             raise
         self._translator = Translator(info, self.model_config.seed)
+        extend_scheduler(self.scheduler_config, self._translator)
         # vLLM only counts blocks, so one small layer stands for them all. It is full attention
         # whatever the model, or vLLM would take back the blocks that leave a sliding window.
         self._layer = FullAttentionSpec(

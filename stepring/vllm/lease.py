@@ -1,6 +1,7 @@
 """Holds a DP group's step stream for vLLM, and gives its answers as futures.
 
-vLLM's scheduler cannot take back a step, so the first fault of any kind ends the lease for good.
+vLLM's scheduler cannot take back a step, so the first fault of any kind ends the lease for good. A
+sequence that is refused is left to failures.py.
 """
 
 import logging
@@ -139,14 +140,13 @@ class Lease:
             raise StepringError(Code.ABORTED, f"{self._address}: the KV cache was lost: {why}")
 
     def _accept(self, response: pb.RunResponse) -> None:
-        result = response.result
-        if errors := [response.error] if response.HasField("error") else result.refused:
-            cause = StepringError.from_proto(errors[0])
+        if response.HasField("error"):
+            cause = StepringError.from_proto(response.error)
             raise StepringError(cause.code, f"{self._address}: {cause}", cause.field)
-        if response.epoch != self._epoch or result.skipped_ids:
+        if response.epoch != self._epoch:
             raise StepringError(Code.ABORTED, f"{self._address}: sequences or their KV were lost")
         pending = self._pending[0]
-        pending.results.append(result)
+        pending.results.append(response.result)
         if len(pending.results) == pending.expected:
             output = pending.finish(pending.results)
             self._pending.popleft().future.set_result(output)

@@ -3,7 +3,8 @@
 import itertools
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -24,31 +25,64 @@ class _Request:
 class _Table:
     block_ids: list[int]
     computed: int
+    hits: int  # leading blocks that came from the prefix cache
+
+
+class _Row(NamedTuple):
+    request_id: str
+    table: _Table
+    first_block: int  # the first in the table that it writes
+
+
+class Refusal(NamedTuple):
+    """Its block ids are vLLM's."""
+
+    error: pb.Error
+    row: _Row
+
+    @property
+    def hits(self) -> list[int]:
+        return _vllm_blocks(self.row.table.block_ids[: self.row.table.hits])
+
+    @property
+    def unwritten(self) -> list[int]:
+        """What this row and those scheduled behind it were to fill."""
+        return _vllm_blocks(self.row.table.block_ids[self.row.first_block :])
+
+
+@dataclass
+class StepOutput(ModelRunnerOutput):  # type: ignore[misc]
+    refusals: list[Refusal] = field(default_factory=list)
 
 
 @dataclass
 class Batch:
-    """One scheduler output: a Cleanup and Steps to send in order, and each Step's request ids."""
+    """One scheduler output: a Cleanup and Steps to send in order, and each Step's rows."""
 
     messages: list[pb.Step | pb.Cleanup]
-    rows: list[list[str]]
+    rows: list[list[_Row]]
 
-    def output(self, results: list[pb.StepResult]) -> ModelRunnerOutput:
+    def output(self, results: list[pb.StepResult]) -> StepOutput:
         """Takes one result for each message."""
-        request_ids = list(itertools.chain.from_iterable(self.rows))
+        rows = list(itertools.chain.from_iterable(self.rows))
+        request_ids, refusals = [row.request_id for row in rows], []
         sampled: list[list[int]] = []
         logprobs: dict[int, pb.Logprobs] = {}
         for message, result in zip(self.messages, results, strict=True):
             if isinstance(message, pb.Step):
                 tokens = iter(result.token_ids)
                 entries = {entry.sequence_id: entry for entry in result.logprobs}
+                errors = {error.sequence_id: error for error in result.refused}
                 for sequence_id, count in zip(
                     message.sequence_ids, result.token_counts, strict=True
                 ):
                     if sequence_id in entries:
                         logprobs[len(sampled)] = entries[sequence_id]
+                    if sequence_id in errors:
+                        refusals.append(Refusal(errors[sequence_id], rows[len(sampled)]))
                     sampled.append([next(tokens)] if count else [])
-        return ModelRunnerOutput(
+        return StepOutput(
+            refusals=refusals,
             req_ids=request_ids,
             req_id_to_index={id_: index for index, id_ in enumerate(request_ids)},
             sampled_token_ids=sampled,
@@ -62,9 +96,10 @@ class Translator:
         # The other half is ample for the rows.
         self._max_new_bytes = info.limits.max_message_bytes // 2
         self._seeds = random.Random(seed)
-        self._ids = itertools.count(1)
+        self.last_id = 0  # of a sequence; they only rise
         self._requests: dict[str, _Request] = {}
         self._tables: dict[int, _Table] = {}  # by sequence id
+        self.preempted: list[str] = []  # by failures.py, of which vLLM's next output says nothing
 
     def translate(self, scheduled: SchedulerOutput) -> Batch:
         cached = scheduled.scheduled_cached_reqs
@@ -73,10 +108,12 @@ class Translator:
             itertools.chain(
                 scheduled.finished_req_ids,
                 scheduled.preempted_req_ids or (),
+                self.preempted,
                 cached.resumed_req_ids,
                 (new.req_id for new in scheduled.scheduled_new_reqs),
             )
         )
+        self.preempted = []
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
 
@@ -103,6 +140,10 @@ class Translator:
         steps, rows = self._make_steps(scheduled.num_scheduled_tokens, added, appended)
         return Batch([pb.Cleanup(sequence_ids=gone), *steps] if gone else [*steps], rows)
 
+    def is_current(self, refusal: Refusal) -> bool:
+        """Whether the request has not been added again since."""
+        return self._requests[refusal.row.request_id].sequence_id == refusal.error.sequence_id
+
     def _release(self, request_ids: Iterable[str]) -> list[int]:
         gone = []
         for request_id in request_ids:
@@ -116,8 +157,9 @@ class Translator:
         self, request_id: str, token_ids: list[int], computed: int, blocks: tuple[list[int]]
     ) -> pb.NewSequence:
         request = self._requests[request_id]
-        request.sequence_id = next(self._ids)
-        table = self._tables[request.sequence_id] = _Table(_daemon_blocks(blocks), computed)
+        request.sequence_id = self.last_id = self.last_id + 1
+        table = _Table(_daemon_blocks(blocks), computed, computed // self._block_size)
+        self._tables[request.sequence_id] = table
         return pb.NewSequence(
             id=request.sequence_id,
             token_ids=token_ids,
@@ -132,12 +174,12 @@ class Translator:
         token_counts: dict[str, int],
         added: dict[str, pb.NewSequence],
         appended: dict[str, list[int]],
-    ) -> tuple[list[pb.Step], list[list[str]]]:
+    ) -> tuple[list[pb.Step], list[list[_Row]]]:
         """Mostly one step. But vLLM lets a request hit blocks that an earlier row of the same
         batch fills, as with n > 1, and the daemon shares only blocks that are already computed.
         """
         steps: list[pb.Step] = []
-        rows: list[list[str]] = []
+        rows: list[list[_Row]] = []
         new_bytes: dict[int, int] = {}
         filled_by: dict[int, int] = {}  # block id to step index
         for request_id, count in token_counts.items():
@@ -163,7 +205,7 @@ class Translator:
             step.token_counts.append(count)
             step.new_block_counts.append(len(blocks))
             step.new_block_ids.extend(blocks)
-            rows[index].append(request_id)
+            rows[index].append(_Row(request_id, table, first))
             table.block_ids += blocks
             table.computed += count
             for block in table.block_ids[first : table.computed // self._block_size]:
@@ -175,6 +217,10 @@ def _daemon_blocks(groups: tuple[list[int]]) -> list[int]:
     """vLLM's block 0 is a placeholder that full attention never uses, so its ids start at 1."""
     (block_ids,) = groups
     return [block_id - 1 for block_id in block_ids]
+
+
+def _vllm_blocks(block_ids: list[int]) -> list[int]:
+    return [block_id + 1 for block_id in block_ids]
 
 
 def _logprob_table(entries: dict[int, pb.Logprobs], sampled: list[list[int]]) -> LogprobsLists:

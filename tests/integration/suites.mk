@@ -53,7 +53,7 @@ test-vllm-in-process: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py
 
 test-vllm-plugin: venv-vllm
-	$(VLLM_PYTEST) $(HERE)/test_vllm_plugin.py
+	$(VLLM_PYTEST) $(HERE)/test_vllm_non_finite.py $(HERE)/test_vllm_plugin.py
 
 # With the older FastAPI that vLLM and vllm-ascend hold an environment to.
 test-gateway-vllm: venv-vllm

@@ -11,7 +11,7 @@ from pathlib import Path
 import triton
 
 from tests.queued.gpu import CUDA, doubled_gpu
-from tests.workers.sampling.support import RELEASED, batch, sample
+from tests.workers.sampling.support import batch, released, sample
 from workers.sampling import Sampler
 
 
@@ -45,6 +45,6 @@ def test_a_launch_that_cannot_be_built_leaves_the_work_to_torch(monkeypatch):
     with doubled_gpu():
         sampler = Sampler(CUDA, logits.shape[1], len(logits))
         line = sampler.warm_up(logits.dtype)
-        assert sample(logits.to(CUDA), sequences, sampler).token_ids == RELEASED[3]
+        assert sample(logits.to(CUDA), sequences, sampler).token_ids == released(3)
     assert line.startswith("warning: ")
     assert line.endswith("Triton kernel: RuntimeError: Failed to find C compiler.")

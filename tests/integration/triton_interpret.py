@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tests.workers.sampling.support import CPU, RELEASED, batch, sequence
+from tests.workers.sampling.support import CPU, batch, released, sequence
 from workers.sampling import reference, self_test, triton_kernel
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
@@ -20,7 +20,7 @@ def main():
     count = 0
     for seed in 3, 4, 5:  # all three dtypes, and from one block to three
         tokens = triton_kernel.pick(*arguments(*batch(seed))).tolist()
-        assert tokens == RELEASED[seed], f"batch {seed}: {tokens}"
+        assert tokens == released(seed), f"batch {seed}: {tokens}"
         count += len(tokens)
 
     # As on an NPU: small blocks, several for each program. These options need the top_k-th score.
@@ -29,9 +29,15 @@ def main():
     logits[::2], logits[1] = logits[::2].round(), torch.nan
     sequences = [sequence([0], temperature=1, top_k=12, top_p=0.6, seed=s) for s in range(26)]
     logits, options, table = arguments(logits, sequences)
-    options["forced"][3] = 149
+    options["forced"][[3, 5]] = 149
+    logits[5, 149], logits[7, 70], logits[9], logits[11, 1:] = (
+        torch.nan,
+        torch.inf,
+        *[-torch.inf] * 2,
+    )
     tokens = triton_kernel.pick(logits, options, table).tolist()
     assert tokens == reference.pick(logits, options, table).tolist()
+    assert [row for row, token in enumerate(tokens) if token < 0] == [1, 5, 7, 9]
     print(f"{count + len(tokens)} tokens agree")
 
 

@@ -11,7 +11,7 @@ from workers.lora.slots import LoraSlots
 from workers.placement import Placement
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
-from workers.sequence import Adapter, Row, Sampled, Sequence
+from workers.sequence import NOT_FINITE, Adapter, Row, Sampled, Sequence
 
 
 class Backend(ABC):
@@ -24,6 +24,7 @@ class Backend(ABC):
     """
 
     device: torch.device  # from `load` on
+    spare_block: int  # from `allocate` on: an id that no scheduler knows of
     # Whether `leave` and `rejoin` work. If not, recovering the mesh takes a new process.
     can_rejoin = False
     # From `load` on, if it takes LoRA adapters.
@@ -86,17 +87,25 @@ class Backend(ABC):
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
         """Queues the model over at least one row. Writes their KV, and changes no Sequence.
 
-        The rows in `feedback` take their token from it, and write no KV if that is a stop token.
+        The rows in `feedback` take their token from it, and write no KV if it has stopped them.
         """
 
     @abstractmethod
     def sample(self, sequences: list[Sequence]) -> Pending:
-        """Follows each `forward`, with the sequences that sample. All their tokens are known."""
+        """Follows each `forward`, with all its rows' sequences. All their tokens are known."""
 
     def run(self, rows: list[Row]) -> Sampled:
-        """A whole pass, and the wait for it."""
+        """A whole pass, and the wait for it. Gives the tokens of the rows that sample."""
         self.forward(rows)
-        return self.sample([row.sequence for row in rows if row.samples]).result()
+        sequences = [row.sequence for row in rows]
+        unfinished = {row.sequence for row in rows if not row.samples}
+        return self.sample(sequences).result().without(sequences, unfinished)
+
+    def is_finite(self, row: Row) -> bool:
+        """Runs a whole prompt that lies in `spare_block`, and waits for it."""
+        sampled = self.run([row])
+        self.release([row.sequence.id])
+        return NOT_FINITE not in sampled.token_ids
 
     @abstractmethod
     def forward_dummy(self) -> None:

@@ -8,11 +8,9 @@ always has work, and the sampler still sees every token.
 import threading
 from collections.abc import Callable
 
-from torch import Tensor
-
 from workers.backends.base import Backend
 from workers.errors import HaltedError
-from workers.sampling.feedback import Feedback
+from workers.sampling.feedback import Drawn, Feedback
 from workers.sampling.pending import Pending
 from workers.sequence import Row, Sampled, Sequence
 
@@ -26,7 +24,7 @@ class Launcher:
         self.lock = threading.RLock()  # held while the callbacks run
         self._backend = backend
         self._callbacks: list[Callable[[Sampled], None]] = []
-        self._latest: tuple[list[Sequence], Tensor] | None = None
+        self._latest: Drawn | None = None
         self._is_abandoned = False
 
     def launch(self, rows: list[Row]) -> list[Sequence]:
@@ -36,18 +34,22 @@ class Launcher:
             backend.forward_dummy()
             self.mark()
             return []
-        feedback = Feedback(rows, *latest) if latest else None
+        feedback = Feedback(rows, latest) if latest else None
         backend.forward(rows, feedback if feedback and feedback.sequences else None)
         return self.sample(rows)
 
     def sample(self, rows: list[Row]) -> list[Sequence]:
-        """The second half of `launch`, once the backend has queued the model."""
+        """The second half of `launch`, once the backend has queued the model.
+
+        An unfinished prompt draws too, so that a NaN fails its chunk before anyone shares the KV.
+        """
         self.wait()
-        sequences = [row.sequence for row in rows if row.samples]
+        sequences = [row.sequence for row in rows]
+        unfinished = {row.sequence for row in rows if not row.samples}
         self.unread = pending = self._backend.sample(sequences)
         if self.overlaps and pending.tokens is not None:
-            self._latest = sequences, pending.tokens
-        return sequences
+            self._latest = Drawn(sequences, pending.tokens, unfinished)
+        return [each for each in sequences if each not in unfinished] if unfinished else sequences
 
     def mark(self) -> None:
         """Treats what else has been queued, such as block moves, as a pass with no tokens."""

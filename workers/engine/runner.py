@@ -3,6 +3,7 @@
 With overlap, a stop token is seen only after the next pass has been launched, so that pass may have
 a row too many: an overrun. It writes no KV, and its result shows it as skipped. A rank that is idle
 sees the token sooner, but launches the overrun all the same, or the ranks' batches would differ.
+NOT_FINITE ends a sequence in the same way, and also after a chunk of its prompt.
 """
 
 import math
@@ -15,13 +16,14 @@ from typing import TypeAlias
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
+from workers.engine import non_finite
 from workers.engine.block_tables import BlockTables
 from workers.engine.dp_sync import DpSync
 from workers.engine.launcher import Launcher
 from workers.engine.step_result import StepResultBuilder
 from workers.engine.swap import BlockMover
 from workers.engine.validation import Refusal, StepValidator, has_moves
-from workers.sequence import PLACEHOLDER, Row, Sampled, Sequence
+from workers.sequence import NOT_FINITE, PLACEHOLDER, Row, Sampled, Sequence
 
 # Yields the rows of each forward pass, none for a dummy one, and is sent the sequences that sample.
 Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
@@ -42,7 +44,7 @@ class Runner:
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}
-        # Those of them that are known to have sampled a stop token, until they may be ended.
+        # Those of them that are known to have stopped or failed, until they may be ended.
         self._stopping: set[Sequence] = set()
         # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
         self._ended: set[int] = set()
@@ -116,7 +118,7 @@ class Runner:
         rows, tokens = self._make_rows(step, builder)
         if tokens > self._backend.spec.limits.max_step_tokens:
             overruns = {row.sequence.id for row in rows if self._has_stopped(row.sequence)}
-            tokens -= len(overruns)
+            tokens -= sum(row.count for row in rows if row.sequence.id in overruns)
             if undo_moves and tokens > self._backend.spec.limits.max_step_tokens:
                 undo_moves()
             self.validator.check_limit("token_counts", tokens, "max_step_tokens")
@@ -135,13 +137,14 @@ class Runner:
             self._end_stopping()
         for iteration in range(iterations if rows else 0):
             sampling = yield rows
-            overran = self._stopping.intersection(sampling) if self._stopping else set()
+            late = [row for row in rows if row.sequence in self._stopping] if self._stopping else []
+            overran = {row.sequence for row in late}
             if not iteration:
                 builder.skipped.update(sequence.id for sequence in overran)
-            builder.response.result.computed_tokens += tokens - len(overran)
+            builder.response.result.computed_tokens += tokens - sum(row.count for row in late)
             self._end_stopping()
             self._advance(rows, sampling, overran)
-            self.launcher.then(partial(self._append_tokens, sampling, overran, builder))
+            self.launcher.then(partial(self._append_tokens, rows, sampling, overran, builder))
             if not self.launcher.overlaps:
                 self._end_stopping()
             if iteration + 1 == iterations:
@@ -241,14 +244,21 @@ class Runner:
 
     def _append_tokens(
         self,
+        rows: list[Row],
         sequences: list[Sequence],
         overran: set[Sequence],
         builder: StepResultBuilder,
         sampled: Sampled,
     ) -> None:
-        if overran:
-            sampled = sampled.without(sequences, overran)
-            sequences = [sequence for sequence in sequences if sequence not in overran]
+        """`sequences` are those of the rows that sample."""
+        if overran or len(sequences) < len(rows) or NOT_FINITE in sampled.token_ids:
+            dropped = {row.sequence for row in rows}.difference(sequences) | overran
+            for row, token in zip(rows, sampled.token_ids, strict=True):
+                if token == NOT_FINITE and row.sequence not in overran:
+                    self._fail(row, builder)
+                    dropped.add(row.sequence)
+            sampled = sampled.without([row.sequence for row in rows], dropped)
+            sequences = [sequence for sequence in sequences if sequence not in dropped]
         stopped = builder.response.result.stopped
         for sequence, token in zip(sequences, sampled.token_ids, strict=True):
             sequence.token_ids[-1] = token
@@ -258,6 +268,16 @@ class Runner:
             elif len(sequence.token_ids) >= sequence.max_length:
                 stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
         builder.passes.append((sequences, sampled))
+
+    def _fail(self, row: Row, builder: StepResultBuilder) -> None:
+        sequence = row.sequence
+        builder.response.result.refused.append(
+            non_finite.refusal(sequence, self._backend.spec.dtype)
+        )
+        builder.failed.add(sequence.id)
+        self._stopping.add(sequence)
+        if sequence.token_ids[-1] == PLACEHOLDER:
+            sequence.token_ids[-1] = 0  # for an overrun, as on the device
 
     def _complete(self, builder: StepResultBuilder, started: int) -> None:
         """A step that was launched early is timed from when the one before it ended."""

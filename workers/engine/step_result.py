@@ -11,6 +11,7 @@ class StepResultBuilder:
         self.response = pb.RunResponse()
         self.ids: list[int] = []  # of the step's rows
         self.skipped: set[int] = set()
+        self.failed: set[int] = set()  # refused after they ran, so none of their tokens is shown
         self.passes: list[tuple[list[Sequence], Sampled]] = []  # who sampled, and what
 
     def complete(self) -> None:
@@ -22,7 +23,8 @@ class StepResultBuilder:
             by_id: dict[int, list[int]] = {id_: [] for id_ in ids}
             for sequences, sampled in passes:
                 for sequence, token in zip(sequences, sampled.token_ids, strict=True):
-                    by_id[sequence.id].append(token)
+                    if sequence.id not in self.failed:
+                        by_id[sequence.id].append(token)
             counts = [len(by_id[id_]) for id_ in ids]
             tokens = [token for id_ in ids for token in by_id[id_]]
         result.token_counts.extend(counts)
@@ -31,6 +33,6 @@ class StepResultBuilder:
             result.skipped_ids.extend(id_ for id_ in ids if id_ in self.skipped)
         if logprobs := [sampled.logprobs for _, sampled in passes if sampled.logprobs]:
             for id_, entries in product(ids, logprobs):
-                if id_ in entries:
+                if id_ in entries and id_ not in self.failed:
                     entries[id_].sequence_id = id_
                     result.logprobs.append(entries[id_])

@@ -59,33 +59,39 @@ INLINE float from_half(uint16_t half) {
     return half & 0x8000 ? -size : size;
 }
 
-INLINE float without_nan(float x) {
-    x = x > -INFINITY ? x : -INFINITY;
-    return x < FLT_MAX ? x : FLT_MAX;
-}
-
-INLINE void read_some(const struct row *row, int start, int count, float *restrict scores) {
+/* A block's logits. Those past the vocabulary's end are the worst. */
+INLINE void read_logits(const struct row *row, int block, float *restrict scores) {
+    int start = block * BLOCK, count = smaller(BLOCK, row->size - start);
     const float *wide = (const float *)row->logits + start;
     const uint16_t *narrow = (const uint16_t *)row->logits + start;
     if (row->type == FLOAT32)
-        for (int i = 0; i < count; i++) scores[i] = without_nan(wide[i]);
+        for (int i = 0; i < count; i++) scores[i] = wide[i];
     else if (row->type == BFLOAT16)
-        for (int i = 0; i < count; i++) scores[i] = without_nan(from_bits((uint32_t)narrow[i] << 16));
+        for (int i = 0; i < count; i++) scores[i] = from_bits((uint32_t)narrow[i] << 16);
     else
-        for (int i = 0; i < count; i++) scores[i] = without_nan(from_half(narrow[i]));
-    if (!row->deductions) return;
+        for (int i = 0; i < count; i++) scores[i] = from_half(narrow[i]);
+    for (int i = count; i < BLOCK; i++) scores[i] = -INFINITY;
+}
+
+INLINE void penalize(const struct row *row, int block, float *restrict scores) {
+    int start = block * BLOCK, count = smaller(BLOCK, row->size - start);
     const float *deductions = row->deductions + start, divisor = row->asked.repetition;
     for (int i = 0; i < count; i++) {
         float old = scores[i], new = (old > 0 ? old / divisor : old * divisor) - deductions[i];
-        scores[i] = deductions[i] == INFINITY ? old : without_nan(new);
+        scores[i] = deductions[i] == INFINITY ? old : new < FLT_MAX ? new : FLT_MAX;
     }
 }
 
-/* A block's scores after the penalties. Those past the vocabulary's end are the worst. */
 INLINE void read_block(const struct row *row, int block, float *restrict scores) {
-    int start = block * BLOCK, count = smaller(BLOCK, row->size - start);
-    read_some(row, start, count, scores);
-    for (int i = count; i < BLOCK; i++) scores[i] = -INFINITY;
+    read_logits(row, block, scores);
+    if (row->deductions) penalize(row, block, scores);
+}
+
+/* It is +inf if there is a NaN. */
+INLINE float peak_of(const float *scores) {
+    int32_t peak = INT32_MIN;
+    EACH(i) peak = larger(peak, to_order(scores[i] < INFINITY ? scores[i] : INFINITY));
+    return from_order(peak);
 }
 
 INLINE float tempered(const struct row *row, float score) {
@@ -121,17 +127,22 @@ INLINE bool is_ahead(float score, int id, struct place of) {
     return (score > of.score) | ((score == of.score) & (id < of.id));
 }
 
-/* Fills in the peaks, and gives the first place. */
+/* Fills in the peaks, and gives the first place. Its id is NOT_FINITE if the top logit is not. */
 INLINE struct place survey(struct row *row) {
-    float scores[BLOCK];
+    float scores[BLOCK], top = -INFINITY;
     int first = 0, at = 0;
     for (int block = 0; block < row->blocks; block++) {
-        read_block(row, block, scores);
-        int32_t peak = INT32_MIN;
-        EACH(i) peak = larger(peak, to_order(scores[i]));
-        row->peaks[block] = from_order(peak);
-        if (row->peaks[block] > row->peaks[first]) first = block;
+        read_logits(row, block, scores);
+        float peak = peak_of(scores);
+        top = peak > top ? peak : top;
+        if (row->deductions) {
+            penalize(row, block, scores);
+            peak = peak_of(scores);
+        }
+        row->peaks[block] = peak;
+        if (peak > row->peaks[first]) first = block;
     }
+    if (isinf(top)) return (struct place){top, NOT_FINITE};
     row->best = row->peaks[first];
     read_block(row, first, scores);
     while (at < BLOCK - 1 && scores[at] != row->best) at++;
@@ -238,6 +249,8 @@ INLINE int draw(struct row row) {
     float peaks[row.blocks];
     row.peaks = peaks;
     struct place first = survey(&row), cut = {-INFINITY, 0};
+    if (first.id == NOT_FINITE) return NOT_FINITE;
+    if (row.asked.forced >= 0) return row.asked.forced;
     if (row.asked.temperature == 0 || row.best == -INFINITY) return first.id;
     bool has_top_k = row.asked.top_k < row.size, has_top_p = row.asked.top_p < 1;
     struct bracket last = {-INFINITY, row.best, 0, 0};
@@ -275,7 +288,6 @@ void draw_tokens(int64_t *tokens, const void *logits, enum number type, int rows
             .asked = options[i],
             .deductions = options[i].slot < 0 ? NULL : table + (int64_t)options[i].slot * vocab_size,
         };
-        int forced = options[i].forced;
-        tokens[i] = forced >= 0 ? forced : has_avx2 ? draw_with_avx2(row) : draw_anywhere(row);
+        tokens[i] = has_avx2 ? draw_with_avx2(row) : draw_anywhere(row);
     }
 }

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 enum number { FLOAT32, FLOAT16, BFLOAT16 };
+enum { NOT_FINITE = -2 }; /* as in workers/sequence.py */
 
 /* OPTIONS in workers/sampling/options.py explains the fields. */
 struct options {

@@ -84,7 +84,7 @@ class Pipeline:
             rows, batch = job.waiting
             self._stage_sync.wait_for(Stage.BACK, sum(row.count for row in rows))
             with self._profiler.step(job.request):
-                self._backend.back(rows, batch, hidden)
+                self._backend.back(batch, hidden)
                 self._advance(job, self._runner.launcher.sample(rows))
         elif job.waiting is not None:
             self.finished[job.id] = job.waiting

@@ -6,10 +6,18 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from stepring.v1.executor_pb2 import CODE_ABORTED, Error, KvInfo, RunRequest, RunResponse
+from stepring.v1.executor_pb2 import (
+    CODE_ABORTED,
+    CODE_DATA_LOSS,
+    Error,
+    KvInfo,
+    RunRequest,
+    RunResponse,
+)
 from stepring.v1.worker_pb2 import Call, Failure, Locks, RankHealth, Reply, Round, Spec
 from workers.backends import registry
 from workers.distributed.rendezvous import Rendezvous
+from workers.engine import non_finite
 from workers.engine.lora_manager import LoraManager
 from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
@@ -121,13 +129,15 @@ class Handlers:
         try:
             self._runner.dp_sync.announce(1)
             self._runner.launcher.launch([])
-            self._runner.run_dummy_passes(0)
             self._runner.drain()
+            block_size = self._transfer.kv.block_size
+            cause = non_finite.probe(self._backend, self._runner.dp_sync, block_size)
+            self._runner.run_dummy_passes(0)
         except Exception as error:
             self._fail_step(error)
             raise
         self._control.abortable = False
-        return Reply()
+        return Reply(not_finite=cause)
 
     def leave(self, call: Call) -> Reply:
         self._epoch = 0  # a new master counts from the start
@@ -248,6 +258,7 @@ class Handlers:
             run_ns=result.run_ns,
             computed_tokens=result.computed_tokens,
             sampled_tokens=len(result.token_ids),
+            non_finite_sequences=sum(each.code == CODE_DATA_LOSS for each in result.refused),
         )
 
     def _health(self) -> RankHealth:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stepring.v1.executor_pb2 import Logprobs
 from workers.platform.tensors import upload
-from workers.sampling.reference import slice_rows, without_nan
+from workers.sampling.reference import slice_rows
 from workers.sequence import Sequence
 
 
@@ -22,8 +22,8 @@ def columns(logits: Tensor, tokens: Tensor, asking: dict[int, Sequence]) -> list
 
 
 def _part(logits: Tensor, tokens: Tensor, index: Tensor, most: int) -> list[Tensor]:
-    logprobs = without_nan(without_nan(logits.index_select(0, index).float()).log_softmax(dim=1))
-    chosen = logprobs.gather(1, tokens.index_select(0, index)[:, None])
+    logprobs = logits.index_select(0, index).float().log_softmax(dim=1)
+    chosen = logprobs.gather(1, tokens.index_select(0, index).clamp_(min=0)[:, None])
     ranks = (logprobs > chosen).sum(dim=1, dtype=torch.int32) + 1
     top = logprobs.topk(most, dim=1)
     return [chosen[:, 0], ranks, top.indices, top.values]

@@ -15,7 +15,7 @@ OPTIONS = np.dtype(
     [
         ("keys", np.uint32, 3),  # of the noise
         ("slot", np.int32),  # its row of the penalties' table, or -1
-        ("forced", np.int32),  # the token, whatever the logits are, or -1
+        ("forced", np.int32),  # the token, whatever the scores are, or -1
         ("top_k", np.int32),  # the vocabulary's size keeps all
         ("top_p", np.float32),  # 1 keeps all
         ("log_min_p", np.float32),
@@ -27,7 +27,8 @@ _RECORD = struct.Struct("=12s3i4f")
 _COUNTER = struct.Struct("<QQ")
 _TINY = 1e-37  # the least divisor: a device may flush denormal numbers to zero
 
-# Takes logits, their OPTIONS and the penalties' table. Gives int64 tokens, and does not wait.
+# Takes logits, their OPTIONS and the penalties' table. Gives an int64 token or NOT_FINITE for each
+# row, and does not wait.
 Kernel = Callable[[Tensor, np.ndarray, Tensor], Tensor]
 
 

@@ -37,6 +37,10 @@ class Pending:
             event.synchronize()
             self._event = None
 
+    def token_ids(self) -> list[int]:
+        self.wait()
+        return self._on_host[0].tolist() if self._on_host else []
+
     def result(self) -> Sampled:
         self.wait()
         if not self._on_host:

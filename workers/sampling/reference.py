@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workers.platform.tensors import upload
 from workers.sampling.penalties import UNSEEN
+from workers.sequence import NOT_FINITE
 
 BYTES_PER_LOGIT = 48  # of the temporaries at their peak
 _SLICE_LOGITS = 1 << 22  # worked on at a time, which bounds the temporaries
@@ -32,7 +33,8 @@ def pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
     if len(forced := np.flatnonzero(options["forced"] >= 0)):
         index, values = upload([forced, options["forced"][forced]], tokens.device)
         tokens.index_copy_(0, index, values)
-    return tokens
+    # A maximum is NaN if any of its numbers is.
+    return tokens.masked_fill_(~(logits.amax(dim=1).abs() < math.inf), NOT_FINITE)
 
 
 def _pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
@@ -104,6 +106,7 @@ def gumbel_noise(keys: np.ndarray, vocab_size: int, device: torch.device) -> Ten
 
 
 def without_nan(scores: Tensor) -> Tensor:
+    """A row that gives no token still goes through the draw, whose indices must stay in range."""
     return scores.nan_to_num(nan=-math.inf, posinf=_HUGE, neginf=-math.inf)
 
 

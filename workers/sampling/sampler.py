@@ -22,7 +22,7 @@ from workers.sequence import Sequence
 class Draw:
     """The tokens of a batch, which the device may still be computing."""
 
-    tokens: Tensor  # int64, one for each row
+    tokens: Tensor  # int64: a token or NOT_FINITE for each row
     columns: list[Tensor]  # what `logprobs` needs from the device; empty if no one asked
     asking: list[Sequence]
 

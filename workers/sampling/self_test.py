@@ -25,6 +25,8 @@ _CASES: tuple[dict[str, Any], ...] = (
     {"temperature": 2, "top_k": 40, "top_p": 0.2},
     {"temperature": 0.5, "top_k": 5, "frequency_penalty": 1.5, "presence_penalty": 2},
 )
+# Further rows have one of these as their last logit.
+_NOT_FINITE = (math.nan, math.inf)
 _CPU_VOCAB_SIZE = 3001  # nothing is compiled for a size there, and a start should be quick
 
 
@@ -37,11 +39,14 @@ def check(
     # Halves, so that the cuts go through ties.
     values = np.round(np.random.default_rng(0).normal(0, 4, vocab_size)) / 2
     history = (-values).argsort(kind="stable")[:40].tolist()
-    values[::97] = math.nan
-    row = upload(values, device, np.float32).to(dtype)
+    values[1::97] = -math.inf
+    cases = _CASES + _CASES[: len(_NOT_FINITE)]
+    values = np.tile(values, (len(cases), 1))
+    values[len(_CASES) :, -1] = _NOT_FINITE
+    logits = upload(values, device, np.float32).to(dtype)
     sequences = [
         Sequence(0, history[::2] + history[:9], len(history[::2]), 0, [], Sampling(**case), 0)
-        for case in _CASES
+        for case in cases
     ]
     for seed, sequence in enumerate(sequences):
         sequence.sampling.seed = seed
@@ -50,7 +55,7 @@ def check(
     for start in range(0, len(sequences), rows):
         some = sequences[start : start + rows]
         options = pack(some, penalties.update(some), vocab_size)
-        arguments = row.repeat(len(some), 1), options, penalties.table
+        arguments = logits[start : start + rows], options, penalties.table
         found, expected = kernel(*arguments).tolist(), reference.pick(*arguments).tolist()
         if found != expected:
             raise ArithmeticError(f"it draws {found} where torch draws {expected}")

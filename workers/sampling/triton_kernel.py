@@ -15,6 +15,7 @@ from torch import Tensor
 
 from workers.platform.tensors import upload
 from workers.sampling.options import OPTIONS
+from workers.sequence import NOT_FINITE
 
 # An AI core holds a block's temporaries in 192 KiB, and runs its programs one after another.
 _BLOCK = {"npu": 1024}
@@ -30,6 +31,7 @@ _INF = tl.constexpr(float("inf"))
 _HUGE = tl.constexpr(torch.finfo(torch.float32).max)
 _SLACK = tl.constexpr(1e-3)  # far more than a bound can be off by rounding
 _MAX_HALVINGS = tl.constexpr(48)
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
 
 
 def pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
     block = _BLOCK.get(device.type, _USUAL_BLOCK)
     blocks = -(-size // block)
     words = upload(options.view(np.int32), device, np.int32)
-    notes = torch.empty((rows, 3, blocks), dtype=torch.float32, device=device)
+    notes = torch.empty((rows, 4, blocks), dtype=torch.float32, device=device)
     tokens = torch.empty(rows, dtype=torch.int64, device=device)
     inputs = logits, logits.stride(0), words, words.view(torch.float32), table, notes
     parts = max(1, min(blocks, _PROGRAMS.get(device.type, _USUAL_PROGRAMS) // rows))
@@ -63,19 +65,24 @@ def _source(logits, stride, words, reals, table, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _without_nan(scores):
-    return tl.minimum(tl.where(scores > -_INF, scores, -_INF), _HUGE)
+def _load(values, ids, SIZE: tl.constexpr):
+    return tl.load(values + ids, mask=ids < SIZE, other=-_INF).to(tl.float32)
+
+
+@triton.jit
+def _penalized(scores, deductions, divisor, ids, SIZE: tl.constexpr):
+    deduction = tl.load(deductions + ids, mask=ids < SIZE, other=_INF)
+    new = tl.where(scores > 0, tl.div_rn(scores, divisor), scores * divisor) - deduction
+    return tl.where(deduction < _INF, tl.minimum(new, _HUGE), scores)
 
 
 @triton.jit
 def _read(values, deductions, divisor, block, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """A block's ids, and their scores after the penalties."""
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    scores = _without_nan(tl.load(values + ids, mask=ids < SIZE, other=-_INF).to(tl.float32))
+    scores = _load(values, ids, SIZE)
     if divisor > 0:
-        deduction = tl.load(deductions + ids, mask=ids < SIZE, other=_INF)
-        new = tl.where(scores > 0, tl.div_rn(scores, divisor), scores * divisor) - deduction
-        scores = tl.where(deduction < _INF, _without_nan(new), scores)
+        scores = _penalized(scores, deductions, divisor, ids, SIZE)
     return ids, scores
 
 
@@ -125,14 +132,22 @@ def survey(
     logits, stride, words, reals, table, notes,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """Notes each block's peak, and relative to that its mass and a bound on its noisy scores."""
+    """Notes each block's peak, and relative to that its mass and a bound on its noisy scores.
+
+    The fourth note is its top logit before the penalties, which is +inf if it has a NaN.
+    """
     row = tl.program_id(0)
-    words, reals, notes = words + row * _WORDS, reals + row * _WORDS, notes + row * 3 * BLOCKS
+    words, reals, notes = words + row * _WORDS, reals + row * _WORDS, notes + row * 4 * BLOCKS
     values, deductions, divisor = _source(logits, stride, words, reals, table, SIZE)
     temperature = tl.load(reals + _TEMPERATURE)
     for block in range(tl.program_id(1), BLOCKS, tl.num_programs(1)):
-        ids, scores = _read(values, deductions, divisor, block, SIZE, BLOCK)
-        peak = tl.max(scores, 0)
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        scores = _load(values, ids, SIZE)
+        peak = tl.max(tl.where(scores < _INF, scores, _INF), 0)
+        tl.store(notes + 3 * BLOCKS + block, peak)
+        if divisor > 0:
+            scores = _penalized(scores, deductions, divisor, ids, SIZE)
+            peak = tl.max(scores, 0)
         tl.store(notes + block, peak)
         if temperature > 0:
             weights = tl.exp((scores - tl.maximum(peak, -_HUGE)) / temperature)
@@ -228,14 +243,17 @@ def decide(
     SIZE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    words, reals, notes = words + row * _WORDS, reals + row * _WORDS, notes + row * 3 * BLOCKS
+    words, reals, notes = words + row * _WORDS, reals + row * _WORDS, notes + row * 4 * BLOCKS
     values, deductions, divisor = _source(logits, stride, words, reals, table, SIZE)
     temperature = tl.load(reals + _TEMPERATURE)
     blocks = tl.arange(0, LANES)
     lanes, is_block = blocks.to(tl.float32), blocks < BLOCKS
     peaks = tl.load(notes + blocks, mask=is_block, other=-_INF)
     best = tl.max(peaks, 0)
-    token = tl.load(words + _FORCED).to(tl.float32)
+    top = tl.max(tl.load(notes + 3 * BLOCKS + blocks, mask=is_block, other=-_INF), 0)
+    is_finite = tl.abs(top) < _INF
+    # A row that is not finite skips the search, whose loops a NaN could keep from ending.
+    token = tl.where(is_finite, tl.load(words + _FORCED).to(tl.float32), 0.0)
     if (token < 0) & ((temperature == 0) | (best == -_INF)):
         ids, scores = _read(
             values, deductions, divisor, _first(peaks == best, lanes).to(tl.int32), SIZE, BLOCK
@@ -275,4 +293,4 @@ def decide(
                     else:
                         is_kept = ahead < top_p * whole
                 token = tl.where(is_kept, cut_id, -1.0)
-    tl.store(tokens + row, token.to(tl.int32).to(tl.int64))
+    tl.store(tokens + row, tl.where(is_finite, token, _NOT_FINITE).to(tl.int32).to(tl.int64))

@@ -12,6 +12,7 @@ from workers.engine.runner import Runner
 from workers.engine.swap import BlockMover
 from workers.placement import Placement
 from workers.sampling.pending import Pending
+from workers.sequence import NOT_FINITE
 
 BLOCK_SIZE, VOCAB = 4, 11
 LIMITS = pb.Limits(
@@ -36,6 +37,8 @@ def next_token(context):
 class ChecksumBackend(NullBackend):
     """Its KV is the tokens themselves, so any block that is lost or overwritten shows."""
 
+    poison = -1  # a token whose KV is NaN
+
     def forward(self, rows, feedback=None):
         places = [
             (row.sequence, position)
@@ -46,16 +49,18 @@ class ChecksumBackend(NullBackend):
         slots = torch.tensor([self._slot(*place) for place in places])
         if feedback:
             feedback.put_tokens(token_ids)
-            if feedback.may_stop:
-                feedback.mask_stopped_slots(slots, feedback.offsets, -1)
+            feedback.mask_stopped_slots(slots, feedback.offsets, -1)
         self.blocks.view(-1)[slots[slots >= 0]] = token_ids[slots >= 0].byte()
+        self._ends = [row.sequence.computed + row.count for row in rows]
 
     def sample(self, sequences):
         memory = self.blocks.view(-1).numpy()
-        contexts = (memory[[self._slot(s, p) for p in range(len(s.token_ids))]] for s in sequences)
-        return Pending(
-            self.device, torch.tensor(list(map(next_token, contexts)), dtype=torch.int64)
-        )
+        contexts = [
+            memory[[self._slot(sequence, position) for position in range(end)]]
+            for sequence, end in zip(sequences, self._ends, strict=True)
+        ]
+        tokens = [NOT_FINITE if self.poison in each else next_token(each) for each in contexts]
+        return Pending(self.device, torch.tensor(tokens, dtype=torch.int64))
 
     def _slot(self, sequence, position):
         block, within = divmod(position, BLOCK_SIZE)

@@ -14,10 +14,11 @@ BLOCKS, IDS = 40, 4
 class Rank:
     """Reads each pass early with the chance `eagerness`, as one that has no next call does."""
 
-    def __init__(self, overlap, eagerness=0):
+    def __init__(self, overlap, eagerness=0, poison=-1):
         self.runner = make_runner(make_info(BLOCKS, host_blocks=2), overlap)
         self.backend, self.eagerness = self.runner._backend, eagerness
         self.backend.spec.limits.max_step_tokens = 4
+        self.backend.poison = poison
         self.responses, self.calls = [], []
         for name in ("forward", "forward_dummy", "release"):
             setattr(self.backend, name, self._noted(name, getattr(self.backend, name)))
@@ -83,14 +84,14 @@ def random_requests(chance):
         yield pb.RunRequest(step=step)
 
 
-@pytest.mark.parametrize("first_seed", [0, 100])
-def test_overlap_changes_no_response_and_no_block_and_ranks_make_the_same_calls(first_seed):
+@pytest.mark.parametrize(("first_seed", "poison"), [(0, -1), (100, 3)])
+def test_overlap_changes_no_response_and_no_block_and_ranks_make_the_same_calls(first_seed, poison):
     overruns = 0
     for seed in range(first_seed, first_seed + 100):
         chance = random.Random(seed)
         requests = list(random_requests(chance))
-        plain = Rank(overlap=False).serve(requests, chance)
-        ranks = [Rank(True, eagerness).serve(requests, chance) for eagerness in (0, 0.5, 1)]
+        plain = Rank(False, 0, poison).serve(requests, chance)
+        ranks = [Rank(True, eagerness, poison).serve(requests, chance) for eagerness in (0, 0.5, 1)]
         for rank in ranks:
             assert rank.responses == plain.responses, seed
             assert torch.equal(rank.backend.blocks, plain.backend.blocks), seed

@@ -8,7 +8,7 @@ import torch
 
 from stepring.v1.executor_pb2 import Sampling
 from workers.sampling import Sampler
-from workers.sequence import Sampled, Sequence
+from workers.sequence import NOT_FINITE, Sampled, Sequence
 
 CPU = torch.device("cpu")
 USUAL = {
@@ -29,7 +29,20 @@ EXTREME = {
     "frequency_penalty": [-2, 2],
 }
 # For each seed of `batch`, the tokens that release 0.1.0 drew. They must never change.
-RELEASED = json.loads(Path(__file__).with_name("released_tokens.json").read_text())
+_RELEASED = json.loads(Path(__file__).with_name("released_tokens.json").read_text())
+SEEDS = range(len(_RELEASED))
+
+
+def released(seed):
+    """That release also drew from logits that are not finite."""
+    logits = batch(seed)[0]
+    return [
+        NOT_FINITE if bad else t for t, bad in zip(_RELEASED[seed], broken(logits), strict=True)
+    ]
+
+
+def broken(logits):
+    return (logits.isnan() | logits.isposinf()).any(1) | logits.isneginf().all(1)
 
 
 def sample(logits, sequences, sampler=None):

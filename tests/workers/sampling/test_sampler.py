@@ -9,8 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.queued.gpu import CUDA, doubled_gpu
-from tests.workers.sampling.support import CPU, RELEASED, batch, sample, sequence
+from tests.workers.sampling.support import CPU, batch, broken, released, sample, sequence
 from workers.sampling import Sampler, c_kernel, penalties, reference
+from workers.sequence import NOT_FINITE
 
 VOCAB = 12
 
@@ -87,17 +88,17 @@ def test_logits_of_another_shape_are_refused(shape):
 
 def test_the_c_kernel_without_avx2_and_on_transposed_logits(monkeypatch):
     monkeypatch.setattr(c_kernel, "_HAS_AVX2", False)
-    for seed, expected in enumerate(RELEASED[:21]):
+    for seed in range(21):
         logits, sequences = batch(seed)
         sampler = warm(logits.shape[1], len(logits))
-        assert sample(logits.T.contiguous().T, sequences, sampler).token_ids == expected
+        assert sample(logits.T.contiguous().T, sequences, sampler).token_ids == released(seed)
 
 
 def test_the_c_kernel_reads_every_float16():
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16).sort().values
     pairs = torch.cat([values.unfold(0, 2, 1), values.flip(0).unfold(0, 2, 1)])
     tokens = warm(2, len(pairs)).draw(pairs, [sequence([0])] * len(pairs)).tokens
-    assert torch.equal(tokens, reference.without_nan(pairs.float()).argmax(1))
+    assert torch.equal(tokens, pairs.float().argmax(1).masked_fill(broken(pairs), NOT_FINITE))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,14 @@ def test_a_kernel_that_ignores_an_option_is_not_used(monkeypatch, field, neutral
     sampler = Sampler(CPU, 1000, 16)
     line = sampler.warm_up(torch.float32)
     assert line.startswith("warning: sampling runs without its C kernel: ArithmeticError")
-    assert sample(*batch(3), sampler).token_ids == RELEASED[3]
+    assert sample(*batch(3), sampler).token_ids == released(3)
+
+
+def test_a_kernel_that_overlooks_a_nan_is_not_used(monkeypatch):
+    monkeypatch.setattr(
+        c_kernel, "pick", lambda logits, *rest: reference.pick(logits.nan_to_num(), *rest)
+    )
+    assert "ArithmeticError" in Sampler(CPU, 1000, 16).warm_up(torch.float32)
 
 
 def test_without_triton_a_device_draws_with_torch_and_never_waits(monkeypatch):
@@ -127,7 +135,7 @@ def test_without_triton_a_device_draws_with_torch_and_never_waits(monkeypatch):
         gpu.events.clear()
         draw = sampler.draw(logits, sequences)
         assert set(gpu.events) == {"launch"}
-        assert draw.tokens.tolist() == RELEASED[3]
+        assert draw.tokens.tolist() == released(3)
     assert line.startswith("warning: sampling runs without its Triton kernel: ModuleNotFoundError")
 
 

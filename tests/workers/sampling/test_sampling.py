@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
+from stepring.v1.executor_pb2 import Thinking
 from tests.workers.sampling import support
-from tests.workers.sampling.support import CPU, RELEASED, batch, sequence
+from tests.workers.sampling.support import CPU, SEEDS, batch, released, sequence
 from workers.sampling import Sampler, reference
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
+from workers.sequence import NOT_FINITE
+from workers.thinking_budget import ThinkingBudget
 
 VOCAB = 200
 
@@ -94,7 +97,7 @@ def expected_scores(logits, owner):
 
 
 def test_the_tokens_of_a_seed_are_those_of_the_first_release(sample):
-    assert [sample(*batch(seed)).token_ids for seed in range(len(RELEASED))] == RELEASED
+    assert [sample(*batch(seed)).token_ids for seed in SEEDS] == list(map(released, SEEDS))
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
@@ -121,11 +124,25 @@ def test_a_row_depends_on_no_other_even_a_broken_one(sample, chosen, poison, str
     for row, owner in enumerate(sequences):
         alone = sample(logits[row, None], [owner])
         assert alone.token_ids == [together.token_ids[row]]
-        assert 0 <= together.token_ids[row] < VOCAB
+        fails = not row and (poison != -torch.inf or stride == 1)
+        assert together.token_ids[row] in ([NOT_FINITE] if fails else range(VOCAB))
         if row:
             assert alone.logprobs.get(row) == together.logprobs.get(row)
     drawing = [row for row, owner in enumerate(sequences) if owner.sampling.temperature]
     assert not tempered(logits, sequences)[drawing].isnan().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_one_logit_that_is_not_finite_is_found_under_every_option(sample, dtype):
+    chosen = [{}, {"temperature": 1, "top_p": 0.5, "logprobs": 2}, {"presence_penalty": 1}, {}]
+    for value in (torch.nan, -torch.nan, torch.inf):
+        for place in (0, 7, 256, 599):
+            logits, sequences = random_logits(4, 600).to(dtype), histories(chosen)
+            thinking = Thinking(start_token_id=1, stop_token_id=2, early_stop_token_ids=[2])
+            sequences[3].thinking_budget = ThinkingBudget(0, thinking, [], [1])
+            assert sample(logits, sequences).token_ids[3] == 2
+            logits[:, place] = value
+            assert sample(logits, sequences).token_ids == [NOT_FINITE] * 4
 
 
 def test_a_batch_of_several_slices(monkeypatch):

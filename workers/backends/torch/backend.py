@@ -155,6 +155,7 @@ class TorchBackend(Backend):
         if not hasattr(self, "_cache") or self._cache.spare_block != device_blocks:
             vars(self).pop("_cache", None)  # there is no room for two
             self._cache = KvCache(self._attention.kv, device_blocks, self.device)
+        self.spare_block = self._cache.spare_block
         alone = self.groups.dp.size == 1 and not self.config.sparse_layers
         if self._has_kernels and alone and self._may_use_graphs():
             self._graphs = CpuDecodeGraphs(self._model, self._cache, self._attention)
@@ -214,7 +215,7 @@ class TorchBackend(Backend):
                 return
         batch = self._make_batch(rows).apply_feedback(feedback, self._cache.spare_block)
         self.lora.begin_pass(rows, batch.own)
-        self._compute_logits(rows, batch, self._model.run(batch, self._cache))
+        self._compute_logits(batch, self._model.run(batch, self._cache))
 
     def _make_batch(self, rows: list[Row]) -> Batch:
         spare = self._cache.spare_block
@@ -224,16 +225,14 @@ class TorchBackend(Backend):
             return ContextParallelBatch(rows, self._attention, self._windows)
         return (KernelBatch if self._has_kernels else Batch)(rows, self._attention, self._windows)
 
-    def _compute_logits(self, rows: list[Row], batch: Batch, hidden: Tensor) -> None:
-        samples = any(row.samples for row in rows)
-        self._logits = self._model.logits(batch.sampling_rows(hidden)) if samples else None
+    def _compute_logits(self, batch: Batch, hidden: Tensor) -> None:
+        self._logits = self._model.logits(batch.sampling_rows(hidden))
 
     @torch.inference_mode()
     def sample(self, sequences: list[Sequence]) -> Pending:
         """One rank decides for its DP group, since another's hardware may round differently."""
         logits, self._logits, group = self._logits, None, self.groups.dp
-        if logits is None:
-            return Pending(self.device)
+        assert logits is not None
         if self._sampler:
             draw = self._sampler.draw(logits, sequences)
             return Pending(self.device, group.broadcast(draw.tokens), draw)

@@ -22,15 +22,14 @@ class Batch:
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []  # where each token's KV goes, in the pool that takes it
-        sampling: list[int] = []  # the last token of each row that samples
+        sampling: list[int] = []  # the last token of each row
         for row in rows:
             sequence, table = row.sequence, row.sequence.block_ids
             span = range(sequence.computed, sequence.computed + row.count)
             token_ids += sequence.token_ids[span.start : span.stop]
             positions += span
             slots += [table[p // size] * per_block + p % size // pools for p in span]
-            if row.samples:
-                sampling.append(len(token_ids) - 1)
+            sampling.append(len(token_ids) - 1)
         packed = upload(token_ids + positions + slots + sampling, attention.device)
         self.token_ids, self.positions, self._slot_mapping, self._sampling = (
             packed.split_with_sizes([len(token_ids)] * 3 + [len(sampling)])
@@ -45,10 +44,8 @@ class Batch:
         """With the tokens that only the device has as yet."""
         if feedback:
             feedback.put_tokens(self.token_ids)
-            if feedback.may_stop:
-                feedback.mask_stopped_slots(
-                    self._slot_mapping, feedback.offsets, spare_block * self._per_block
-                )
+            pad_slot = spare_block * self._per_block
+            feedback.mask_stopped_slots(self._slot_mapping, feedback.offsets, pad_slot)
         return self
 
     def own(self, by_token: Tensor) -> Tensor:
@@ -61,7 +58,7 @@ class Batch:
         return self._plans[window].attend(qkv[:, : self._heads], cache)
 
     def sampling_rows(self, hidden: Tensor) -> Tensor:
-        """From the hidden states of this rank's own tokens to those of all that sample."""
+        """From the hidden states of this rank's own tokens to those of each row's last."""
         return hidden.index_select(0, self._sampling)
 
 

@@ -1,5 +1,6 @@
 """The decoder that all the families have in common, as one rank holds it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Group, Groups
 
 _ALL = slice(None)
+_LONGEST = math.sqrt(torch.finfo(torch.float32).max)
 
 
 class Part(NamedTuple):
@@ -151,7 +153,14 @@ class Model:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return _times(self._vocabulary.logits(self._norm(hidden)), 1 / self._config.logits_scaling)
+        normed = self._norm(hidden).masked_fill_(overflows_norm(hidden), math.nan)
+        return _times(self._vocabulary.logits(normed), 1 / self._config.logits_scaling)
+
+
+def overflows_norm(hidden: Tensor) -> Tensor:
+    """A column of the rows whose squares add up to infinity. A norm hides that, and gives zeros."""
+    length: Tensor = torch.linalg.vector_norm(hidden, dim=1, keepdim=True, dtype=torch.float32)
+    return length > _LONGEST
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:

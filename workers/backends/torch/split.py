@@ -10,7 +10,7 @@ from workers.backends.torch.backend import TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.checks import DTYPES
 from workers.backends.torch.config import ModelConfig, model_config
-from workers.backends.torch.model import Part
+from workers.backends.torch.model import Part, overflows_norm
 from workers.platform.tensors import to_device, upload
 from workers.sequence import Row
 
@@ -60,10 +60,10 @@ class SplitBackend(TorchBackend):
         return self._packed(self._run(Stage.MIDDLE, self._unpacked(data, batch), batch), batch)
 
     @torch.inference_mode()
-    def back(self, rows: list[Row], batch: Batch, data: bytes) -> None:
+    def back(self, batch: Batch, data: bytes) -> None:
         """`sample` follows."""
         hidden = self._run(Stage.BACK, self._unpacked(data, batch), batch)
-        self._compute_logits(rows, batch, hidden)
+        self._compute_logits(batch, hidden)
 
     @torch.inference_mode()
     def dummy(self, stage: Stage) -> None:
@@ -82,6 +82,16 @@ class SplitBackend(TorchBackend):
             super().forward_dummy()
         else:
             self.dummy(Stage.MIDDLE)
+
+    @torch.inference_mode()
+    def is_finite(self, row: Row) -> bool:
+        """In this side's layers alone. A cloud has no embedding, and starts from a sine wave."""
+        if self.spec.split.is_edge:
+            return super().is_finite(row)
+        batch, dtype = self._make_batch([row]), DTYPES[self.spec.dtype]
+        wave = torch.arange(row.count * self.config.hidden_size).sin().view(row.count, -1)
+        hidden = self._run(Stage.MIDDLE, batch.own(to_device(wave.to(dtype), self.device)), batch)
+        return not (hidden.isnan().any() or overflows_norm(hidden).any())
 
     def _choose_part(self, config: ModelConfig) -> Part:
         layers, split = range(config.num_hidden_layers), self.spec.split

@@ -14,7 +14,9 @@ from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
+from workers.backends.vllm.blocks import RESERVED
 from workers.backends.vllm.failures import explained
+from workers.backends.vllm.scrubber import Scrubber
 from workers.sampling import start_sampler
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
@@ -28,6 +30,7 @@ class VllmBackend(Backend):
     """vLLM keeps its process groups in globals, so a process can load only one of these."""
 
     _worker: "VllmWorker"  # from `load` on
+    spare_block = -RESERVED  # the one that pads vLLM's tables
 
     @classmethod
     def check(cls, findings: Findings) -> None:
@@ -65,9 +68,11 @@ class VllmBackend(Backend):
             self._blocks, kv = self._worker.allocate(device_blocks)
             self._sampler = start_sampler(self.spec, self.device, self.spec.vocab_size)
             self._builder = SchedulerOutputBuilder(kv.block_size)
+            self._scrubber = Scrubber(self._blocks, kv.block_size, self.device)
             model_runner = self._worker.wrapper.model_runner
             self._sampler_hook = hooks.SamplerHook(model_runner, self._sampler)
             self._slot_hook = hooks.SlotHook(model_runner)
+            hooks.expose_norm_overflow(model_runner)
             hooks.skip_output_copy(model_runner)
             if kv.layout.axes:
                 self._warm_up()
@@ -82,7 +87,8 @@ class VllmBackend(Backend):
 
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
         self._slot_hook.watched = None
-        if feedback and feedback.may_stop:
+        self._scrubber.before_forward(rows, feedback)
+        if feedback:
             self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)
         with self._releasing_all_on_error():
             self._worker.wrapper.execute_model(self._builder.build(rows))
@@ -93,7 +99,15 @@ class VllmBackend(Backend):
         with self._releasing_all_on_error():
             self._worker.wrapper.sample_tokens(None)
         draw = self._sampler_hook.draw
-        return Pending(self.device, draw.tokens, draw) if draw else Pending(self.device)
+        pending = Pending(self.device, draw.tokens, draw)
+        self._scrubber.after_sample(sequences, pending)
+        return pending
+
+    def is_finite(self, row: Row) -> bool:
+        is_finite = super().is_finite(row)
+        zeros = torch.zeros(1, self._blocks.block_bytes, dtype=torch.uint8)
+        self._blocks.write([self.spare_block], zeros)
+        return is_finite
 
     def forward_dummy(self) -> None:
         wrapper, is_npu = self._worker.wrapper, self.device.type == "npu"
@@ -109,6 +123,7 @@ class VllmBackend(Backend):
         return self._blocks.read(block_ids)
 
     def write_blocks(self, block_ids: list[int], data: torch.Tensor) -> None:
+        self._scrubber.on_moved(block_ids)
         self._blocks.write(block_ids, data)
 
     def clear_tail(self, block: torch.Tensor, tokens: int) -> bool:

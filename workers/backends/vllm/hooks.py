@@ -1,5 +1,6 @@
 """Where stepring reaches into a pass of vLLM's model runner, the same on cpu, cuda and npu."""
 
+import math
 import sys
 from typing import Any
 
@@ -22,10 +23,11 @@ class SamplerHook:
     after a preemption. The runner keeps the tokens that this returns as the next step's input.
     """
 
+    draw: Draw  # of the latest call
+
     def __init__(self, model_runner: Any, sampler: Sampler) -> None:
         self._runner, self._sampler = model_runner, sampler
         self.wanted: tuple[list[Sequence], list[str]] = [], []  # in the next call, and req_ids
-        self.draw: Draw | None = None  # of the latest call
         model_runner.sampler = self
 
     def __call__(self, logits: Tensor, sampling_metadata: object) -> SamplerOutput:
@@ -35,11 +37,10 @@ class SamplerHook:
         if places == list(range(len(logits))):
             column = self._pick(logits, sequences)
         else:
-            # The runner discards the tokens of unfinished prompts.
-            column, self.draw = logits.new_zeros(batch.num_reqs, dtype=torch.int32), None
-            if places:
-                index = upload(places, logits.device)
-                column.index_copy_(0, index, self._pick(logits.index_select(0, index), sequences))
+            index = upload(places, logits.device)
+            column = logits.new_zeros(batch.num_reqs, dtype=torch.int32)
+            column.index_copy_(0, index, self._pick(logits.index_select(0, index), sequences))
+        # The runner itself discards the tokens of unfinished prompts.
         return SamplerOutput(sampled_token_ids=column[:, None], logprobs_tensors=None)
 
     def _pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -48,11 +49,11 @@ class SamplerHook:
         # The ranks' logits are equal to the bit, but a draw involves sums that need not be.
         if group.world_size > 1 and any(each.sampling.temperature for each in sequences):
             draw.tokens.copy_(group.broadcast(tokens))
-        return tokens
+        return tokens.clamp_(min=0)  # the next pass embeds them, also after NOT_FINITE
 
 
 class SlotHook:
-    """Keeps a row that was launched past its stop token from writing KV, as padding is kept."""
+    """Keeps a row that was launched past its end from writing KV, as padding is kept."""
 
     def __init__(self, model_runner: Any) -> None:
         self._runner, tables = model_runner, model_runner.input_batch.block_table
@@ -69,6 +70,18 @@ class SlotHook:
             for table in batch.block_table.block_tables:
                 feedback.mask_stopped_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
             self.watched = None
+
+
+def expose_norm_overflow(model_runner: Any) -> None:
+    """A norm whose squares add up to infinity gives zeros, so such a row's logits become NaN."""
+    model = model_runner.get_model()
+    compute_logits = model.compute_logits
+
+    def checked(normed: Tensor, *arguments: Any, **options: Any) -> Any:
+        is_blank = (normed == 0).all(dim=-1, keepdim=True)
+        return compute_logits(normed.masked_fill(is_blank, math.nan), *arguments, **options)
+
+    model.compute_logits = checked
 
 
 class _NoOutput:
