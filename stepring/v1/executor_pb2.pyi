@@ -461,6 +461,8 @@ class Step(google.protobuf.message.Message):
     A row whose last token's logits have a NaN or +inf, or nothing but -inf, is refused after it has
     run, with CODE_DATA_LOSS. That holds for a chunk of a prompt too. It gives no token of any
     iteration, and the blocks that it wrote are void. The epoch stays, and the other rows are good.
+    With overlap they become void one pass later. A row that reads their NaN before that, here or
+    after an Export, fails in the same way.
 
     Rows already pipelined for a sequence that has stopped or was refused are skipped
     (StepResult.skipped_ids), and write nothing. All other pipelined work runs as usual.

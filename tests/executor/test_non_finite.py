@@ -15,7 +15,7 @@ from tests import queued
 from tests.checkpoints import tiny_checkpoint
 from tests.conformance.rounding import rounded_reference
 from tests.conformance.support import sequence
-from tests.daemon import ROOT, complete, prefill, run_daemon
+from tests.daemon import ROOT, complete, prefill, run_daemon, wait_for
 from tests.executor.layerwise.pair import run_pair
 from tests.executor.metrics.support import scrape
 from tests.overflow import (
@@ -48,7 +48,7 @@ def reference(model):
 @pytest.fixture(scope="module")
 def daemon(model):
     settings = {"tp": 2, "overlap": True, "metrics_listen": "127.0.0.1:0", "model_name": NAME}
-    with run_daemon(model, **settings, **SMALL) as daemon:
+    with run_daemon(model, role="prefill", **settings, **SMALL) as daemon:
         yield daemon
 
 
@@ -89,9 +89,17 @@ def test_the_scheduler_caches_no_block_of_the_chunk_that_failed(daemon, referenc
     reference.assert_greedy(shared, asyncio.run(run()))
 
 
-def test_generate(daemon, reference):
+@pytest.mark.parametrize("has_decode", [False, True])
+def test_generate(daemon, model, reference, has_decode):
     lines = "\n".join(json.dumps({"prompt_token_ids": each}) for each in ([1, POISON], [1, 2]))
-    done = daemon.cli("generate", "--input", "-", "--json", "--max-tokens", 3, input=lines)
+    flags = ["--input", "-", "--json", "--max-tokens", 3]
+    if has_decode:
+        with run_daemon(model, role="decode", model_name=NAME, **SMALL) as decode:
+            done = decode.cli("generate", "--prefill", daemon.address, *flags, input=lines)
+            assert decode.client.status().kv_transfer.pulls_ok == 1
+        wait_for(lambda: not daemon.client.status().groups[0].leases)
+    else:
+        done = daemon.cli("generate", *flags, input=lines)
     bad, good = map(json.loads, done.stdout.splitlines())
     assert (done.returncode, bad["finish_reason"], bad["token_ids"]) == (1, "error", [])
     assert CAUSE in bad["error"]

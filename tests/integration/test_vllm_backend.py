@@ -182,7 +182,7 @@ def test_a_row_past_its_stop_token_runs_and_writes_nothing(backend, reference):
 def test_a_packed_block_is_cleared_past_its_tokens(backend, length):
     backend.write_blocks([4], torch.zeros(1, backend.kv.layout.block_bytes, dtype=torch.uint8))
     generate(backend, [sequence(0, prompt(BLOCK, 1), [3])], 1)
-    for id, block in (1, 3), (2, 4):
+    for id, block in (1, 4), (2, 3):  # or the scrubber would zero the last pass's block
         generate(backend, [sequence(id, prompt(length, 2), [block])], 1)
     reused, fresh = backend.read_blocks([3, 4])
     assert not torch.equal(reused, fresh)

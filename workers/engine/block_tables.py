@@ -21,6 +21,7 @@ class BlockTables:
         self._block_size = kv.block_size
         # In the order of their coming, each with the position of its first token in the block.
         self._holders: dict[int, dict[Sequence, int]] = {}
+        self._replaced: set[int] = set()  # by moves and pulls since the last pass
 
     def clear(self) -> None:
         """For a new epoch, once all sequences are removed."""
@@ -96,6 +97,13 @@ class BlockTables:
             self.written.device[block_id] = tokens
         self._on_replaced([*news.begun, *news.ended])
 
+    def void(self, block_ids: Iterable[int]) -> None:
+        """The last pass has left NaN in them. Those that were filled anew since then are good."""
+        spoilt = [block_id for block_id in block_ids if block_id not in self._replaced]
+        for block_id in spoilt:
+            self.written.device[block_id] = 0
+        self._on_replaced(spoilt)
+
     def recheck(self, block_ids: Iterable[int]) -> None:
         """Has the next row of each of their holders checked in full."""
         for block_id in block_ids:
@@ -126,6 +134,7 @@ class BlockTables:
     def advance(self, rows: list[Row], overran: Collection[Sequence]) -> None:
         """Takes in a pass. The rows that `overran` have been removed, and wrote nothing."""
         counts, size = self.written.device, self._block_size
+        self._replaced.clear()
         for row in rows:
             sequence = row.sequence
             sequence.computed = end = sequence.computed + row.count
@@ -167,6 +176,7 @@ class BlockTables:
 
     def _on_replaced(self, block_ids: list[int]) -> None:
         """As for a new sequence, it is the scheduler's word that the KV there is the holders'."""
+        self._replaced.update(block_ids)
         for block_id in block_ids:
             for sequence, first in self._holders.get(block_id, {}).items():
                 sequence.unchecked_until = 0

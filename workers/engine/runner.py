@@ -46,6 +46,7 @@ class Runner:
         self._running: dict[int, Row] = {}
         # Those of them that are known to have stopped or failed, until they may be ended.
         self._stopping: set[Sequence] = set()
+        self._spoilt: list[int] = []  # the blocks that the failed ones among them wrote
         # Stopped or refused, and remembered until their cleanup so that queued rows are skipped.
         self._ended: set[int] = set()
         self._idle_since = perf_counter_ns()
@@ -270,10 +271,10 @@ class Runner:
         builder.passes.append((sequences, sampled))
 
     def _fail(self, row: Row, builder: StepResultBuilder) -> None:
-        sequence = row.sequence
-        builder.response.result.refused.append(
-            non_finite.refusal(sequence, self._backend.spec.dtype)
-        )
+        sequence, size, result = row.sequence, self._block_size, builder.response.result
+        first, last = (sequence.computed - row.count) // size, (sequence.computed - 1) // size
+        self._spoilt += sequence.block_ids[first : last + 1]
+        result.refused.append(non_finite.refusal(sequence, self._backend.spec.dtype))
         builder.failed.add(sequence.id)
         self._stopping.add(sequence)
         if sequence.token_ids[-1] == PLACEHOLDER:
@@ -293,7 +294,8 @@ class Runner:
         if self._stopping:
             # One that was cleaned up meanwhile may have left its id to another.
             self._end(sorted(each.id for each in self._stopping if self.find(each.id) is each))
-            self._stopping = set()
+            self.tables.void(self._spoilt)
+            self._stopping, self._spoilt = set(), []
 
     def _end(self, ids: Iterable[int]) -> None:
         for id_ in ids:
