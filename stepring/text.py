@@ -21,6 +21,7 @@ class TextCodec:
         )
         self._cleans_up = files.clean_up_spaces
         self.special_ids = self._tokenizer.special_ids
+        self.encodes_in_python = isinstance(self._tokenizer, PythonTokenizer)
         self.defaults = files.defaults
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -209,6 +209,6 @@ class Endpoint:
         cards = self.routes.router.cards.values()
         parse = partial(self.shape.parse, data, max((c.max_model_len for c in cards), default=None))
         if len(data) > PARSED_ON_THE_LOOP_BYTES:
-            return await self.routes.threads.run(lambda share: share.call(parse), len(data))
+            return await self.routes.threads.parse(parse, len(data))
         await self.routes.shared.starts.turn()
         return parse()

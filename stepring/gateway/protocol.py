@@ -2,6 +2,7 @@
 
 import secrets
 from abc import abstractmethod
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import grpc
@@ -214,7 +215,8 @@ class CompletionRequest(GenerationRequest):
         return self.n * len(self.prompt)
 
     def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
-        return tokenize(self.prompt, codec, max_model_len, self.prompt_field)
+        work = partial(tokenize, self.prompt, codec, max_model_len, self.prompt_field)
+        return share.call(work) if codec.encodes_in_python else work()
 
 
 class TextPart(OpenAIBaseModel):
@@ -275,8 +277,11 @@ class ChatCompletionRequest(GenerationRequest):
             messages = [message.for_template() for message in self.messages]
             return codec.render_chat(messages, self.chat_template_kwargs)
 
-        text = share.call(render)
-        return tokenize([text], codec, max_model_len, self.prompt_field, add_special_tokens=False)
+        texts = [share.call(render)]
+        work = partial(
+            tokenize, texts, codec, max_model_len, self.prompt_field, add_special_tokens=False
+        )
+        return share.call(work) if codec.encodes_in_python else work()
 
 
 def invalid(message: str, field: str) -> StepringError:

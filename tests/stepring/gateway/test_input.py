@@ -130,6 +130,19 @@ def test_python_that_never_ends_is_stopped(monkeypatch):
         asyncio.run(InputThreads().run(lambda share: share.call(endless), 1))
 
 
+def test_python_that_is_stopped_leaves_no_lock_held():
+    lock, share = threading.Lock(), input_threads.GilShare(60)
+
+    def work():
+        with lock:
+            share.is_wanted = False
+        endless()
+
+    with pytest.raises(input_threads._Stopped):
+        share.call(work)
+    assert not lock.locked()
+
+
 def test_slow_requests_hold_up_no_small_one_and_end_with_their_clients(monkeypatch):
     monkeypatch.setattr(input_threads, "SMALL_SECONDS", 0.005)
     monkeypatch.setattr(input_threads, "MAX_SECONDS", 10**6)
