@@ -24,7 +24,7 @@ from tests.stepring.gateway.support import TEMPLATE, run_gateway
 MIB = 1 << 20
 MOST_WAIT_MS = 200
 MEMORY_CAP = 768 * MIB  # on top of what it has when it is idle
-TIMEOUT = 600
+TIMEOUT = 240
 MOODY_TEMPLATE = (
     "{% if error %}{{ raise_exception(error) }}{% endif %}"
     "{% if slow %}{% for m in messages %}"

@@ -14,12 +14,12 @@ from stepring import StepringError
 from stepring.gateway.http import CLIENT_TIMEOUT
 from stepring.gateway.input_threads import SMALL_BODY_BYTES
 
-# Once this many times the largest body is held, large bodies are taken in one at a time.
-BODIES_HELD = 16
+# Once this much is held, large bodies are taken in one at a time.
+HELD_BYTES = 64 << 20
 # The parser holds the GIL throughout, so these bound how long the event loop waits for it.
 MAX_VALUES = 1 << 21
-MAX_OBJECTS = 1 << 18  # strings, lists and objects
-MAX_BYTES_OUTSIDE_STRINGS = 8 << 20
+MAX_OBJECTS = 1 << 18  # about all values and keys but integers
+MAX_SYNTAX = 8 << 20  # escapes, and bytes outside of strings
 SCAN_BYTES = 64 << 10
 
 
@@ -77,7 +77,7 @@ class Body:
             raise HTTPException(413, f"the body is over the limit of {limit} bytes")
 
     def _needs_overdraft(self) -> bool:
-        is_full = self._bodies.held_bytes > BODIES_HELD * self._bodies.max_bytes
+        is_full = self._bodies.held_bytes > HELD_BYTES
         return is_full and len(self.data) > SMALL_BODY_BYTES and not self._has_overdraft
 
 
@@ -92,20 +92,21 @@ def parse_json(data: bytes | bytearray) -> object:
 
 
 def _check_counts(data: bytes | bytearray) -> None:
-    at = quotes = brackets = commas = outside_bytes = 0
+    at = quotes = others = commas = syntax = 0
     while at < len(data):
-        piece = bytes(data[at : at + SCAN_BYTES]).replace(b"\\\\", b"")
+        raw = bytes(data[at : at + SCAN_BYTES])
+        piece = raw.replace(b"\\\\", b"")
         at += SCAN_BYTES + piece.endswith(b"\\")  # past what that escapes
         parts = piece.replace(b'\\"', b"").split(b'"')
         outside = b"".join(parts[quotes % 2 :: 2]).translate(None, b" \t\r\n")
         quotes += len(parts) - 1
-        brackets += outside.count(b"[") + outside.count(b"{")
+        others += len(outside) - len(outside.translate(None, b"[{.eE"))
         commas += outside.count(b",")
-        outside_bytes += len(outside)
+        syntax += len(outside) + (len(raw) - len(piece)) // 2 + piece.count(b"\\")
         for count, limit, what in (
-            (quotes // 2 + brackets, MAX_OBJECTS, "strings, lists and objects"),
+            (quotes // 2 + others, MAX_OBJECTS, "values that are not integers"),
             (commas + 1, MAX_VALUES, "values"),
-            (outside_bytes, MAX_BYTES_OUTSIDE_STRINGS, "bytes outside of strings"),
+            (syntax, MAX_SYNTAX, "escapes and bytes outside of strings"),
         ):
             if count > limit:
                 message = f"the body has more than the limit of {limit} {what}"

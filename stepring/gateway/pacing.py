@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections import deque
 
-SLICE_SECONDS = 0.005
+SLICE_SECONDS = 0.002
 # About what fits in a slice. Waking all would take as long as the work.
-WOKEN_AT_ONCE = 64
+WOKEN_AT_ONCE = 32
 
 
 class Pacer:

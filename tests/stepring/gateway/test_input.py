@@ -62,10 +62,12 @@ def test_more_messages_than_tokens_are_refused_unread():
 @pytest.mark.parametrize(
     ("fields", "limit"),
     [
-        ({"messages": [HELLO] * 110_000}, "strings, lists and objects"),
-        ({"prompt": ["a"] * 800_000}, "strings, lists and objects"),
-        ({"prompt": [0] * (body.MAX_VALUES + 1)}, "values"),
-        ({"prompt": [10**100] * 90_000}, "bytes outside of strings"),
+        ({"messages": [HELLO] * 110_000}, "values that are not integers"),
+        ({"prompt": ["a"] * 800_000}, "values that are not integers"),
+        ({"prompt": [1.5] * 300_000}, "values that are not integers"),
+        ({"prompt": "\n" * body.MAX_SYNTAX}, "escapes"),
+        ({"prompt": [0] * (body.MAX_VALUES + 1)}, "values$"),
+        ({"prompt": [10**100] * 90_000}, "escapes and bytes outside of strings"),
     ],
 )
 def test_a_body_with_too_much_in_it_is_refused_unparsed(fields, limit):
@@ -83,7 +85,7 @@ def test_what_is_inside_of_strings_is_not_counted(monkeypatch):
         monkeypatch.setattr(body, "MAX_OBJECTS", 10)
         assert body.parse_json(data) == texts
         monkeypatch.setattr(body, "MAX_OBJECTS", 9)
-        with pytest.raises(StepringError, match="limit of 9 strings"):
+        with pytest.raises(StepringError, match="limit of 9 values that are not"):
             body.parse_json(data)
 
 
@@ -171,7 +173,9 @@ def test_slow_requests_hold_up_no_small_one_and_end_with_their_clients(monkeypat
     asyncio.run(run())
 
 
-def test_past_a_budget_large_bodies_are_read_one_at_a_time():
+def test_past_a_budget_large_bodies_are_read_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(body, "HELD_BYTES", 30 * SMALL_BODY_BYTES)
+
     def request(parts):
         messages = [{"more_body": bool(left)} for left in range(parts)]
 
@@ -183,10 +187,10 @@ def test_past_a_budget_large_bodies_are_read_one_at_a_time():
     async def run():
         bodies = body.Bodies(10 * SMALL_BODY_BYTES)
         with ExitStack() as stack:
-            large = [stack.enter_context(bodies.new()) for _ in range(body.BODIES_HELD + 5)]
+            large = [stack.enter_context(bodies.new()) for _ in range(8)]
             reads = [asyncio.create_task(each.read(request(10))) for each in large]
             await asyncio.sleep(0)
-            assert sum(each.done() for each in reads) == body.BODIES_HELD + 1
+            assert sum(each.done() for each in reads) == 4
             await stack.enter_context(bodies.new()).read(request(1))
             for each, read in zip(large, reads, strict=True):
                 await asyncio.wait_for(read, 60)
