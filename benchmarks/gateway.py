@@ -140,7 +140,9 @@ async def _endure(gateway: Any, load: Load) -> tuple[dict[str, float], int]:
     async with asyncio.timeout(TIMEOUT), asyncio.TaskGroup() as group:
         others = [group.create_task(each()) for each in (ask_for_health, read_streams)]
         await _until(lambda: tokens)
-        answer_bytes = await _send(gateway, load, wire, lambda: tokens > load.unread_tokens)
+        # On a loop of its own, or its many connections would be what the others wait for.
+        sending = _send(gateway, load, wire, lambda: tokens > load.unread_tokens)
+        answer_bytes = await asyncio.to_thread(asyncio.run, sending)
         then = tokens
         await _until(lambda: tokens > then + 20)  # it may still be freeing what it used
         for each in others:
@@ -167,7 +169,8 @@ async def _send(
                 raise RuntimeError(f"the answer ends in {end!r}")
             return size
 
-    return sum(await asyncio.gather(*(send_one() for _ in range(load.copies))))
+    async with asyncio.timeout(TIMEOUT):
+        return sum(await asyncio.gather(*(send_one() for _ in range(load.copies))))
 
 
 def _wire(load: Load) -> bytes:

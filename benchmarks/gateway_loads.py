@@ -87,7 +87,7 @@ LOADS: dict[str, Callable[[int], Load]] = {
     "huge numbers": lambda s: raw(b"[" + b",".join([b"9" * 4000] * 200 * s) + b"]"),
     "200,000 floats": lambda s: completion(400, prompt=[1.5] * 200_000 * s),
     "4 MB of escapes": lambda s: completion(200, 400, user="\n" * 2 * MB * s),
-    "4 MB of escaped Chinese": lambda s: completion(200, user="世" * 660_000 * s),
+    "4 MB of escaped Chinese": lambda s: completion(200, 400, user="世" * 660_000 * s),
     "a body in chunks of one byte": lambda s: completion(
         200, user="a" * 50_000 * s, load={"chunk_bytes": 1}
     ),

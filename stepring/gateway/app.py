@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import time
+import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
@@ -180,8 +181,13 @@ class Endpoint:
             await while_connected(request, self._answer(body, held, send))
 
     async def _answer(self, body: Body, held: ExitStack, send: Send) -> None:
-        async with self.routes.until_given_up():
-            generation = await self._prepare(body, held)
+        try:
+            async with self.routes.until_given_up():
+                generation = await self._prepare(body, held)
+        except BaseException as error:
+            # They hold the parsed body, in a cycle that the collector may leave for a long time.
+            traceback.clear_frames(error.__traceback__)
+            raise
         body.discard()
         await generation.answer(send)
 

@@ -19,7 +19,7 @@ HELD_BYTES = 64 << 20
 # The parser holds the GIL throughout, so these bound how long the event loop waits for it.
 MAX_VALUES = 1 << 21
 MAX_OBJECTS = 1 << 18  # about all values and keys but integers
-MAX_SYNTAX = 8 << 20  # escapes, and bytes outside of strings
+MAX_SYNTAX = 8 << 20  # bytes outside of strings, and two for each escape
 SCAN_BYTES = 64 << 10
 
 
@@ -102,11 +102,11 @@ def _check_counts(data: bytes | bytearray) -> None:
         quotes += len(parts) - 1
         others += len(outside) - len(outside.translate(None, b"[{.eE"))
         commas += outside.count(b",")
-        syntax += len(outside) + (len(raw) - len(piece)) // 2 + piece.count(b"\\")
+        syntax += len(outside) + len(raw) - len(piece) + 2 * piece.count(b"\\")
         for count, limit, what in (
             (quotes // 2 + others, MAX_OBJECTS, "values that are not integers"),
             (commas + 1, MAX_VALUES, "values"),
-            (syntax, MAX_SYNTAX, "escapes and bytes outside of strings"),
+            (syntax, MAX_SYNTAX, "bytes outside of strings, with two for each escape"),
         ):
             if count > limit:
                 message = f"the body has more than the limit of {limit} {what}"

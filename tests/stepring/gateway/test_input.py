@@ -65,9 +65,9 @@ def test_more_messages_than_tokens_are_refused_unread():
         ({"messages": [HELLO] * 110_000}, "values that are not integers"),
         ({"prompt": ["a"] * 800_000}, "values that are not integers"),
         ({"prompt": [1.5] * 300_000}, "values that are not integers"),
-        ({"prompt": "\n" * body.MAX_SYNTAX}, "escapes"),
+        ({"prompt": "\n" * (body.MAX_SYNTAX // 2)}, "bytes .* each escape"),
         ({"prompt": [0] * (body.MAX_VALUES + 1)}, "values$"),
-        ({"prompt": [10**100] * 90_000}, "escapes and bytes outside of strings"),
+        ({"prompt": [10**100] * 90_000}, "bytes outside of strings"),
     ],
 )
 def test_a_body_with_too_much_in_it_is_refused_unparsed(fields, limit):
