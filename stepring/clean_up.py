@@ -41,14 +41,13 @@ class StreamingCleanUp:
 class CleanedUpDecoder(StreamingDecoder):
     def __init__(self, codec: Vocabulary, after: Sequence[int]) -> None:
         super().__init__(codec, after)
-        self._raw = StreamingDecoder(codec, after)
         self._clean_up = StreamingCleanUp()
 
     def __call__(self, token_id: int) -> str:
-        return self._clean_up(self._raw(token_id))
+        return self._clean_up(super().__call__(token_id))
 
     def held_back(self) -> str:
-        return self._clean_up.flush(self._raw.held_back())
+        return self._clean_up.flush(super().held_back())
 
 
 def _safe_cut(text: str, at_least: int) -> int:

@@ -42,12 +42,14 @@ class _Backend(ABC):
     def token_bytes(self, token_id: int) -> bytes:
         anchor, before = self._anchor
         text = self.decode([*anchor, token_id], skip_special_tokens=False)
-        if BROKEN in text:
+        if BROKEN in text or text == before:  # some decoders drop a part of a character
             spelling = self.spelling(token_id)
             if fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
                 return bytes.fromhex(fallback[1])
             if _BYTE_OF.keys() >= set(spelling):
                 return bytes(_BYTE_OF[letter] for letter in spelling)
+            if max(spelling) <= "\xff":
+                return spelling.encode("latin-1")
         return text.removeprefix(before).encode()
 
     def _find_anchor(self) -> None:
@@ -155,7 +157,8 @@ class PythonTokenizer(_Backend):
         )
 
     def spelling(self, token_id: int) -> str:
-        return str(self._decoder.convert_ids_to_tokens(token_id)) if token_id < self._size else ""
+        token = self._decoder.convert_ids_to_tokens(token_id) if token_id < self._size else ""
+        return token.decode("latin-1") if isinstance(token, bytes) else str(token)
 
 
 def _write(files: Mapping[str, bytes], folder: Path) -> None:

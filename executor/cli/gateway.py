@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 import uvloop
 
 from executor.address import Address
+from executor.cli.remote_code import add_trust_flag, keep_torch_out
 from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
 from executor.errors import ConfigError, fault_for
 from executor.logs import logging_lines_to_stderr
@@ -81,7 +82,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         help=f"seconds that a request waits for a target to be up (default {WAIT_SECONDS:g})",
     )
     add_tls(parser)
+    add_trust_flag(parser)
     flags = parser.parse_args(arguments)
+    keep_torch_out(flags)
     if not flags.target:
         try:
             flags.target = [address(os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS)]
@@ -136,6 +139,7 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
             api_key=flags.api_key,
             max_requests=flags.max_requests,
             max_body_bytes=flags.max_body_bytes,
+            trust_remote_code=flags.trust_remote_code,
         )
         server = Server(
             app, app.state.give_up, ssl_certfile=flags.https_cert, ssl_keyfile=flags.https_key

@@ -13,6 +13,7 @@ import grpc
 import uvloop
 
 from executor.cli.prompts import Prompt, read_prompts
+from executor.cli.remote_code import add_trust_flag, keep_torch_out
 from executor.cli.target import add_target, peer_address, ranged, tls_of
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
@@ -68,7 +69,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         help="seconds to wait for a daemon that has gone away to come back; default 30",
     )
     add("--json", action="store_true", help="print a JSON line for each input, in order")
+    add_trust_flag(parser)
     flags = parser.parse_args(arguments)
+    keep_torch_out(flags)
     logging.basicConfig(format="stepring generate: %(message)s")
     prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
     return uvloop.run(_generate_all(flags, prompts))
@@ -100,7 +103,9 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
                 logging.warning("computing the prompts on the decode side: %s", error)
                 prefill = None
         needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())
-        job = Job(flags, scheduler, prefill, await _codec(client, needs_text))
+        job = Job(
+            flags, scheduler, prefill, await _codec(client, needs_text, flags.trust_remote_code)
+        )
         answers = {line: Answer() for line in prompts}
         tasks = {line: spawn(job.answer(prompts[line], answers[line])) for line in prompts}
         for line, answer in answers.items():
@@ -121,9 +126,9 @@ async def _link(client: AsyncClient, peer: str) -> None:
         raise
 
 
-async def _codec(client: AsyncClient, required: bool) -> TextCodec | None:
+async def _codec(client: AsyncClient, required: bool, trusted: bool) -> TextCodec | None:
     try:
-        return TextCodec(await client.tokenizer())
+        return TextCodec(await client.tokenizer(), trust_remote_code=trusted)
     except StepringError as error:
         if required or error.code != grpc.StatusCode.NOT_FOUND:
             raise

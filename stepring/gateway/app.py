@@ -49,6 +49,7 @@ def create_app(
     api_key: str | None = None,
     max_requests: int = MAX_REQUESTS,
     max_body_bytes: int = MAX_BODY_BYTES,
+    trust_remote_code: bool = False,
 ) -> FastAPI:
     if api_key == "":
         raise ValueError("the API key is empty; set one, or unset it to serve without")
@@ -56,7 +57,9 @@ def create_app(
         raise ValueError("the API key must be text; in YAML, put it in quotes")
     if not all(type(each) is int and each > 0 for each in (max_requests, max_body_bytes)):
         raise ValueError("max_requests and max_body_bytes must be whole numbers from 1")
-    routes = Routes(router, api_key, max_requests, max_body_bytes)
+    routes = Routes(
+        router, Codecs(router, trust_remote_code), api_key, max_requests, max_body_bytes
+    )
     app = FastAPI(openapi_url=None)
     app.state.give_up = routes.give_up
     app.add_route("/health", routes.health)
@@ -78,10 +81,15 @@ async def _handle_error(_: Request, error: Exception) -> Response:
 
 class Routes:
     def __init__(
-        self, router: Router, api_key: str | None, max_requests: int, max_body_bytes: int
+        self,
+        router: Router,
+        codecs: Codecs,
+        api_key: str | None,
+        max_requests: int,
+        max_body_bytes: int,
     ) -> None:
         self.router = router
-        self.codecs = Codecs(router)
+        self.codecs = codecs
         self.bodies = Bodies(max_body_bytes)
         self.threads = InputThreads()
         self.shared = Shared(router, self.until_given_up)
@@ -196,6 +204,7 @@ class Endpoint:
         asked = await self._parse(body.data)
         held.enter_context(routes.admitted(asked.choices, held=1))
         codec = await routes.codecs.of(asked.model)
+        asked.take_defaults(codec.defaults)
         card = await routes.router.find(asked.model)
         prompts = await routes.threads.run(
             lambda share: asked.encode(codec, card.max_model_len, share), len(body.data)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from stepring import TextCodec
 from stepring.gateway.routing import Router
@@ -17,7 +18,8 @@ class _Fetched:
 
 
 class Codecs:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, trust_remote_code: bool) -> None:
+        self._load = partial(TextCodec, trust_remote_code=trust_remote_code)
         self._router = router
         self._by_base: dict[str, _Fetched] = {}
         self._fetching = defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -34,6 +36,6 @@ class Codecs:
             if known and known.files == files:
                 codec = known.codec
             else:
-                codec = await asyncio.to_thread(TextCodec, files)
+                codec = await asyncio.to_thread(self._load, files)
             self._by_base[card.base] = _Fetched(card.boot_id, files, codec)
             return codec

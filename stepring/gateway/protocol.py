@@ -133,6 +133,8 @@ class GenerationRequest(OpenAIBaseModel):
     ignore_eos: bool = False
     thinking_budget: Count | None = None
 
+    _models_max_tokens: int = 0
+
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
@@ -161,6 +163,16 @@ class GenerationRequest(OpenAIBaseModel):
     def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
         """Runs in a thread."""
 
+    def take_defaults(self, defaults: pb.SamplingDefaults) -> None:
+        """The model's, for what the request leaves out."""
+        for field, value in defaults.ListFields():
+            if field.name in self.model_fields_set and getattr(self, field.name) is not None:
+                continue
+            if field.name == "max_tokens":  # unlike a request's own, it need not fit
+                self.max_tokens, self._models_max_tokens = None, value
+            else:
+                setattr(self, field.name, list(value) if field.name == "stop" else value)
+
     def jobs(self, card: ModelCard, prompts: list[list[int]]) -> list[Job]:
         """`n` for each prompt, in the order of the choices."""
         longest = max(map(len, prompts))
@@ -175,7 +187,7 @@ class GenerationRequest(OpenAIBaseModel):
 
     def _sampling(self, index: int) -> pb.Sampling:
         return pb.Sampling(
-            max_tokens=self.max_tokens or 0,
+            max_tokens=self.max_tokens or self._models_max_tokens,
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=max(self.top_p, SMALLEST_TOP_P),

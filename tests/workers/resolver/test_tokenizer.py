@@ -4,7 +4,7 @@ import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, dynamic_module_utils
 
 from stepring import StepringError, TextCodec
 from stepring.clean_up import StreamingCleanUp
@@ -139,7 +139,8 @@ def test_special_tokens_that_a_message_may_not_write(tmp_path):
     )
 
 
-def test_a_models_own_code_runs_only_where_it_is_trusted(tmp_path):
+def test_a_models_own_code_runs_only_where_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     auto_map = {"AutoTokenizer": ["letters.Letters", None]}
     files = config("unheard_of", max_position_embeddings=64) | {"letters.py": REMOTE_CODE}
     write(tmp_path, files | settings("Letters", auto_map=auto_map, chat_template=TEMPLATE))
