@@ -15,4 +15,5 @@ def read_model(folder, **flags):
 
 def model_fields(folder):
     """Those of a Spec."""
-    return {"model_dir": str(folder), "model_config": json.dumps(read_model(folder).config)}
+    config = read_model(folder, max_model_len=2).config
+    return {"model_dir": str(folder), "model_config": json.dumps(config)}

@@ -48,7 +48,8 @@ test-vllm-recovery: venv-vllm
 		$(HERE)/test_vllm_lora.py $(HERE)/test_vllm_recovery.py $(HERE)/test_vllm_model_files.py
 
 test-vllm-in-process: venv-vllm
-	$(VLLM_PYTEST) $(HERE)/test_vllm_backend.py $(HERE)/test_vllm_lora_metadata.py tests/workers/resolver
+	$(VLLM_PYTEST) $(HERE)/test_vllm_backend.py $(HERE)/test_vllm_lora_metadata.py \
+		tests/workers/resolver
 	$(VLLM_PYTEST) $(HERE)/test_vllm_weights.py
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py
 

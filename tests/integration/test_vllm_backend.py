@@ -351,7 +351,8 @@ def test_check_refuses_a_layout_with_one_that_works(
     tmp_path, monkeypatch, device, settings, expected
 ):
     config = {"num_attention_heads": 4, "num_experts": 6, "moe_intermediate_size": 96}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    config["num_key_value_heads"] = 4
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen3_moe"}))
     monkeypatch.setattr(metadata, "version", lambda _: f"0.23.0+{device}")
     problems = check(tmp_path, device=device, **settings).problems
     assert [expected in problem for problem in problems] == ([True] if expected else [])
@@ -361,7 +362,6 @@ def test_check_does_not_import_vllm(model):
     code = f"""
 import sys
 from stepring.v1.worker_pb2 import Findings, Spec
-from tests.resolved import model_fields
 from workers.backends.vllm import VllmBackend
 findings = Findings(spec=Spec(**{model_fields(model)!r}, device="cpu", **{ALONE}))
 VllmBackend.check(findings)

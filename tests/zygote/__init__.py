@@ -101,7 +101,7 @@ class _Zygote:
 
 def _zygote_for(arguments, env):
     imports = _imports_for(arguments)
-    # Only vLLM, or an extra module, imports the hub's client.
+    # Without vLLM or an extra module, only the download calls the hub, and that is an exec.
     late = READ_LATE if imports[1:] or "ZYGOTE_PRELOAD" in env else (*READ_LATE, "HF_")
     early = {name: value for name, value in env.items() if not name.startswith(late)}
     key = imports, frozenset(early.items())

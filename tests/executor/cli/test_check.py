@@ -100,10 +100,11 @@ def test_no_plan_is_made_of_a_size_that_is_wrong(files, check):
     assert len(plan["files"]) == 2
 
 
-def test_the_models_limits_are_told_under_the_users_names(files, check, tiny_llama):
+def test_the_models_limits_are_told_under_the_users_names(files, tiny_llama):
     def problem(**keys):
         config = files.cluster(modelWeightPath=str(tiny_llama), **keys)
-        (found,) = check("--config", config, "--rank-table", files.table(), "--json")[1]["problems"]
+        checked = cli("check", "--config", config, "--rank-table", files.table(), "--json")
+        (found,) = json.loads(checked.stdout)["problems"]
         return found
 
     assert "limit of 512 (max_model_len is maxSeqLen in " in problem(maxSeqLen=513)
