@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Spec
 from workers import sampling
-from workers.backends.vllm import missing_tensors, options, sizing, weights
+from workers.backends.vllm import options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
 from workers.errors import ConfigError
@@ -49,6 +49,9 @@ class VllmWorker:
 
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         self._join()
+        # Not sooner: the cpu's worker replaces functions that vLLM's layers bind as they load.
+        from workers.backends.vllm import missing_tensors
+
         with missing_tensors.refused(self._config):
             self.wrapper.load_model()
         weights.detach_from_files(self.wrapper.get_model())
