@@ -491,11 +491,18 @@ class TestWaitsAndFaults:
             server.stop(0).wait(15)
 
     def test_it_waits_for_a_daemon_and_fails_when_a_worker_dies(self, tiny_llama, said):
-        with (
-            run_daemon(tiny_llama, wait=False, **TINY) as daemon,
-            run_engine(tiny_llama, daemon.address) as llm,
-        ):
-            assert re.search(r"Waiting up to (600|59\d) s for the stepring daemon", said.text)
+        waiting = r"Waiting up to (600|59\d) s for the stepring daemon"
+
+        def start_once_vllm_waits():
+            wait_for(lambda: re.search(waiting, said.text), 120)
+            daemon.start()
+
+        with ExitStack() as stack:
+            daemon = stack.enter_context(run_daemon(tiny_llama, **TINY))
+            daemon.kill()
+            started = stack.enter_context(ThreadPoolExecutor(1)).submit(start_once_vllm_waits)
+            llm = stack.enter_context(run_engine(tiny_llama, daemon.address))
+            started.result()
             start_request(llm, "a", prompt(5), greedy(100))
             for _ in range(3):
                 llm.llm_engine.step()

@@ -1,11 +1,12 @@
 """Targets that have the same name as before, and other files or settings."""
 
 import shutil
+from contextlib import ExitStack
 
 import openai
 import pytest
 
-from tests.daemon import START_TIMEOUT, run_daemon, wait_for
+from tests.daemon import START_TIMEOUT, free_address, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, TEMPLATE, run_gateway
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -37,12 +38,17 @@ def test_the_gateway_follows_a_new_template_and_new_dp_groups(model, tmp_path):
 
 
 def test_a_name_stays_with_one_model_until_no_daemon_lists_it(model):
-    settings = {"model_name": NAME, "kv_blocks": 300, "wait": False}
-    with (
-        run_daemon(model.folder, **settings) as old,
-        run_daemon(model.folder, dtype="bfloat16", **settings) as new,
-        run_gateway([old.address, new.address], flags=["--wait", 1]) as api,
-    ):
+    settings, later = {"model_name": NAME, "kv_blocks": 300}, free_address()
+    with ExitStack() as stack:
+        old = stack.enter_context(run_daemon(model.folder, **settings))
+        api = stack.enter_context(
+            run_gateway([old.address, later], flags=["--wait", 1], wait=False)
+        )
+        wait_for(api.is_healthy)  # so the old one has the name first
+        new = stack.enter_context(
+            run_daemon(model.folder, dtype="bfloat16", listen=later, **settings)
+        )
+        wait_for(lambda: f"{later} is up" in api.log())
         stream = api.complete("go", 4000, stream=True, extra_body={"ignore_eos": True})
         api.complete("to the idle one", 3)
         old.kill()
