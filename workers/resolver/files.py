@@ -46,7 +46,7 @@ class Files:
             raise
         except Exception as error:
             why = " ".join(str(error).split()) or type(error).__name__
-            if isinstance(error, ArithmeticError | TypeError):  # which name no key
+            if isinstance(error, ArithmeticError | KeyError | TypeError):  # which say too little
                 why += f", at `{traceback.extract_tb(error.__traceback__)[-1].line}`"
             message = f"transformers cannot load {what} in {self.given}: {why}"
             if is_transient(error):

@@ -105,6 +105,12 @@ def test_a_malformed_file_is_named(tmp_path, name, content):
         read_model(write(tmp_path, WHOLE | {name: content}))
 
 
+def test_a_chat_template_without_a_name_is_refused(tmp_path):
+    damaged = {"tokenizer_config.json": {"chat_template": [{"template": "x"}]}}
+    with pytest.raises(ConfigError, match=r"the tokenizer in .*chat_template"):
+        read_model(write(tmp_path, WHOLE | damaged))
+
+
 def test_a_link_to_nothing_is_not_taken_for_no_file(tmp_path):
     (write(tmp_path, WHOLE) / "chat_template.jinja").symlink_to("gone")
     with pytest.raises(ConfigError, match=r"chat_template\.jinja: No such file"):
