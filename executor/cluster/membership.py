@@ -1,7 +1,7 @@
 """The master's side of the cluster: who may join, who has, and the link to each."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,17 +61,17 @@ class Membership:
             return self._members[nodes[0]].hello.slave_ip
         return self._members[nodes[-1]].hello.master_ip if nodes[-1] else ""
 
-    async def wait_for(self, nodes: Iterable[int], progress: Callable[[str], object]) -> None:
+    async def absences(self, nodes: Iterable[int]) -> AsyncIterator[str]:
+        """Says which of them are missing, anew at each change, and ends when all have joined."""
         members, timeout = [n for n in nodes if n], self._settings.load_timeout
-        try:
-            async with asyncio.timeout(timeout):
-                while missing := self._missing(members):
-                    progress(f"waiting for {missing}")
+        deadline = asyncio.get_running_loop().time() + timeout
+        while missing := self._missing(members):
+            yield f"waiting for {missing}"
+            try:
+                async with asyncio.timeout_at(deadline):
                     await self._changed.wait()
-        except TimeoutError:
-            raise Fault(
-                f"waited {timeout:g} s for {self._missing(members)}; raise --load-timeout"
-            ) from None
+            except TimeoutError:
+                raise Fault(f"waited {timeout:g} s for {missing}; raise --load-timeout") from None
 
     async def compared(self, nodes: Iterable[int]) -> None:
         """Until each of them has been found to have the master's model, or has left."""

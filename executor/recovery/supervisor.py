@@ -72,9 +72,8 @@ class Supervisor:
             self._spawn(self._watch(mesh))
         reloads = 0
         while True:
-            await self._membership.wait_for(
-                range(1, self._settings.nodes), self._lifecycle.progress
-            )
+            async for why in self._membership.absences(range(self._settings.nodes)):
+                self._lifecycle.progress(why)
             departures = self._membership.departures
             try:
                 async with background_tasks() as spawn:
@@ -238,7 +237,8 @@ class Supervisor:
 
         while not mesh.is_healthy:
             if mesh.unreachable:
-                await self._membership.wait_for(mesh.nodes, lambda why: self._say(mesh, why))
+                async for why in self._membership.absences(mesh.nodes):
+                    self._say(mesh, why)
                 record.attempts = max(0, record.attempts - 1)  # its absence was no crash
             if record.attempts >= self._settings.max_recoveries:
                 raise Fault(f"{error}; giving up after {record.attempts} recoveries in a row")

@@ -120,8 +120,13 @@ def test_a_node_that_is_slow_to_load_is_named_and_waited_for(tiny_llama, tmp_pat
 def test_a_node_that_never_comes_ends_the_wait():
     settings = Settings(model="m", nodes=2, load_timeout=0.1)
     membership = Membership(settings, Lifecycle(), ModelFiles(settings))
+
+    async def wait():
+        async for why in membership.absences([0, 1]):
+            assert why == "waiting for node 1, which has not called"
+
     with pytest.raises(Fault, match=r"waited 0\.1 s for node 1, which has not called"):
-        asyncio.run(membership.wait_for([0, 1], print))
+        asyncio.run(wait())
 
 
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"dp": 2}], ids=str)
