@@ -59,17 +59,19 @@ INLINE float from_half(uint16_t half) {
     return half & 0x8000 ? -size : size;
 }
 
+INLINE float nan_as_inf(float x) { return x < INFINITY ? x : INFINITY; }
+
 /* A block's logits. Those past the vocabulary's end are the worst. */
 INLINE void read_logits(const struct row *row, int block, float *restrict scores) {
     int start = block * BLOCK, count = smaller(BLOCK, row->size - start);
     const float *wide = (const float *)row->logits + start;
     const uint16_t *narrow = (const uint16_t *)row->logits + start;
     if (row->type == FLOAT32)
-        for (int i = 0; i < count; i++) scores[i] = wide[i];
+        for (int i = 0; i < count; i++) scores[i] = nan_as_inf(wide[i]);
     else if (row->type == BFLOAT16)
-        for (int i = 0; i < count; i++) scores[i] = from_bits((uint32_t)narrow[i] << 16);
+        for (int i = 0; i < count; i++) scores[i] = nan_as_inf(from_bits((uint32_t)narrow[i] << 16));
     else
-        for (int i = 0; i < count; i++) scores[i] = from_half(narrow[i]);
+        for (int i = 0; i < count; i++) scores[i] = nan_as_inf(from_half(narrow[i]));
     for (int i = count; i < BLOCK; i++) scores[i] = -INFINITY;
 }
 
@@ -87,10 +89,9 @@ INLINE void read_block(const struct row *row, int block, float *restrict scores)
     if (row->deductions) penalize(row, block, scores);
 }
 
-/* It is +inf if there is a NaN. */
 INLINE float peak_of(const float *scores) {
     int32_t peak = INT32_MIN;
-    EACH(i) peak = larger(peak, to_order(scores[i] < INFINITY ? scores[i] : INFINITY));
+    EACH(i) peak = larger(peak, to_order(scores[i]));
     return from_order(peak);
 }
 
