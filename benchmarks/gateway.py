@@ -5,6 +5,7 @@ Waits are in the gateway's CPU time, over all its threads. BENCH_LOADS picks loa
 
 import asyncio
 import ctypes
+import gc
 import os
 import re
 import resource
@@ -97,6 +98,7 @@ def _gateway(targets: list[str], scale: int) -> Iterator[Any]:
             os.setpriority(os.PRIO_PROCESS, int(thread.name), os.nice(0) + 5)
         cap = _status(gateway, "VmData") + MEMORY_CAP
         resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
+        gc.freeze()  # as would a collection here that scanned torch and transformers
         yield gateway
 
 
