@@ -44,6 +44,18 @@ def is_gone(pid):
         return True
 
 
+def freeze(pid):
+    """The other threads run on until the one that takes the signal has had a core."""
+    os.kill(pid, signal.SIGSTOP)
+
+    def is_stopped():
+        with suppress(psutil.NoSuchProcess):  # a thread has just ended
+            threads = (psutil.Process(each.id) for each in psutil.Process(pid).threads())
+            return all(each.status() == psutil.STATUS_STOPPED for each in threads)
+
+    wait_for(is_stopped)
+
+
 def environment(**extra):
     inherited = {
         k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "RANK_TABLE"))

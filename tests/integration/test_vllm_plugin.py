@@ -28,7 +28,7 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.vllm import requests
 from stepring.vllm.steps import Translator
 from tests.checkpoints import smollm2, tiny_checkpoint
-from tests.daemon import prefill, run_daemon, wait_for
+from tests.daemon import freeze, prefill, run_daemon, wait_for
 from tests.executor.model.support import edit_json
 from tests.integration.vllm_plugin_support import PRIVATE, core_of, run_engine, run_server
 from tests.reference import Reference
@@ -170,7 +170,7 @@ class TestScheduling:
         start_request(llm, "a", prompt(5), greedy(8))
         (worker,) = daemon.worker_pids
         with ThreadPoolExecutor(1) as pool:
-            os.kill(worker, signal.SIGSTOP)
+            freeze(worker)
             try:
                 outputs = pool.submit(finish_all, llm)
                 wait_for(lambda: daemon.client.status().groups[0].requests_in_flight == depth)
@@ -527,7 +527,7 @@ class TestWaitsAndFaults:
         ):
             tokens(llm, [prompt(30)], greedy(2))
             (worker,) = daemon.worker_pids
-            os.kill(worker, signal.SIGSTOP)
+            freeze(worker)
             with pytest.raises(StepringError, match="rank 0"):
                 tokens(llm, [prompt(30)], greedy(2))
             daemon.wait_state(pb.STATE_READY)

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ import pytest
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import COMMAND, EXEC, generate, is_gone, run_daemon, wait_for
+from tests.daemon import COMMAND, EXEC, freeze, generate, is_gone, run_daemon, wait_for
 from tests.doubles import Fault
 from tests.executor.support import step_of
 
@@ -49,7 +48,7 @@ def test_workers_die_with_a_killed_daemon_even_when_frozen(faulty):
     with faulty(tp=2) as daemon:
         pids = [child.pid for child in psutil.Process(daemon.process.pid).children()]
         assert len(pids) == 3  # with the fork server
-        os.kill(daemon.worker_pids[0], signal.SIGSTOP)
+        freeze(daemon.worker_pids[0])
         daemon.process.kill()
         wait_for(lambda: all(map(is_gone, pids)), timeout=5)
         with faulty(listen=daemon.address) as successor:

@@ -10,7 +10,7 @@ import pytest
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
 from tests.chaos.mailbox import Mailbox
-from tests.daemon import generate, run_daemon, run_nodes, wait_for
+from tests.daemon import freeze, generate, run_daemon, run_nodes, wait_for
 from tests.doubles import Fault
 from tests.executor.recovery.support import next_incident, recover
 from tests.executor.support import FAULTY, NULL, step_of
@@ -138,7 +138,7 @@ def test_deep_health_leaves_a_schedulers_blocks_alone(tiny_llama):
 def test_only_deep_health_finds_an_idle_worker_that_is_frozen(tiny_llama):
     with run_daemon(tiny_llama, backend=NULL, step_timeout=2) as daemon:
         recovered = next_incident(daemon)
-        os.kill(daemon.worker_pids[0], signal.SIGSTOP)
+        freeze(daemon.worker_pids[0])
         assert daemon.cli("health").returncode == 0
         deep = daemon.cli("health", "--deep")
         assert (deep.returncode, "rank 0 did not answer" in deep.stderr) == (1, True)

@@ -9,7 +9,7 @@ import pytest
 
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import is_gone, run_daemon, wait_for
+from tests.daemon import freeze, is_gone, run_daemon, wait_for
 from tests.doubles import Fault
 from tests.executor.recovery.support import next_incident
 from tests.executor.support import FAULTY, NULL, step_of
@@ -143,7 +143,7 @@ def test_a_missed_deadline_is_diagnosed_and_the_pass_aborted(trio, fault, word):
 def test_a_frozen_rank_is_killed_first_so_that_its_peers_keep_their_weights(trio):
     pids, recovered = trio.worker_pids, next_incident(trio)
     with trio.client.open() as stream:
-        os.kill(pids[1], signal.SIGSTOP)
+        freeze(pids[1])
         with pytest.raises(StepringError, match="did not answer in 2 s"):
             stream.run(step_of(1))
         report = recovered().ranks[1]
@@ -208,7 +208,7 @@ def test_a_group_that_shares_nothing_with_the_fault_keeps_serving(tiny_llama, tm
 
         # A second fault, in the middle of the recovery.
         at_load.unlink()
-        os.kill(daemon.worker_pids[3], signal.SIGSTOP)
+        freeze(daemon.worker_pids[3])
         daemon.wait_recovered()
         assert replaced(pids, daemon) == [3]
         assert (healthy.run(pb.Step(sequence_ids=[1])).token_ids, healthy.epoch.number) == (

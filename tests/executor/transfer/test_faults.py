@@ -1,7 +1,6 @@
 """Leases and pulls through the bare contract, and what the reference scheduler makes of faults."""
 
 import asyncio
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
@@ -15,7 +14,7 @@ from stepring import Sampling, StepringError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import transfer_pb2
 from stepring.v1.transfer_pb2 import PullItem
-from tests.daemon import free_address, wait_for
+from tests.daemon import free_address, freeze, wait_for
 from tests.daemon import prefill as prefill_step
 from tests.executor.transfer.support import (
     PROMPTS,
@@ -296,7 +295,7 @@ def test_handles_end_with_their_epoch(pair):
 def test_a_frozen_rank_holds_back_the_answer_until_its_epoch_has_ended(bare):
     handle, _ = bare.export()
     assert not bare.pull(bare.export(blocks=[20, 21, 22])[0]).code
-    psutil.Process(bare.decode.worker_pids[1]).send_signal(signal.SIGSTOP)
+    freeze(bare.decode.worker_pids[1])
     assert "rank 1 did not answer" in bare.pull(handle).message
     assert bare.decode.client.status().groups[0].epoch.number > bare.target.epoch.number
     assert "a KV pull" in bare.decode.wait_recovered().ranks[1].last_step

@@ -66,12 +66,13 @@ def instances(tmp_path_factory):
     """They load at the same time."""
     root = tmp_path_factory.mktemp("overlap")
     dense, sparse = reasoning_checkpoint(root / "dense"), tiny_checkpoint(root / "moe", "mixtral")
+    thinking = {"early_stopping_text": TEXT}
     layouts = {
         # With graphs and the paged kernel.
-        "tp": (dense, "float16", {"tp": 2, "role": "prefill", "early_stopping_text": TEXT}),
+        "tp": (dense, "float16", {"tp": 2, "role": "prefill"} | thinking),
         "experts": (sparse, "float32", {"dp": 2, "ep": 2, "block_size": 32}),
         "failing": (dense, "float32", {"backend": "tests.queued.backend:FailingBackend"}),
-        "in step": (dense, "float16", {"overlap": False, "role": "decode"}),
+        "in step": (dense, "float16", {"overlap": False, "role": "decode"} | thinking),
     }
     with ExitStack() as stack:
         started = {}
