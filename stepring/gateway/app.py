@@ -24,6 +24,7 @@ from stepring.gateway.generation import Generation, Shared
 from stepring.gateway.http import error_response, while_connected
 from stepring.gateway.input_threads import InputThreads
 from stepring.gateway.names import ModelCard
+from stepring.gateway.pacing import let_threads_in
 from stepring.gateway.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -60,6 +61,7 @@ def create_app(
     routes = Routes(
         router, Codecs(router, trust_remote_code), api_key, max_requests, max_body_bytes
     )
+    let_threads_in()
     app = FastAPI(openapi_url=None)
     app.state.give_up = routes.give_up
     app.add_route("/health", routes.health)

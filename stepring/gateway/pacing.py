@@ -1,12 +1,21 @@
 """Keeps each round of the event loop short, however much work is ready to run."""
 
 import asyncio
+import sys
 import time
 from collections import deque
 
 SLICE_SECONDS = 0.002
 # About what fits in a slice. Waking all would take as long as the work.
 WOKEN_AT_ONCE = 32
+
+
+def let_threads_in() -> None:
+    """A thread asks for the GIL only once it has been held for the switch interval without a break.
+
+    Rounds that are shorter than that would starve the thread that brings gRPC's answers.
+    """
+    sys.setswitchinterval(min(sys.getswitchinterval(), SLICE_SECONDS / 2))
 
 
 class Pacer:
