@@ -27,6 +27,7 @@ from stepring.gateway.routing import Job
 from stepring.v1 import executor_pb2 as pb
 
 MAX_CHOICES = 128
+MAX_SPECIAL_TOKEN_CHARACTERS = 256
 # Labels, and hints on cost or speed. No value of theirs changes an answer.
 IGNORED = {
     "cache_control",
@@ -268,6 +269,18 @@ class ChatCompletionRequest(GenerationRequest):
         if isinstance(messages, list) and info.context and len(messages) > info.context:
             raise too_long(info.context, f"{len(messages)} messages", "messages")
         return messages
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _short_special_tokens(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """Templates write these for each message, so a long one makes gigabytes of a small body."""
+        most = MAX_SPECIAL_TOKEN_CHARACTERS
+        for name, value in variables.items():
+            if name.endswith("_token") and (
+                isinstance(value, list | dict) or len(str(value)) > most
+            ):
+                raise ValueError(f"{name[:200]} must be a text of at most {most} characters")
+        return variables
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -89,6 +89,14 @@ def test_what_is_inside_of_strings_is_not_counted(monkeypatch):
             body.parse_json(data)
 
 
+@pytest.mark.parametrize("token", ["x" * 257, ["x" * 257], {"x": "x" * 257}, 10**257])
+def test_a_variable_that_templates_repeat_for_each_message_must_be_short(token):
+    fine = {"eos_token": "x" * 256, "bos_token": None, "documents": ["x" * 10_000]}
+    assert ChatCompletionRequest.parse(chat(chat_template_kwargs=fine)).chat_template_kwargs == fine
+    with pytest.raises(StepringError, match="eos_token must be a text of at most 256 characters"):
+        ChatCompletionRequest.parse(chat(chat_template_kwargs={"eos_token": token}))
+
+
 def test_many_wrong_fields_make_one_error():
     fields = {f"k{number}": 1 for number in range(1000)} | {"stop": [0] * 16}
     with pytest.raises(protocol.ValidationError) as caught:
