@@ -38,6 +38,7 @@ def running(model, tmp_path_factory):
         "env": {"NETWORK_FAULTS": folder},
     }
     decode = {"role": "decode", "tp": 2, "kv_pull_timeout": 3, "step_timeout": 5, "fault_grace": 2}
+    decode["freeze_timeout"] = 60  # so that the pull's own deadline comes first
     sides = bad | {"role": "prefill"}, bad | decode, {"role": "prefill"}
     with run_all(model, *sides) as daemons:
         yield *daemons, folder
