@@ -15,6 +15,8 @@ from stepring.v1 import executor_pb2 as pb
 Messages = Sequence[Mapping[str, Any]]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+# Far past any context. A template can repeat one long variable for each of many messages.
+MAX_CHARACTERS = 32 << 20
 END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
@@ -49,7 +51,12 @@ class ChatTemplates:
             messages = [_with_reasoning_aliases(message) for message in messages]
 
         def render(chat: Messages) -> str:
-            return self._compiled[source].render(context, messages=chat)
+            pieces, length = [], 0
+            for piece in self._compiled[source].generate(context, messages=chat):
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    _refuse(f"it makes a text of over {MAX_CHARACTERS} characters")
+                pieces.append(piece)
+            return "".join(pieces)
 
         if not continued:
             return render(messages)

@@ -30,7 +30,7 @@ class Model:
 
 
 def trusts_remote_code(settings: Settings) -> bool:
-    return settings.backend != "torch" and settings.backend_options.get("trust_remote_code") is True
+    return settings.backend_options.get("trust_remote_code") is True
 
 
 def resolve_call(settings: Settings, folder: Path) -> Resolve:

@@ -79,6 +79,7 @@ class ForkServer:
         order = ForkServerCall(fork=Fork(arguments=arguments, fds=fds))
         async with self._turn:
             await self._revive()
+            self._child.signal(signal.SIGCONT)  # whatever stopped a worker may have stopped it too
             return (await self._order(order, FORK_TIMEOUT, list(fds.values()))).pid
 
     async def _start(self, *, with_resolver: bool = False) -> None:

@@ -26,10 +26,10 @@ INERT_KEYS = {
 }
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "tekken.json"),
 )
 # transformers reads these only where there is no tokenizer.json.
-VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 # What vLLM reads beside config.json: Mistral's config, and those of quantized checkpoints.
 LOADER_FILES = ("params.json", "*quant*.json")
 

@@ -175,13 +175,14 @@ def test_recoveries_leak_nothing_and_outlast_the_fork_server(trio):
     before = held()
     for round_ in range(4):
         recovered, pids = next_incident(trio), trio.worker_pids
-        if round_ == 1:
+        if round_ in (0, 1):
             [fork_server] = (child for child in daemon.children() if child.pid not in pids)
-            fork_server.kill()
+            fork_server.send_signal(signal.SIGKILL if round_ else signal.SIGSTOP)
         os.kill(pids[1 + round_ % 2], signal.SIGKILL)
         recovered()
         with trio.client.open() as stream:
             assert_serves(stream)
+    assert not trio.logged("the process that starts workers did not answer")
     wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
 
 

@@ -6,15 +6,18 @@ import random
 import threading
 from contextlib import ExitStack
 
+import jinja2
 import pytest
 from starlette.requests import Request
 
 from stepring import StepringError, TextCodec
+from stepring.chat_template import ChatTemplates
 from stepring.gateway import body, input_threads, prompts, protocol
 from stepring.gateway.http import MAX_MESSAGE_CHARACTERS, error_response
 from stepring.gateway.input_threads import SMALL_BODY_BYTES, InputThreads
 from stepring.gateway.protocol import ChatCompletionRequest, CompletionRequest
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1.executor_pb2 import Tokenizer
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -95,6 +98,13 @@ def test_a_variable_that_templates_repeat_for_each_message_must_be_short(token):
     assert ChatCompletionRequest.parse(chat(chat_template_kwargs=fine)).chat_template_kwargs == fine
     with pytest.raises(StepringError, match="eos_token must be a text of at most 256 characters"):
         ChatCompletionRequest.parse(chat(chat_template_kwargs={"eos_token": token}))
+
+
+def test_a_chat_is_not_rendered_past_the_limit():
+    templates = ChatTemplates(Tokenizer(chat_template="{% for m in messages %}{{ a }}{% endfor %}"))
+    assert templates.render([{}] * 3, {"a": "x"}) == "xxx"
+    with pytest.raises(jinja2.TemplateError, match="a text of over"):
+        templates.render([{}] * 100, {"a": "x" * 1_000_000})
 
 
 def test_many_wrong_fields_make_one_error():

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, dynamic_module_
 from stepring import StepringError, TextCodec
 from stepring.clean_up import StreamingCleanUp
 from stepring.v1 import executor_pb2 as pb
-from tests.checkpoints import smollm2
+from tests.checkpoints import smollm2, tiny_checkpoint
+from tests.daemon import run_daemon
 from tests.resolved import read_model
 from tests.tokenizer_files import (
     CHATS,
@@ -148,6 +149,16 @@ def test_a_models_own_code_runs_only_where_it_is_trusted(tmp_path, monkeypatch):
     model = assert_as_transformers(tmp_path, trusted=True)
     with pytest.raises(StepringError, match="--trust-remote-code"):
         TextCodec(model.tokenizer)
+
+
+def test_the_torch_backend_can_trust_a_tokenizers_code(tmp_path):
+    own = settings("Letters", auto_map={"AutoTokenizer": ["letters.Letters", None]})
+    write(tiny_checkpoint(tmp_path, "llama"), own | {"letters.py": REMOTE_CODE})
+    (tmp_path / "tokenizer.json").unlink()
+    trusting = {"backend": "torch", "backend_options": {"trust_remote_code": True}}
+    env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    with run_daemon(tmp_path, env=env, kv_blocks=4, **trusting) as daemon:
+        assert daemon.client.tokenizer().remote_code
 
 
 def test_a_daemons_files_stay_in_their_folder(tmp_path):

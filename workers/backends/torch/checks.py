@@ -22,10 +22,11 @@ def check(findings: Findings) -> None:
         problems.append(
             f"enforce_eager in --backend-options must be true or false, not {json.dumps(eager)}"
         )
+    options.pop("trust_remote_code", None)  # for the config and the tokenizer, which are resolved
     if options:
         problems.append(
-            f"the torch backend takes only enforce_eager, and got {spec.backend_options}. "
-            "Remove the rest from --backend-options"
+            f"the torch backend takes only enforce_eager and trust_remote_code, and got "
+            f"{spec.backend_options}. Remove the rest from --backend-options"
         )
     try:
         config = model_config(spec)
