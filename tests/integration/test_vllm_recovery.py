@@ -16,7 +16,7 @@ PROMPTS, TOKENS = [prompt(45), prompt(7, seed=1)], 300
 
 @pytest.fixture(scope="module")
 def daemon(tiny_llama):
-    settings = {"tp": 2, "kv_blocks": 8, "step_timeout": 10, "fault_grace": 5, "overlap": True}
+    settings = {"tp": 2, "kv_blocks": 8, "freeze_timeout": 4, "fault_grace": 5, "overlap": True}
     with run_daemon(tiny_llama, backend="vllm", device="cpu", **settings) as daemon:
         yield daemon
 
@@ -41,8 +41,8 @@ def test_kill(daemon, ride_through):
 
 def test_freeze(daemon, ride_through):
     ride_through(lambda: os.kill(daemon.worker_pids[0], signal.SIGSTOP))
-    frozen, _ = daemon.client.status().incidents[-1].ranks
-    assert frozen.activity == "stuck: a signal has stopped it"
+    cause = daemon.client.status().incidents[-1].cause
+    assert "frozen for 4 s (stuck: a signal has stopped it)" in cause
 
 
 @pytest.mark.parametrize("pause", [pb.RECOVERY_COMMAND_PAUSE, pb.RECOVERY_COMMAND_PAUSE_NETWORK])
