@@ -77,6 +77,7 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_else(tmp_path):
         "stepring_steps_total": ("0+600x60", "Stalled", "600x60"),
         "stepring_faults_total": ("0x45 1 2x14", "FrequentFaults", "0x45 1 2 3x13"),
         "stepring_worker_restarts_total": ("0x45 1 2x14", "WorkerKeepsDying", "0x45 1 2 3x13"),
+        "stepring_non_finite_sequences_total": ("0x60", "NonFiniteNumbers", "0x55 1x5"),
         "stepring_recovery_duration_seconds_count": ("0x45 1x15", None, None),
         "stepring_recovery_duration_seconds_sum": ("0x45 9x15", "SlowRecovery", "0x45 200x15"),
         "stepring_step_wait_seconds_count": ("0+600x60", None, None),
