@@ -14,7 +14,7 @@ SEED ?= 1
 export MODEL REVISION PROMPT
 NATIVE := $(foreach folder,shm workers/kernels,$(wildcard $(folder)/*.[ch] $(folder)/build.py))
 
-.PHONY: venv run test test-device chaos lint proto
+.PHONY: venv run test test-device lint proto
 
 venv: $(VENV)/.installed
 
@@ -35,9 +35,6 @@ test: venv
 test-device:
 	$(PYTHON) -m pytest tests/conformance --device $(DEVICE) --backend $(BACKEND)
 
-chaos: venv
-	$(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
-
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -57,4 +54,5 @@ proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --mypy_out=quiet:. proto/stepring/v1/*.proto
 	$(PROTOC) --grpc_python_out=. --mypy_grpc_out=quiet:. $$(grep -l ^service proto/stepring/v1/*)
 
-include tests/integration/environments.mk tests/integration/suites.mk benchmarks/peers.mk
+include tests/integration/environments.mk tests/integration/suites.mk tests/chaos/chaos.mk \
+	benchmarks/peers.mk

@@ -39,7 +39,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "DP group {{ $labels.dp_group }} of {{ $labels.instance }} had 3 or more faults in 30 minutes"
-          description: Each one makes its requests recompute. `stepring status` lists the causes.
+          description: Each one stalls its requests. `stepring status` lists the causes.
 
       - alert: StepringWorkerKeepsDying
         expr: increase(stepring_worker_restarts_total[1h]) > 2.5
@@ -62,7 +62,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "DP group {{ $labels.dp_group }} of {{ $labels.instance }} takes {{ $value | humanizeDuration }} to recover"
-          description: A replacement loads the weights again. Keep them on a local disk.
+          description: "`stepring status` says if the weights could not be kept. Then keep their files on a local disk."
 
       - alert: StepringDeviceStarved
         expr: >

@@ -62,7 +62,11 @@ class Lifecycle:
         if state not in MOVES[self.state]:
             return False
         event = Event(
-            state=state, detail=detail, recovering_groups=recovering_groups, time=self.now.time
+            state=state,
+            detail=detail,
+            recovering_groups=recovering_groups,
+            time=self.now.time,
+            weights_update=self.now.weights_update and state not in _STOPPING,
         )
         if event != self.now:
             event.time = time.time()
@@ -71,6 +75,15 @@ class Lifecycle:
             say = {STATE_RECOVERING: log.warning, STATE_FAILED: log.error}.get(state, log.info)
             say(str(self))
         return True
+
+    def show_weights_update(self, is_on: bool) -> None:
+        """While it is on, step streams are drained and none is opened."""
+        if is_on != self.now.weights_update and not self.is_stopping:
+            now = Event()
+            now.CopyFrom(self.now)
+            now.time, now.weights_update = time.time(), is_on
+            self.now = now
+            self._events.append(now)
 
     def progress(self, detail: str) -> None:
         """Says what the start is at."""

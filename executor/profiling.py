@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from functools import partial
 
 from executor.config.settings import Settings
 from executor.dispatch.lane import CallError, Outcomes
@@ -91,7 +92,7 @@ class Profiling:
         def start(mesh: Mesh) -> Awaitable[Outcomes]:
             call = Call(start_trace=name)
             call.start_trace.first_rank = mesh.ranks[0]
-            return self._ask(mesh, call)
+            return self._ask(call, mesh)
 
         outcomes = (each for _, each in sorted((await self._meshes.on_each(start)).items()))
         profile.failure = next((each for each in outcomes if isinstance(each, CallError)), None)
@@ -109,9 +110,9 @@ class Profiling:
                 break
             await asyncio.sleep(POLL_SECONDS)
         if profile.failure:
-            await self._ask(mesh, Call(discard_trace=Nothing()))
+            await mesh.attempt(partial(self._ask, Call(discard_trace=Nothing())))
             return []
-        outcomes = await self._ask(mesh, Call(stop_trace=Nothing()))
+        outcomes = await mesh.attempt(partial(self._ask, Call(stop_trace=Nothing())))
         traces = []
         for rank_info in mesh.rank_infos:
             if isinstance(outcome := outcomes[rank_info.rank], Reply):
@@ -121,12 +122,9 @@ class Profiling:
                 traces.append(Trace(rank=rank_info.rank, node=rank_info.node, error=str(outcome)))
         return traces
 
-    async def _ask(self, mesh: Mesh, call: Call) -> Outcomes:
+    async def _ask(self, call: Call, mesh: Mesh) -> Outcomes:
         with mesh.batcher.held():
             # During a recovery, this call's long deadline would hold up the rebuild's calls.
             while mesh.batcher.is_running or not mesh.is_healthy:  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
-            try:
-                return await mesh.steps.poll(call, self._settings.profile_timeout)
-            except CallError as error:
-                return dict.fromkeys(mesh.ranks, error)
+            return await mesh.steps.poll(call, self._settings.profile_timeout)

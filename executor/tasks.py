@@ -1,7 +1,7 @@
 """An owner for tasks that run until their owner is done."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Protocol, TypeVar
 
@@ -30,3 +30,10 @@ async def background_tasks() -> AsyncIterator[Spawn]:
                 task.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+async def all_of(jobs: Iterable[Coroutine[object, object, Result]]) -> list[Result]:
+    """Runs them at once. The first error cancels the rest, and is raised."""
+    async with background_tasks() as spawn:
+        await asyncio.wait(tasks := list(map(spawn, jobs)))
+    return [task.result() for task in tasks]

@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from stepring.scheduler.scheduler import Scheduler
     from stepring.text import TextCodec
     from stepring.tls import Tls
-    from stepring.v1.executor_pb2 import Sampling
+    from stepring.v1.executor_pb2 import Grammar, Sampling
 
 __all__ = [
     "AsyncClient",
     "AsyncStepStream",
     "Client",
+    "Grammar",
     "Handover",
     "Output",
     "Sampling",
@@ -32,6 +33,7 @@ _HOMES = {
     "AsyncClient": "async_client",
     "AsyncStepStream": "async_client",
     "Client": "client",
+    "Grammar": "v1.executor_pb2",
     "Handover": "scheduler.request",
     "Output": "scheduler.request",
     "Sampling": "v1.executor_pb2",

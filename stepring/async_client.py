@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Self, cast
 
@@ -36,8 +36,16 @@ class AsyncStepStream(StreamState):
         self._call = cast("ExecutorAsyncStub", client._executor).Run()
         self._sending, self._receiving = Timeout(), Timeout()
 
+    @property
+    def has_ended(self) -> bool:
+        """`receive` then says why."""
+        return self._call.done()
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        self._call.add_done_callback(lambda _: callback())
+
     async def send(self, message: Message, timeout: float = STEP_TIMEOUT) -> int:
-        """Sends a Step, a Cleanup or an Export under the current epoch, and returns its id."""
+        """Sends any request but an Open under the current epoch, and returns its id."""
         self._client._require_own_loop()
         request = self._request(message)
         try:

@@ -9,7 +9,15 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from stepring.timeouts import CALL_TIMEOUT, PROFILE_TIMEOUT, RECOVER_TIMEOUT, STEP_TIMEOUT
+from stepring.errors import StepringError
+from stepring.timeouts import (
+    CALL_TIMEOUT,
+    DRAIN_SECONDS,
+    GRAMMAR_TIMEOUT,
+    PROFILE_TIMEOUT,
+    RECOVER_TIMEOUT,
+    STEP_TIMEOUT,
+)
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import lora_pb2, transfer_pb2
 from stepring.v1.executor_pb2_grpc import AdminStub, ExecutorStub
@@ -47,6 +55,15 @@ class UnaryCalls(ABC):
     async def tokenizer(self, timeout: float = CALL_TIMEOUT) -> pb.Tokenizer:
         return await self._call(self._executor.GetTokenizer, pb.GetTokenizerRequest(), timeout)
 
+    async def compile_grammar(
+        self, grammar: pb.Grammar, timeout: float = GRAMMAR_TIMEOUT
+    ) -> pb.Grammar:
+        """The form that a NewSequence takes. Raises for a grammar that is refused."""
+        reply = await self._call(self._executor.CompileGrammar, grammar, timeout)
+        if reply.HasField("error"):
+            raise StepringError.from_proto(reply.error)
+        return reply.grammar
+
     async def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
         return await self._call(self._admin.GetStatus, pb.GetStatusRequest(), timeout)
 
@@ -58,6 +75,16 @@ class UnaryCalls(ABC):
         self, command: pb.RecoveryCommand.ValueType, timeout: float = RECOVER_TIMEOUT
     ) -> pb.RecoverResponse:
         return await self._call(self._admin.Recover, pb.RecoverRequest(command=command), timeout)
+
+    async def update_weights(
+        self,
+        path: str | os.PathLike[str],
+        drain_seconds: float = DRAIN_SECONDS,
+        timeout: float = RECOVER_TIMEOUT,
+    ) -> pb.UpdateWeightsResponse:
+        """`path` is under the daemon's --weights-dir. `timeout` comes on top of the drain."""
+        request = pb.UpdateWeightsRequest(path=os.fspath(path), drain_seconds=drain_seconds)
+        return await self._call(self._admin.UpdateWeights, request, drain_seconds + timeout)
 
     async def set_role(self, role: pb.Role.ValueType, timeout: float = CALL_TIMEOUT) -> None:
         await self._call(self._transfer.SetRole, transfer_pb2.SetRoleRequest(role=role), timeout)
@@ -114,6 +141,6 @@ class UnaryCalls(ABC):
         return await self._call(self._profiler.StopProfile, StopProfileRequest(), timeout)
 
     async def is_healthy(self, service: str = "readiness", timeout: float = CALL_TIMEOUT) -> bool:
-        """`service` is "readiness" or "liveness"."""
+        """`service` is "readiness", "any-group" or "liveness"."""
         reply = await self._call(self._health.Check, HealthCheckRequest(service=service), timeout)
         return bool(reply.status == HealthCheckResponse.SERVING)

@@ -40,9 +40,9 @@ class StepStream(StreamState):
         self._reader = threading.Thread(target=self._read, name="stepring-stream", daemon=True)
         self._reader.start()
 
-    def send(self, message: Message) -> int:
-        """Queues a Step, a Cleanup or an Export under the current epoch, and returns its id."""
-        request = self._request(message)
+    def send(self, message: Message, epoch: pb.Epoch | None = None) -> int:
+        """Queues a request under `epoch`, or else the current one, and returns its id."""
+        request = self._request(message, epoch)
         self._outgoing.put(request)
         return request.id
 
@@ -129,9 +129,11 @@ class Client:
 
     info = _blocking(UnaryCalls.info)
     tokenizer = _blocking(UnaryCalls.tokenizer)
+    compile_grammar = _blocking(UnaryCalls.compile_grammar)
     status = _blocking(UnaryCalls.status)
     probe = _blocking(UnaryCalls.probe)
     recover = _blocking(UnaryCalls.recover)
+    update_weights = _blocking(UnaryCalls.update_weights)
     set_role = _blocking(UnaryCalls.set_role)
     link = _blocking(UnaryCalls.link)
     unlink = _blocking(UnaryCalls.unlink)

@@ -8,14 +8,20 @@ from stepring.v1 import executor_pb2 as pb
 
 MAX_UNANSWERED = 256
 
-Message = pb.Open | pb.Step | pb.Cleanup | pb.Export
-_FIELDS = {pb.Open: "open", pb.Step: "step", pb.Cleanup: "cleanup", pb.Export: "export"}
+Message = pb.Open | pb.Step | pb.Cleanup | pb.Export | pb.Reclaim
+_FIELDS = {
+    pb.Open: "open",
+    pb.Step: "step",
+    pb.Cleanup: "cleanup",
+    pb.Export: "export",
+    pb.Reclaim: "reclaim",
+}
 
 
 class StreamState:
     def __init__(self, address: str) -> None:
         self.epoch = pb.Epoch()
-        """From the latest response. When it changes, all sequences and KV are lost."""
+        """From the latest response. When it changes, all sequences are lost: see Reclaim."""
         self._address = address
         self._sent = 0
         self._received = 0
@@ -24,10 +30,10 @@ class StreamState:
     def in_flight(self) -> int:
         return self._sent - self._received
 
-    def _request(self, message: Message) -> pb.RunRequest:
+    def _request(self, message: Message, epoch: pb.Epoch | None = None) -> pb.RunRequest:
         request = pb.RunRequest()
         request.id = self._sent + 1
-        request.epoch.CopyFrom(self.epoch)
+        request.epoch.CopyFrom(epoch or self.epoch)
         getattr(request, _FIELDS[type(message)]).CopyFrom(message)
         if self.in_flight >= MAX_UNANSWERED:
             problem = f"{self.in_flight} requests are unanswered; receive some before sending more"

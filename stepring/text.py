@@ -21,6 +21,7 @@ class TextCodec:
         )
         self._cleans_up = files.clean_up_spaces
         self.special_ids = self._tokenizer.special_ids
+        self.added_ids = self._tokenizer.added_ids  # by spelling, the special tokens among them
         self.encodes_in_python = isinstance(self._tokenizer, PythonTokenizer)
         self.defaults = files.defaults
 
@@ -28,12 +29,16 @@ class TextCodec:
         return self._tokenizer.encode(text, add_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None
+        self,
+        messages: Sequence[Mapping[str, object]],
+        variables: Mapping[str, object] | None = None,
     ) -> list[int]:
         return self.encode(self.render_chat(messages, variables), add_special_tokens=False)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object] | None = None
+        self,
+        messages: Sequence[Mapping[str, object]],
+        variables: Mapping[str, object] | None = None,
     ) -> str:
         """Applies the model's chat template, up to where the assistant's answer starts."""
         variables = variables or {}
@@ -46,13 +51,17 @@ class TextCodec:
             message = f"cannot apply the model's chat template: {error}"
             raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        text = self._tokenizer.decode(token_ids)
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text = self._tokenizer.decode(token_ids, skip_special_tokens)
         return clean_up(text) if self._cleans_up else text
 
     def streaming_decoder(self, after: Sequence[int] = ()) -> StreamingDecoder:
         """For text that continues the tokens `after`, which can decide on a leading space."""
         return (CleanedUpDecoder if self._cleans_up else StreamingDecoder)(self._tokenizer, after)
+
+    def verbatim_decoder(self) -> StreamingDecoder:
+        """For text as a grammar sees it: no space is cleaned up, or taken off its start."""
+        return StreamingDecoder(self._tokenizer, self._tokenizer.anchor_ids)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be a part of a character."""

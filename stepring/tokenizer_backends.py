@@ -20,6 +20,7 @@ from stepring.v1 import executor_pb2 as pb
 Code = grpc.StatusCode
 # Of `apply_chat_template`'s own parameters, those that a caller's variables may set.
 CHAT_PARAMETERS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+DECODED_WITH_THE_GIL = 1024  # tokens
 # A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
 _ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET)
@@ -28,6 +29,7 @@ _BYTE_OF = dict(zip(_ALPHABET, _BYTES, strict=True))
 
 class _Backend(ABC):
     special_ids: frozenset[int]
+    added_ids: Mapping[str, int]
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -40,8 +42,8 @@ class _Backend(ABC):
     def spelling(self, token_id: int) -> str: ...
 
     def token_bytes(self, token_id: int) -> bytes:
-        anchor, before = self._anchor
-        text = self.decode([*anchor, token_id], skip_special_tokens=False)
+        before = self._anchor_text
+        text = self.decode([*self.anchor_ids, token_id], skip_special_tokens=False)
         if BROKEN in text or text == before:  # some decoders drop a part of a character
             spelling = self.spelling(token_id)
             if fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
@@ -54,8 +56,8 @@ class _Backend(ABC):
 
     def _find_anchor(self) -> None:
         """A text for a token to follow, since a decoder may strip the first one's space."""
-        anchor = self.encode("a", add_special_tokens=False)
-        self._anchor = anchor, self.decode(anchor, skip_special_tokens=False)
+        self.anchor_ids = self.encode("a", add_special_tokens=False)
+        self._anchor_text = self.decode(self.anchor_ids, skip_special_tokens=False)
 
 
 class RustTokenizer(_Backend):
@@ -71,6 +73,7 @@ class RustTokenizer(_Backend):
         self._tokenizer.encode_special_tokens = files.split_special_tokens
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.added_ids = {token.content: id_ for id_, token in added.items()}
         self.render = ChatTemplates(files).render
         self._find_anchor()
 
@@ -80,6 +83,8 @@ class RustTokenizer(_Backend):
         return list(batch[0].ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if len(token_ids) > DECODED_WITH_THE_GIL:
+            return str(self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens)[0])
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens))
 
     def spelling(self, token_id: int) -> str:
@@ -125,6 +130,9 @@ class PythonTokenizer(_Backend):
         self.special_ids = frozenset(
             id_ for id_ in self._decoder.all_special_ids if not self.decode([id_])
         )
+        # Not every class has a list of its added tokens.
+        special = {self.spelling(id_): id_ for id_ in self.special_ids}
+        self.added_ids = special | getattr(self._decoder, "get_added_vocab", dict)()
         self._find_anchor()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Or each process that the tests start compiles all that it imports, which may be the whole of vLLM.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-from tests import groups, queued
+from tests import groups, queued, zygote
 from tests.checkpoints import tiny_checkpoint
 from tests.near_ties import near_ties
 
@@ -38,6 +38,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     sys.dont_write_bytecode = False
+    zygote.share()
     if config.getoption("queued"):
         config.option.device = "cuda"
         os.environ["PYTHONPATH"] = queued.search_path()

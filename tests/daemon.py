@@ -24,6 +24,8 @@ COMMAND = [sys.executable, "-P", "-m", "executor"]
 EXEC = ["env", *COMMAND]
 UNDER_PYTEST = "PYTEST_VERSION" in os.environ
 START_TIMEOUT = 600
+# Settings, and what a backend sets for itself when a test runs one in this process.
+NOT_INHERITED = "STEPRING_", "RANK_TABLE", "ONEDNN_PRIMITIVE_CACHE_", "LRU_CACHE_"
 
 _reserved_ports = []
 
@@ -57,12 +59,10 @@ def freeze(pid):
 
 
 def environment(**extra):
-    inherited = {
-        k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "RANK_TABLE"))
-    }
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
     # The workers import their doubles from tests/.
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return inherited | {"PYTHONPATH": path} | extra
+    folders = dict.fromkeys([str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, folders))} | extra
 
 
 def as_flags(settings):
@@ -163,6 +163,8 @@ def run_daemon(
     # Not pytest's tmp_path, which can be too long for a socket.
     with tempfile.TemporaryDirectory() as folder:
         settings = {"model": model, "listen": f"unix:{folder}/socket"} | settings
+        if not UNDER_PYTEST:  # greedy answers to noise loop, so drafts would flatter a benchmark
+            settings = {"speculate": "off"} | settings
         if tls:
             settings = {"tls_cert": tls.cert, "tls_key": tls.key, "tls_ca": tls.ca} | settings
         log_file = Path(folder, "log")
@@ -214,13 +216,21 @@ async def complete(scheduler, prompt, **sampling):
 
 
 def generate(daemon, prompts, count, meanwhile=None, tls=None, **options):
-    """`count` greedy tokens for each prompt. `meanwhile` is called once some have come."""
+    """`count` greedy tokens for each prompt. `meanwhile` is called once some have come.
+
+    While it runs, steps come ever more slowly, so that a short output outlasts it.
+    """
 
     async def interrupt(scheduler):
-        while meanwhile and scheduler.counters.steps < 6:  # noqa: ASYNC110
+        if not meanwhile:
+            return
+        while (steps := scheduler.counters.steps) < 6:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-        if meanwhile:
-            await asyncio.to_thread(meanwhile)
+        call, first = asyncio.create_task(asyncio.to_thread(meanwhile)), steps
+        while not (await asyncio.wait([call], timeout=0.002))[0]:
+            if steps < (steps := scheduler.counters.steps) and steps > first + 4:
+                time.sleep(min(0.01 * (steps - first), 0.25))  # noqa: ASYNC251
+        await call
 
     async def run():
         async with (

@@ -20,6 +20,7 @@ from workers.backends import registry
 from workers.calls import Received, receive
 from workers.children import exit_after, in_child
 from workers.errors import WorkerError
+from workers.grammars.matchers import tokenizer_for
 from workers.main import main
 from workers.platform import checks, device
 from workers.platform.failures import failure_kind
@@ -54,7 +55,7 @@ class ForkServerHandlers:
         return ForkServerReply.FromString(in_child(find))
 
     def choose(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, checks.check, registry.choose)
+        return _examine(spec, checks.check, registry.choose, _resolve_draft)
 
     def check(self, spec: Spec) -> ForkServerReply:
         return _examine(spec, registry.check, protocols.check)
@@ -64,6 +65,9 @@ class ForkServerHandlers:
         sys.modules["grpc"] = None  # type: ignore[assignment]
         registry.find(spec.backend).preload(spec)
         del sys.modules["grpc"]
+        # It would stall an accelerator for many passes. On a cpu the start matters more.
+        if spec.device != "cpu" and not spec.vocabulary.problem:
+            tokenizer_for(spec.vocabulary)
         if device.is_open(spec.device):
             sys.exit(f"importing the {spec.backend} backend has opened the {spec.device} device")
         return ForkServerReply()
@@ -101,6 +105,13 @@ def _examine(spec: Spec, *steps: Callable[[Findings], None]) -> ForkServerReply:
         return findings.SerializeToString()
 
     return ForkServerReply(findings=Findings.FromString(in_child(find)))
+
+
+def _resolve_draft(findings: Findings) -> None:
+    if findings.spec.draft_model_dir:
+        from workers.resolver import draft
+
+        draft.check(findings)
 
 
 def _renumber(fds: list[int], numbers: list[int]) -> None:

@@ -10,12 +10,15 @@ from workers.platform.process import prepare
 def main(parent_pid: str, socket_fd: str, resolver_fd: str = "") -> None:
     prepare(int(parent_pid))  # sets variables that torch reads as it is imported
     gc.disable()  # importing torch makes little garbage, and would scan its heap many times
-    import numpy  # noqa: F401 - torch and transformers both need it
+    import numpy  # torch and transformers both need it
 
     from workers.resolver import early
 
     daemon = socket.socket(fileno=int(socket_fd))
     stop = early.start(socket.socket(fileno=int(resolver_fd)), daemon) if resolver_fd else None
+    import numpy.ma  # numpy would import these in each worker, at their first use
+    import numpy.random  # noqa: F401
+
     import workers.rpc.serve  # noqa: F401
     from workers.forking import ForkServerHandlers
 

@@ -4,12 +4,14 @@ import argparse
 import faulthandler
 import os
 import signal
+import socket
 from collections.abc import Sequence
 from typing import NoReturn
 
 from stepring.v1.worker_pb2 import Spec
 from workers.placement import Placement
 from workers.platform.process import prepare
+from workers.store import Store
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
@@ -25,6 +27,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--shm_name_prefix", required=True, help="only a label for the memfds")
     parser.add_argument("--spec_fd", type=int, required=True, help="a file that holds the Spec")
     parser.add_argument("--stack_fd", type=int, required=True, help="gets the stacks on SIGUSR1")
+    parser.add_argument("--store_fd", type=int, required=True, help="see workers/store.py")
     parser.add_argument(
         "--lane",
         nargs=4,
@@ -54,6 +57,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
         local_rank=flags.local_rank,
         local_world_size=flags.local_world_size,
         device_id=flags.npu_device_id,
+        store=Store(socket.socket(fileno=flags.store_fd)),
     )
     kind = Handlers
     if flags.layerwise_disaggregated == "true":

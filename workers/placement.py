@@ -1,6 +1,8 @@
-"""A worker's rank in its mesh and on its node, and its device."""
+"""A worker's rank in its mesh and on its node, its device, and what outlives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from workers.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,3 +13,4 @@ class Placement:
     local_rank: int
     local_world_size: int
     device_id: int
+    store: Store = field(default_factory=Store)

@@ -19,6 +19,7 @@ COMMANDS = {
     "link": "add, remove or list a decode instance's links to prefill instances",
     "role": "show an instance's role, or change it once it is drained",
     "lora": "load, unload or list a daemon's LoRA adapters",
+    "weights": "replace a daemon's weights without a restart",
     "profile": "start or stop a trace of every rank's steps",
     "gateway": "serve OpenAI's HTTP API in front of one or more daemons",
     "recover": "pause, restart or resume a daemon's devices, with MindIE's recovery commands",

@@ -14,7 +14,8 @@ import uvloop
 
 from executor.cli.prompts import Prompt, read_prompts
 from executor.cli.remote_code import add_trust_flag, keep_torch_out
-from executor.cli.target import add_target, peer_address, ranged, tls_of
+from executor.cli.sampling_flags import add_sampling_flags, sampling_from
+from executor.cli.target import add_target, peer_address, ranged, text, tls_of
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
 
@@ -24,6 +25,7 @@ LINK_TIMEOUT = 30
 DOWN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 # Too short for a reader to notice, and it spares a CPU backend most of the cost of a step.
 STREAM_INTERVAL = 0.05
+OPTIONAL = "prompt_logprobs", "error"  # of the fields of an answer
 
 
 @dataclass
@@ -31,13 +33,14 @@ class Answer:
     token_ids: list[int] = field(default_factory=list)
     text: str | None = None
     finish_reason: str | None = None
+    prompt_logprobs: list[float] | None = None
     error: str | None = None
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add_target(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("prompt", nargs="?", metavar="PROMPT", type=_text)
+    source.add_argument("prompt", nargs="?", metavar="PROMPT", type=text)
     source.add_argument(
         "--input",
         metavar="FILE",
@@ -47,20 +50,6 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add("--prefill", metavar="ADDR", type=peer_address, help="a prefill instance; --target decodes")
     add("--lora", metavar="NAME", help="a loaded adapter")
     add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
-    add("--max-tokens", metavar="N", type=ranged(int, 1, 2**31), default=128, help="default 128")
-    add("--temperature", metavar="T", type=ranged(float, 0, 100), help="default 0: greedy")
-    add("--top-k", metavar="K", type=ranged(int, 0, 2**31), help="keep the K likeliest tokens")
-    add(
-        "--top-p", metavar="P", type=ranged(float, 0, 1), help="keep the likeliest that add up to P"
-    )
-    add("--seed", metavar="N", type=ranged(int, 0, 2**64 - 1), help="default: random for each")
-    add(
-        "--thinking-budget",
-        metavar="N",
-        type=ranged(int, 0, 2**32 - 1),
-        help="make a reasoning model answer after N tokens of thinking",
-    )
-    add("--ignore-eos", action="store_true", help="go on past the end of the text")
     add(
         "--reconnect-timeout",
         metavar="S",
@@ -70,7 +59,10 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     )
     add("--json", action="store_true", help="print a JSON line for each input, in order")
     add_trust_flag(parser)
+    add_sampling_flags(parser)
     flags = parser.parse_args(arguments)
+    if flags.prompt_logprobs and not flags.json:
+        parser.error("--prompt-logprobs needs --json")
     keep_torch_out(flags)
     logging.basicConfig(format="stepring generate: %(message)s")
     prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
@@ -102,7 +94,8 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
                     raise
                 logging.warning("computing the prompts on the decode side: %s", error)
                 prefill = None
-        needs_text = not flags.json or any(isinstance(each, str) for each in prompts.values())
+        has_text = flags.bad_word or any(isinstance(each, str) for each in prompts.values())
+        needs_text = bool(has_text) or not flags.json
         job = Job(
             flags, scheduler, prefill, await _codec(client, needs_text, flags.trust_remote_code)
         )
@@ -147,20 +140,15 @@ class Job:
         self._scheduler = scheduler
         self._prefill = prefill
         self._codec = codec
+        self._sampling = sampling_from(flags, codec)
         self._turns = asyncio.Semaphore(MAX_AT_ONCE)
         self._streaming = flags.input is None and not flags.json
         self._streamed = ""
 
     async def answer(self, prompt: Prompt, answer: Answer) -> None:
         flags = self._flags
-        sampling = Sampling(
-            max_tokens=flags.max_tokens,
-            temperature=flags.temperature,
-            top_k=flags.top_k,
-            top_p=flags.top_p,
-            thinking_budget=flags.thinking_budget,
-            seed=secrets.randbits(64) if flags.seed is None else flags.seed,
-        )
+        sampling = Sampling(seed=secrets.randbits(64) if flags.seed is None else 0)
+        sampling.MergeFrom(self._sampling)
         decode = self._codec.streaming_decoder() if self._codec and self._streaming else None
         try:
             async with (
@@ -176,6 +164,8 @@ class Job:
                 ) as outputs,
             ):
                 async for output in outputs:
+                    if flags.prompt_logprobs and not answer.token_ids:
+                        answer.prompt_logprobs = [each.logprob for each in output.prompt_logprobs]
                     answer.token_ids += output.token_ids
                     answer.finish_reason = output.finish_reason
                     if decode:
@@ -186,7 +176,7 @@ class Job:
 
     def show(self, line: int, answer: Answer) -> None:
         if self._flags.json:
-            fields = {key: value for key, value in vars(answer).items() if key != "error" or value}
+            fields = {k: v for k, v in vars(answer).items() if v is not None or k not in OPTIONAL}
             print(json.dumps(fields), flush=True)
         elif answer.text or not (self._streaming and answer.error):
             print((answer.text or "")[len(self._streamed) :], flush=True)
@@ -203,13 +193,6 @@ class Job:
         return self._codec.encode(prompt)
 
     def _stream(self, decode: Callable[[int], str], token_ids: list[int]) -> None:
-        text = "".join(map(decode, token_ids))
-        self._streamed += text
-        print(text, end="", flush=True)
-
-
-def _text(argument: str) -> str:
-    try:
-        return os.fsencode(argument).decode()
-    except UnicodeDecodeError:
-        raise argparse.ArgumentTypeError("it is not UTF-8") from None
+        piece = "".join(map(decode, token_ids))
+        self._streamed += piece
+        print(piece, end="", flush=True)

@@ -13,12 +13,15 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add_target(parser)
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument("--live", action="store_true", help="ask if it is alive, ready or not")
+    depth.add_argument("--any-group", action="store_true", help="ask if some DP group takes steps")
     depth.add_argument("--deep", action="store_true", help="also run a forward pass on every rank")
     parser.add_argument(
         "--wait", metavar="S", type=ranged(float, 0, 10**6), help="keep asking for S seconds"
     )
     flags = parser.parse_args(arguments)
     service, word = ("liveness", "live") if flags.live else ("readiness", "ready")
+    if flags.any_group:
+        service, word = "any-group", "serving"
 
     with connect(flags) as client:
         if flags.wait:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from executor.cli.table import print_table
-from executor.cli.target import add_target, connect, ranged
+from executor.cli.target import add_target, connect, ranged, text
 from stepring.timeouts import STEP_TIMEOUT
 from stepring.v1 import lora_pb2 as pb
 
@@ -19,7 +19,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument(
         "operands",
         nargs="*",
-        type=_text,
+        type=text,
         default=[],
         metavar="NAME DIR",
         help="the adapter's name, and the folder that peft saved, as the daemon's nodes see it",
@@ -53,14 +53,6 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
             result = client.unload_lora(flags.operands[0], force=flags.force)
     _print_result(result, flags.json)
     return 0 if result.outcome == pb.LORA_OUTCOME_DONE else 1
-
-
-def _text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not valid UTF-8") from None
-    return text
 
 
 def _fields(adapter: pb.LoraAdapter) -> dict[str, object]:

@@ -25,8 +25,11 @@ RATES = {
     "steps": ("steps/s", "{:.1f}"),
     "computed_tokens": ("computed/s", "{:.0f}"),
     "sampled_tokens": ("sampled/s", "{:.0f}"),
+    "drafted_tokens": ("drafted/s", "{:.0f}"),
+    "accepted_tokens": ("accepted/s", "{:.0f}"),
     "busy_seconds": ("busy", "{:.0%}"),
 }
+DRAFT_COLUMNS = ("drafted_tokens", "accepted_tokens", "drafted/s", "accepted/s")
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -118,8 +121,15 @@ def _print(status: Fields, with_stacks: bool) -> None:
         pairs["pulls"] = "{pulls_ok} ok, {pulls_failed} failed, {:.1f} MiB".format(
             mebibytes, **pulls
         )
+    if (weights := status["weights"]) and (weights["path"] or weights["stage"]):
+        stage = weights["stage"] and f"an update is {weights['stage']}"
+        pairs["weights"] = "; ".join(filter(None, (weights["path"], stage)))
     changes = [(node["node"], node["model_change"]) for node in status["nodes"]]
-    if warnings := [f"node {n} cannot replace a worker: {why}" for n, why in changes if why]:
+    warnings = [f"node {n} cannot load the model again: {why}" for n, why in changes if why]
+    warnings += dict.fromkeys(each["not_kept"] for each in status["workers"] if each["not_kept"])
+    looping = (group["dp_group"] for group in status["groups"] if group["crash_loop"])
+    warnings += (f"DP group {number} is in a crash loop" for number in looping)
+    if warnings:
         pairs["warning"] = "; ".join(warnings)
     print_pairs(pairs)
     print_table(
@@ -128,21 +138,23 @@ def _print(status: Fields, with_stacks: bool) -> None:
             for link in status["links"]
         ]
     )
+    hidden = () if (status["info"] or {}).get("speculation") else DRAFT_COLUMNS
     print_table(
         [
-            group | {"epoch": group["epoch"]["number"], "scheduler": group["scheduler"] or "-"}
+            _without(group, "crash_loop", "reclaimed_tokens", *hidden)
+            | {"epoch": group["epoch"]["number"], "scheduler": group["scheduler"] or "-"}
             for group in status["groups"]
         ]
     )
     if len(status["nodes"]) > 1:
         print_table([_without(node, "model_change") for node in status["nodes"]])
-    print_table(status["workers"])
+    print_table([_without(worker, "not_kept") for worker in status["workers"]])
     for incident in status["incidents"]:
         _print_incident(incident, with_stacks and incident is status["incidents"][-1])
 
 
-def _without(row: Fields, key: str) -> Fields:
-    return {name: value for name, value in row.items() if name != key}
+def _without(row: Fields, *keys: str) -> Fields:
+    return {name: value for name, value in row.items() if name not in keys}
 
 
 def _describe(info: Fields) -> dict[str, str]:
@@ -157,6 +169,8 @@ def _describe(info: Fields) -> dict[str, str]:
     sizes = {"dp": info["dp_groups"]} | (info["parallel"] or {})
     if layout := ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1):
         pairs["layout"] = layout
+    if speculation := info.get("speculation"):
+        pairs["speculation"] = "{method}, up to {draft_tokens} draft tokens".format(**speculation)
     if info["adapters"]:
         pairs["adapters"] = ", ".join(adapter["name"] for adapter in info["adapters"])
     kv = "{device_blocks} blocks of {block_size} tokens, {host_blocks} for swap"
@@ -167,6 +181,8 @@ def _print_incident(incident: Fields, with_stacks: bool) -> None:
     when, seconds = datetime.fromtimestamp(incident["time"]), incident["recovery_seconds"]
     outcome = "not yet recovered" if seconds is None else f"recovered in {seconds:.1f} s"
     print(f"\nfault at {when:%F %T}, {outcome}: {incident['cause']}")
+    if incident["kv_lost"]:
+        print(f"  the KV was not kept: {incident['kv_lost']}")
     for report in incident["ranks"]:
         print("  rank {rank} is {activity}, and {last_step}".format(**report))
         if with_stacks:

@@ -56,6 +56,13 @@ def ranged(kind: type[Number], low: float, high: float) -> Callable[[str], Numbe
     return parse
 
 
+def text(argument: str) -> str:
+    try:
+        return os.fsencode(argument).decode()  # also in a locale that is not UTF-8
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not valid UTF-8") from None
+
+
 def address(text: str) -> str:
     try:
         return str(Address.parse(text))

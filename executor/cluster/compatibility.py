@@ -30,6 +30,10 @@ def facts_of(plan: Plan) -> dict[str, str]:
         "device": spec.device,
         "dtype": spec.dtype,
         "overlap": spec.overlap,
+        # The default goes by a node's processor, and then no DP group has a second rank.
+        "speculate": settings.speculate or "the default",
+        "draft_tokens": settings.draft_tokens or "the default",
+        "draft_model's config": hashlib.sha256(spec.draft_model_config.encode()).hexdigest()[:8],
         "kv_transport": settings.kv_transport,
         "block_size": spec.block_size or "the default",
         "max_loras": spec.max_loras,

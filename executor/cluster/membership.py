@@ -21,10 +21,10 @@ from executor.plan import Plan
 from executor.tasks import background_tasks
 from executor.transport.link import Link, LinkLost, Wire
 from executor.transport.outlets import Outlet, SlaveOutlets
-from stepring.identity.parts import differences
+from stepring.identity.parts import WEIGHTS, differences
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.cluster_pb2 import Hello, MasterMessage, SlaveMessage
-from stepring.v1.worker_pb2 import Reply
+from stepring.v1.worker_pb2 import Reply, Weights
 
 DISMISS_TIMEOUT = 2.0
 
@@ -41,6 +41,8 @@ class Membership:
     def __init__(self, settings: Settings, lifecycle: Lifecycle, files: ModelFiles) -> None:
         self.files = files  # the master's
         self.departures = 0
+        # Then a slave may start with any, since a rebuild has it follow the update.
+        self.has_new_weights = False
         self._settings = settings
         self._lifecycle = lifecycle
         self._meshes = Meshes()
@@ -72,6 +74,12 @@ class Membership:
                     await self._changed.wait()
             except TimeoutError:
                 raise Fault(f"waited {timeout:g} s for {missing}; raise --load-timeout") from None
+
+    async def first_weights(self) -> Weights:
+        """Only a slave that an earlier master has updated needs their hash, which takes a while."""
+        if any(member.hello.updated_weights for member in self._members.values()):
+            return Weights(hash=(await self.files.identified())[WEIGHTS])
+        return Weights()
 
     async def compared(self, nodes: Iterable[int]) -> None:
         """Until each of them has been found to have the master's model, or has left."""
@@ -125,6 +133,7 @@ class Membership:
         if not self._facts or self._lifecycle.is_stopping:
             raise busy
         member = self._members.get(hello.node)
+        self._overlook_weights(hello)
         why = disagreement(self._facts, self.files.identity, self._settings.model, hello)
         if why or not member:
             why = why or f"there is no slave {hello.node}"
@@ -180,10 +189,20 @@ class Membership:
         ours = await self.files.identified()
         while not member.hello.identity.parts:
             await self._changed.wait()
+        self._overlook_weights(member.hello)
         if ours != dict(member.hello.identity.parts):
             raise LinkLost("has another model")
         member.has_same_model = True
         self._changed.notify()
+
+    def _overlook_weights(self, hello: Hello) -> None:
+        ours = self.files.identity.get(WEIGHTS)
+        if (
+            ours
+            and hello.identity.parts
+            and (self.has_new_weights or ours == hello.updated_weights)
+        ):
+            hello.identity.parts[WEIGHTS] = ours
 
     def _hear(self, member: _Member, message: SlaveMessage) -> None:
         if message.HasField("reply"):

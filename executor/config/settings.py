@@ -23,6 +23,7 @@ from stepring.channel import DEFAULT_ADDRESS
 
 INT32_MAX = 2**31 - 1
 MAX_STEP_SEQUENCES = 2048
+MAX_DRAFT_TOKENS = 16
 # Settings in which the spaces and line breaks at the ends count.
 VERBATIM = ("early_stopping_text",)
 
@@ -110,6 +111,9 @@ class Settings(BaseModel):
         None, description="one for each of this node's workers, such as 2,3; by default from 0"
     )
     bind_cpus: bool = Field(True, description="pin each worker to cores near its device")
+    keep_memory: bool = Field(
+        True, description="hold the weights and KV in memory that outlives a worker"
+    )
     overlap: bool | None = Field(
         None,
         description="prepare the next pass while the device runs this one; by default on an "
@@ -187,6 +191,16 @@ class Settings(BaseModel):
         256, description="most sequences in one step"
     )
 
+    speculate: Literal["off", "ngram", "mtp", "eagle", "draft"] | None = Field(
+        None, description="off, ngram, mtp, eagle or draft; by default ngram on some CPUs, else off"
+    )
+    draft_model: str | None = Field(
+        None, min_length=1, description="the folder of the model for --speculate eagle or draft"
+    )
+    draft_tokens: Annotated[Count, Field(le=MAX_DRAFT_TOKENS)] | None = Field(
+        None, description="most tokens guessed for a sequence in one pass; by default 1 to 15"
+    )
+
     max_loras: Annotated[Index, Field(le=256)] | None = Field(
         None, description="LoRA adapters loaded at once; by default 4, or 0 on the vllm backend"
     )
@@ -214,7 +228,7 @@ class Settings(BaseModel):
         "recover", description="recover, pause to wait for recovery commands, or exit"
     )
     max_recoveries: Count = Field(
-        10, description="recoveries in a row with no successful step between, before exit 1"
+        10, description="recoveries in a row with no successful step between; then a crash loop"
     )
     load_timeout: Seconds = Field(
         3600, description="seconds for each stage of start-up: download, join, load, warm-up"
@@ -224,6 +238,11 @@ class Settings(BaseModel):
         10, description="seconds between pings to a scheduler or node, and for it to answer one"
     )
 
+    weights_dir: str | None = Field(
+        None,
+        min_length=1,
+        description="the folder under which new weights may lie; it turns `stepring weights` on",
+    )
     profile_dir: str | None = Field(
         None, description="the folder for this node's traces; it turns `stepring profile` on"
     )
@@ -262,6 +281,10 @@ class Settings(BaseModel):
             yield from self._mooncake_problems()
         if not unknown & {"role", "cloud", "node_rank"}:
             yield from self._cloud_problems()
+        if not unknown & {"speculate", "draft_model"}:
+            yield from self._speculation_problems()
+        if self.weights_dir and self.is_layerwise:
+            yield f"weights_dir: --role {self.role} has only some layers, and takes no update"
         if self.max_loras and self.is_layerwise:
             yield f"max_loras: --role {self.role} does not support LoRA"
         for key in ("metrics_listen", "cloud"):
@@ -321,6 +344,14 @@ class Settings(BaseModel):
             yield f"overlap: a layerwise {self.role} overlaps steps in its own way; leave it unset"
         if self.cloud and not self.is_layerwise:
             yield f"cloud: only an edge has a cloud, and the role is {self.role}; set --role edge"
+
+    def _speculation_problems(self) -> Iterator[str]:
+        if self.speculate not in (None, "off") and self.is_layerwise:
+            yield f"speculate: --role {self.role} does not support speculation"
+        if self.speculate in ("eagle", "draft") and not self.draft_model:
+            yield f"speculate: {self.speculate} needs a model; set --draft-model to its folder"
+        if self.draft_model and self.speculate not in ("eagle", "draft", "off"):
+            yield "draft_model: only --speculate eagle and --speculate draft take a model"
 
     def _node_problems(self) -> Iterator[str]:
         if self.node_rank >= self.nodes:

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from executor.dispatch.histogram import RankTimes
+from executor.dispatch.kept_kv import KeptKv
 from executor.dispatch.lane import CallError, Lane, Outcomes
 from stepring.channel import MAX_MESSAGE_BYTES
-from stepring.v1.worker_pb2 import Call, Locks, PullNews, Reply
+from stepring.v1.worker_pb2 import Call, KvCounts, Locks, PullNews, Reply
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,7 @@ class _Request:
     passes: int  # 0 if it is no step
     locks: Locks | None
     pulls: PullNews | None
+    reclaim: KvCounts | None
     answer: asyncio.Future[Reply]
 
     def fail(self, error: CallError) -> None:
@@ -46,9 +48,13 @@ class Batcher:
         self.steps_done = [0] * len(leaders)
         self.computed_tokens = [0] * len(leaders)
         self.sampled_tokens = [0] * len(leaders)
+        self.drafted_tokens = [0] * len(leaders)
+        self.accepted_tokens = [0] * len(leaders)
         self.non_finite_sequences = [0] * len(leaders)
         self.times: defaultdict[int, RankTimes] = defaultdict(RankTimes)
         self.in_flight = [0] * len(leaders)  # queued here, or sent
+        self.kept = [KeptKv() for _ in leaders]
+        self.last_answered = 0  # the id of the latest call that every rank has got through
         self._lane = lane
         self._leaders = leaders
         self._timeout = timeout
@@ -66,8 +72,10 @@ class Batcher:
         passes: int,
         locks: Locks | None = None,
         pulls: PullNews | None = None,
+        reclaim: KvCounts | None = None,
     ) -> asyncio.Future[Reply]:
-        request = _Request(group, epoch, body, passes, locks, pulls, asyncio.Future())
+        request = _Request(group, epoch, body, passes, locks, pulls, reclaim, asyncio.Future())
+        self.kept[group].on_submitted(epoch)
         self._queues.setdefault(group, deque()).append(request)
         self.in_flight[group] += 1
         self._send_what_is_due()
@@ -106,6 +114,7 @@ class Batcher:
                     body=request.body,
                     locks=request.locks,
                     pulls=request.pulls,
+                    reclaim=request.reclaim,
                 )
                 if request.passes:
                     passes = max(passes, request.passes)
@@ -138,13 +147,18 @@ class Batcher:
             if isinstance(reply, CallError):
                 request.fail(reply)
             elif not request.answer.done():
+                self.kept[request.group].on_answered(request.epoch)
                 self.steps_done[request.group] += reply.stepped
                 self.computed_tokens[request.group] += reply.computed_tokens
                 self.sampled_tokens[request.group] += reply.sampled_tokens
+                self.drafted_tokens[request.group] += reply.drafted_tokens
+                self.accepted_tokens[request.group] += reply.accepted_tokens
                 self.non_finite_sequences[request.group] += reply.non_finite_sequences
                 request.answer.set_result(reply)
         if isinstance(result, CallError):
             self._on_error(result, call)
+        else:
+            self.last_answered = call.id
         self._send_what_is_due()
         if not isinstance(result, CallError):
             self._note_times(result)

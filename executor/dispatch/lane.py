@@ -46,6 +46,16 @@ class CallError(Exception):
 Outcomes = dict[int, Reply | CallError]
 
 
+def raise_first(outcomes: Mapping[int, Reply | CallError]) -> dict[int, Reply]:
+    """The replies, if all are. Otherwise it raises the lowest rank's error."""
+    replies = {}
+    for rank, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, CallError):
+            raise outcome
+        replies[rank] = outcome
+    return replies
+
+
 @dataclass(slots=True, eq=False)
 class _Pending:
     call: Call

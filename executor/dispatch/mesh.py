@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from executor.config.settings import Settings
@@ -42,12 +43,15 @@ class Mesh:
         self.leaders = self.ranks[:: len(rank_infos) // len(self.dp_groups)]
         self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
         self.step_timeout = settings.step_timeout
+        self._info = info
 
         self.is_healthy = False
+        self.healthy_at = 0.0  # when it last became so
         self.detail = ""  # why it is not
+        self.in_crash_loop = False  # it would have ended the daemon, were it the only one
         # The supervisor takes each. One is enough, since only a healthy mesh can have a fault.
         self.faults: asyncio.Queue[MeshFault] = asyncio.Queue(1)
-        self.fault_count = 0
+        self.fault_count = self.kv_losses = 0
         self.recovery_times = Histogram(RECOVERY_BOUNDS)
         # Ranks without a worker, and among them those whose node is out of reach too.
         self.absent = dict.fromkeys(self.ranks, CallError(pb.CODE_UNAVAILABLE, "not started"))
@@ -65,6 +69,11 @@ class Mesh:
         ]
         self.hold_lock = asyncio.Lock()  # only one DP group at a time may hold the ranks
 
+    def most_passes(self, step: pb.Step) -> int:
+        """A pass whose drafts are not finite runs again without them."""
+        may_draft = step.draft_counts and self._info.speculation.draft_tokens
+        return (step.iterations or 1) * (2 if may_draft else 1)
+
     def ring_depths(self, rank: int) -> dict[str, int]:
         return {name: self.lanes[name].depth(rank) for name in sorted(CALL_BYTES)}
 
@@ -80,6 +89,16 @@ class Mesh:
 
         self.steps.send(call, timeout, on_end)
         return answer
+
+    async def attempt(self, job: Callable[["Mesh"], Awaitable[Outcomes]]) -> Outcomes:
+        """The job's CallError becomes the outcome of every rank."""
+        try:
+            return await job(self)
+        except CallError as error:
+            return dict.fromkeys(self.ranks, error)
+
+    def become_healthy(self) -> None:
+        self.is_healthy, self.healthy_at, self.in_crash_loop = True, time.monotonic(), False
 
     def lose(self, ranks: Iterable[int], error: CallError) -> None:
         self.absent.update(dict.fromkeys(ranks, error))
@@ -112,6 +131,7 @@ class Mesh:
         for group, epoch in enumerate(self.epochs):
             epoch.number += 1
             self.batcher.drop_queued(group, error)
+            self.batcher.kept[group].doubt(self.leases[group].pulled.unconfirmed())
             self.leases[group].end_epoch()
         for lane in (self.steps, self.control, self.transfer):
             lane.fail_all(error)

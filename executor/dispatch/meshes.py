@@ -38,12 +38,5 @@ class Meshes(tuple[Mesh, ...]):
 
     async def on_each(self, job: Callable[[Mesh], Awaitable[Outcomes]]) -> Outcomes:
         """All at once. A job's CallError becomes the outcome of its mesh's ranks."""
-
-        async def attempt(mesh: Mesh) -> Outcomes:
-            try:
-                return await job(mesh)
-            except CallError as error:
-                return dict.fromkeys(mesh.ranks, error)
-
-        parts = await asyncio.gather(*map(attempt, self))
+        parts = await asyncio.gather(*(mesh.attempt(job) for mesh in self))
         return {rank: outcome for part in parts for rank, outcome in part.items()}

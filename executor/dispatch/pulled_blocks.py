@@ -4,12 +4,13 @@ A pull ends on each rank at another time, and all ranks must give one verdict on
 hear of it from here, along with the scheduler's next request.
 """
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from executor.dispatch.lane import CallError
 from stepring.v1.executor_pb2 import CODE_FAILED_PRECONDITION
-from stepring.v1.worker_pb2 import PullNews
+from stepring.v1.worker_pb2 import PullNews, Reply
 
 
 class PulledBlocks:
@@ -18,6 +19,7 @@ class PulledBlocks:
     def __init__(self) -> None:
         self._pulling: set[int] = set()
         self._untold: dict[int, int] = {}  # the tokens that each block has now
+        self._told: dict[asyncio.Future[Reply], PullNews] = {}  # with requests that may fail
 
     @contextmanager
     def writing(self, block_ids: Sequence[int], tokens: int, block_size: int) -> Iterator[None]:
@@ -45,3 +47,18 @@ class PulledBlocks:
         ended = [block_id for block_id in untold if block_id not in self._pulling]
         tokens = [untold[block_id] for block_id in ended]
         return PullNews(begun=self._pulling.intersection(untold), ended=ended, tokens=tokens)
+
+    def on_sent(self, news: PullNews, answer: asyncio.Future[Reply]) -> None:
+        self._told = {**self._unheard(), answer: news}
+
+    def unconfirmed(self) -> set[int]:
+        """The blocks whose counts on some rank may be from before a pull wrote them."""
+        told = (id_ for news in self._unheard().values() for id_ in (*news.begun, *news.ended))
+        return {*self._pulling, *self._untold, *told}
+
+    def _unheard(self) -> dict[asyncio.Future[Reply], PullNews]:
+        return {
+            answer: news
+            for answer, news in self._told.items()
+            if not answer.done() or answer.cancelled() or answer.exception()
+        }

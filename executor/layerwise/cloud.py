@@ -56,7 +56,7 @@ class Cloud(Master):
                 raise StreamEnd(grpc.StatusCode.ALREADY_EXISTS, message)
         if must_grow:
             kv.device_blocks = claim.device_blocks
-            instance.supervisor.grow_kv(claim.device_blocks)
+            instance.rebuilder.grow_kv(claim.device_blocks)
         return self.groups[claim.dp_group]
 
 

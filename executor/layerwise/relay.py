@@ -4,6 +4,7 @@ A scheduler's request and each answer of the cloud are both calls on the step la
 reply to each at once, with the passes that it has started and the requests that it has finished.
 """
 
+import asyncio
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,6 +25,12 @@ class EdgeMesh(Mesh):
         super().__init__(*arguments)
         self.uplinks: dict[int, Uplink] = {}  # by the group's place in the mesh
         self.pairing = ExitStack()  # closing it hangs up
+        self.cloud_lost: CallError | None = None  # since it was last paired
+
+    def become_healthy(self) -> None:
+        super().become_healthy()
+        if self.cloud_lost:  # during the warm-up, when it was no fault yet
+            asyncio.get_running_loop().call_soon(self.lose, [], self.cloud_lost)
 
     def resume(self, group: int, hidden: bytes) -> None:
         self._call(Call(resume=Resume(group=group, hidden=hidden)))

@@ -24,7 +24,7 @@ def collect(node: Node) -> list[Metric]:
     if isinstance(node, Master):
         metrics += [*_of_groups(status), *_of_ranks(node, status), *_of_faults(node)]
         if status.HasField("info"):
-            metrics += [*_of_model(status.info), *_of_transfers(status)]
+            metrics += [*_of_model(status.info), *_of_weights(status), *_of_transfers(status)]
     return metrics
 
 
@@ -56,6 +56,15 @@ def _of_model(info: pb.Info) -> Iterator[Metric]:
     yield _gauge("lora_adapters", "LoRA adapters that are loaded.", [({}, len(info.adapters))])
 
 
+def _of_weights(status: pb.Status) -> Iterator[Metric]:
+    counts = {"ok": status.info.model.weights_updates, "failed": status.weights.failures}
+    yield _counter(
+        "weights_updates",
+        "Updates of the weights.",
+        (({"outcome": outcome}, count) for outcome, count in counts.items()),
+    )
+
+
 def _of_transfers(status: pb.Status) -> Iterator[Metric]:
     totals, states = status.kv_transfer, Counter(link.state for link in status.links)
     yield _counter(
@@ -83,6 +92,12 @@ def _of_groups(status: pb.Status) -> Iterator[Metric]:
         "sampled_tokens", "Tokens generated.", ((k, g.sampled_tokens) for k, g in groups)
     )
     yield _counter(
+        "drafted_tokens", "Draft tokens verified.", ((k, g.drafted_tokens) for k, g in groups)
+    )
+    yield _counter(
+        "accepted_tokens", "Draft tokens accepted.", ((k, g.accepted_tokens) for k, g in groups)
+    )
+    yield _counter(
         "non_finite_sequences",
         "Sequences that failed because their numbers were not finite.",
         ((k, g.non_finite_sequences) for k, g in groups),
@@ -96,6 +111,16 @@ def _of_groups(status: pb.Status) -> Iterator[Metric]:
         "group_ready",
         "1 if the DP group takes steps.",
         ((k, g.state == pb.STATE_READY) for k, g in groups),
+    )
+    yield _gauge(
+        "group_crash_loop",
+        "1 if the DP group's recoveries keep failing, while others serve.",
+        ((k, g.crash_loop) for k, g in groups),
+    )
+    yield _counter(
+        "reclaimed_tokens",
+        "Tokens of KV that the scheduler got back after a fault or a pause.",
+        ((k, g.reclaimed_tokens) for k, g in groups),
     )
     yield _gauge(
         "scheduler_connected",
@@ -154,7 +179,10 @@ def _of_ranks(master: Master, status: pb.Status) -> Iterator[Metric]:
 def _of_faults(master: Master) -> Iterator[Metric]:
     groups = [({"dp_group": group.number}, group.mesh) for group in master.groups]
     yield _counter(
-        "faults", "Faults that cost the DP group its KV.", ((k, m.fault_count) for k, m in groups)
+        "faults", "Faults that ended the DP group's epoch.", ((k, m.fault_count) for k, m in groups)
+    )
+    yield _counter(
+        "kv_losses", "Faults that cost the DP group its KV.", ((k, m.kv_losses) for k, m in groups)
     )
     yield _histogram(
         "recovery_duration_seconds",

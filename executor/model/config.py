@@ -9,7 +9,7 @@ from executor.config.settings import Settings
 from executor.config.topology import Shape
 from executor.errors import ConfigError, Fault
 from stepring.v1.executor_pb2 import Thinking, Tokenizer
-from stepring.v1.worker_pb2 import Failure, Resolve, ResolvedModel
+from stepring.v1.worker_pb2 import Failure, Resolve, ResolvedModel, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Model:
     # Empty if `no_tokenizer` says why.
     tokenizer: Tokenizer = field(repr=False)
     no_tokenizer: str
+    vocabulary: Vocabulary = field(repr=False)
     thinking: Thinking | None
     notes: tuple[str, ...]
 
@@ -74,6 +75,7 @@ def make_model(settings: Settings, folder: Path, resolved: ResolvedModel) -> Mod
         config=config,
         tokenizer=resolved.tokenizer,
         no_tokenizer=resolved.no_tokenizer,
+        vocabulary=resolved.vocabulary,
         thinking=resolved.thinking if resolved.HasField("thinking") else None,
         notes=(*resolved.notes, *filter(None, [resolved.no_tokenizer])),
     )

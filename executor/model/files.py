@@ -1,4 +1,4 @@
-"""This node's copy of the model: its identity at the start, and whether the files still have it."""
+"""A folder of the model on this node: its identity, and whether the files still have it."""
 
 import asyncio
 import threading
@@ -14,12 +14,10 @@ from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.model.config import Model
 from executor.model.identity import parts_of
-from executor.tasks import Spawn
 from stepring.identity.folder import Loader, ModelFolder
-from stepring.identity.parts import Parts, differences, in_order
+from stepring.identity.parts import Parts, differences, in_order, without_weights
 from stepring.v1.worker_pb2 import Spec
 
-WATCH_SECONDS = 1.0
 READS = 3  # of files that change while they are read
 
 T = TypeVar("T")
@@ -35,17 +33,23 @@ class ModelFiles:
     def __init__(self, settings: Settings) -> None:
         self.is_open = False
         self.identity: Parts = {}  # once it is known
+        self.description: dict[str, str] = {}  # its parts that lie in files, but for the weights
         self.first_stamp = ""  # of the files that had it
-        self.change = ""  # why no worker could be replaced now
+        self.change = ""  # why no worker could read the model now
         self._settings = settings
         loader = Loader.of(settings.backend or "", settings.backend_options)
         self._folder = ModelFolder(Path(settings.model), loader)
         self._early: Parts = {}
+        self._from_settings: Parts = {}
         self._loaded: Parts = {}  # the parts that lie in files that workers read
         self._stamp = ""  # of the files that `change` speaks of
         self._has_warned = False
         self._identified = asyncio.Event()
         self._reading = asyncio.Lock()
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
 
     async def read_ahead(self) -> None:
         """Starts on a local folder before anything else reads it. Errors come up again later."""
@@ -58,11 +62,24 @@ class ModelFiles:
                 if await self._in_thread(lambda _: self._fits_the_page_cache()):
                     await self._in_thread(folder.weight_parts)
 
-    def open(self, model: Model, spec: Spec, spawn: Spawn) -> None:
-        """Once all files are there. Finds the identity, and then keeps `change` up to date."""
+    def open(self, model: Model, spec: Spec) -> None:
+        """Once all files are there."""
         self.is_open, self._folder.path = True, model.folder
         self._folder.loader = loader = Loader.of(spec.backend, self._settings.backend_options)
-        spawn(self._watch(parts_of(model, spec, loader)))
+        self._from_settings = parts_of(model, spec, loader)
+
+    def another(self, folder: Path) -> "ModelFiles":
+        """Of the same settings, and open."""
+        other = ModelFiles(self._settings)
+        other.is_open, other._from_settings = True, self._from_settings
+        other._folder = ModelFolder(folder, self._folder.loader)
+        other._folder.content_hashes.update(self._folder.content_hashes)
+        return other
+
+    async def describe(self) -> dict[str, str]:
+        """What `description` will be. It reads no weights."""
+        folder = self._folder
+        return await self._in_thread(lambda _: {**self._resolved_parts(), **folder.config_parts()})
 
     async def identified(self) -> Parts:
         await self._identified.wait()
@@ -72,6 +89,9 @@ class ModelFiles:
         """As `verify`, but a first load does not wait for the identity."""
         if self._identified.is_set():
             return await self.verify()
+        return await self.stamp()
+
+    async def stamp(self) -> str:
         return await self._in_thread(lambda _: self._folder.stamp())
 
     async def verify(self) -> str:
@@ -79,7 +99,7 @@ class ModelFiles:
         await self._identified.wait()
         async with self._reading:
             try:
-                if await self._in_thread(lambda _: self._folder.stamp()) != self._stamp:
+                if await self.stamp() != self._stamp:
                     self._stamp = ""
                     self.change = self.change or self._changed("its files are being compared")
                     self._stamp, parts = await self._in_thread(self._read_loaded)
@@ -93,21 +113,15 @@ class ModelFiles:
                 raise ModelChanged(self.change)
             return self._stamp
 
-    async def _watch(self, from_settings: Parts) -> None:
-        await self._identify(from_settings)
-        while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            with suppress(Fault):
-                await self.verify()
-
-    async def _identify(self, from_settings: Parts) -> None:
+    async def identify(self) -> None:
         async with self._reading:
             self._stamp, self._loaded = await self._in_thread(self._read_loaded)
             resolved = await self._in_thread(lambda _: self._resolved_parts())
         # transformers has read these files in between.
         if found := self._early and differences(self._early, "first sight", resolved, "disk"):
             raise ModelChanged(self._changed(found))
-        self.identity = in_order({**resolved, **self._loaded, **from_settings})
+        self.identity = in_order({**resolved, **self._loaded, **self._from_settings})
+        self.description = without_weights({**resolved, **self._loaded})
         self.first_stamp = self._stamp
         self._identified.set()
 
@@ -133,7 +147,7 @@ class ModelFiles:
 
     def _conclude(self, change: str) -> None:
         if change and not self._has_warned:
-            log.warning(f"no worker can be replaced: {change}")
+            log.warning(f"this node cannot load the model again: {change}")
         elif self._has_warned and not change:
             log.info(f"the files in {self._folder.path} are the loaded model's again")
         self.change, self._has_warned = change, bool(change)

@@ -14,6 +14,7 @@ from executor.model.files import ModelFiles
 from executor.plan import VERSION, Plan
 from executor.pool.pool import Destination, Pool
 from executor.pool.process_control import ProcessControl
+from executor.pool.weights import NodeWeights
 from executor.process.forkserver import fork_server
 from executor.tasks import Spawn, background_tasks
 from executor.transport.outlets import LocalOutlets, local_outlets
@@ -21,10 +22,13 @@ from stepring.v1 import executor_pb2 as pb
 
 
 class Node(ABC):
+    weights: NodeWeights  # once it has a plan
+
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         self.settings = settings
         self.lifecycle = lifecycle
-        self.files = ModelFiles(settings)
+        self.files = ModelFiles(settings)  # those that it was started with
+        self.dp_groups = 0
         self._pool: Pool | None = None
         self._started_at = time.monotonic()
 
@@ -33,6 +37,8 @@ class Node(ABC):
         async with fork_server(self.settings.load_timeout) as forks, background_tasks() as early:
             early(self.files.read_ahead())
             plan = await preflight.make_plan(self.settings, forks, self.lifecycle.progress)
+            self.weights, self.dp_groups = NodeWeights(plan, self.files), plan.topology.sizes["dp"]
+            early(self.weights.watch())
             # A worker takes about twenty descriptors, and the usual soft limit is 1024.
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -40,7 +46,7 @@ class Node(ABC):
             async with local_outlets({mesh: len(each) for mesh, each in local.items()}) as outlets:
                 self._pool = pool = Pool(plan, forks, outlets, self._route(plan, outlets))
                 async with pool.running(), background_tasks() as spawn:
-                    ProcessControl(pool, self.files, bool(self.settings.node_rank), spawn).serve()
+                    ProcessControl(pool, self.weights, bool(self.settings.node_rank), spawn).serve()
                     await self._work(plan, outlets, spawn)
 
     def status(self) -> pb.Status:
@@ -59,7 +65,7 @@ class Node(ABC):
                     host=socket.gethostname(),
                     pid=os.getpid(),
                     detail=str(self.lifecycle).partition(":")[0],
-                    model_change=self.files.change,
+                    model_change=self.weights.files.change if self._pool else "",
                 )
             ],
         )

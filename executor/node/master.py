@@ -16,11 +16,14 @@ from executor.lora import Adapters
 from executor.node.base import Node
 from executor.plan import Plan, make_info
 from executor.profiling import Profiling
+from executor.recovery import startup
 from executor.recovery.commands import Commands
+from executor.recovery.rebuild import Rebuilder
 from executor.recovery.supervisor import Supervisor
 from executor.tasks import Spawn, background_tasks
 from executor.transfer.roles import Roles
 from executor.transport.outlets import LANES, LocalOutlets
+from executor.weights_update import WeightsUpdates
 from stepring.identity.parts import fingerprint
 from stepring.v1 import executor_pb2 as pb
 
@@ -32,17 +35,19 @@ class Instance:
     plan: Plan
     info: pb.Info
     groups: Sequence[DpGroup]
+    rebuilder: Rebuilder
     supervisor: Supervisor
     commands: Commands
     adapters: Adapters
     profiling: Profiling
     roles: Roles
+    updates: WeightsUpdates
 
 
 class Master(Node):
     # An edge has its own.
     mesh_type: type[Mesh] = Mesh
-    supervisor_type: type[Supervisor] = Supervisor
+    rebuilder_type: type[Rebuilder] = Rebuilder
 
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         super().__init__(settings, lifecycle)
@@ -76,6 +81,7 @@ class Master(Node):
             status.info.CopyFrom(instance.info)
             status.incidents.extend(instance.supervisor.incidents)
             instance.roles.add_to(status)
+            status.weights.CopyFrom(instance.updates.status)
         return status
 
     def _route(self, plan: Plan, outlets: Mapping[int, LocalOutlets]) -> Meshes:
@@ -101,18 +107,21 @@ class Master(Node):
             DpGroup(number, mesh, lifecycle, spawn) for mesh in meshes for number in mesh.dp_groups
         ]
         await preflight.fetch_weights(plan, lifecycle.progress)
-        self.files.open(plan.model, plan.spec, spawn)
+        self.files.open(plan.model, plan.spec)
+        spawn(self.files.identify())
         adapters = Adapters(plan, meshes, info, spawn)
-        supervisor = self.supervisor_type(plan, lifecycle, meshes, self.membership, adapters, spawn)
-        info.kv.CopyFrom(await supervisor.start())
+        rebuilder = self.rebuilder_type(plan, lifecycle, meshes, self.membership, adapters, spawn)
+        supervisor = Supervisor(rebuilder, spawn)
+        info.kv.CopyFrom(await startup.start(rebuilder, supervisor))
         info.model.weights_fingerprint = fingerprint(await self.files.identified())
         info.model.identity_parts.update(self.files.identity)
         info.files_stamp = self.files.first_stamp
         roles = Roles(plan, groups, info, self.membership, spawn)
         commands = Commands(supervisor, roles, lifecycle, settings, spawn)
         profiling = Profiling(meshes, lifecycle, settings, spawn)
+        updates = WeightsUpdates(rebuilder, self.weights, groups, roles, info)
         self.instance = Instance(
-            plan, info, groups, supervisor, commands, adapters, profiling, roles
+            plan, info, groups, rebuilder, supervisor, commands, adapters, profiling, roles, updates
         )
         supervisor.announce()
         await asyncio.Future()

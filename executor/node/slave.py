@@ -56,7 +56,7 @@ class Slave(Node):
 
     async def _work(self, plan: Plan, outlets: Outlets, spawn: Spawn) -> None:
         self._facts = facts_of(plan)
-        spawn(self._identify(plan, spawn))
+        spawn(self._identify(plan))
         # One channel for all tries: a closed one goes on dialling until its calls are collected.
         options = channel_options(self.settings.keepalive)
         async with async_channel(str(self._master), self.settings.tls, options) as channel:
@@ -76,10 +76,10 @@ class Slave(Node):
                 self._wait(f"waiting for the master at {self._master}: {why}")
             await asyncio.sleep(0 if self._follows_drain else REDIAL_SECONDS)
 
-    async def _identify(self, plan: Plan, spawn: Spawn) -> None:
+    async def _identify(self, plan: Plan) -> None:
         await preflight.fetch_weights(plan, self.lifecycle.progress)
-        self.files.open(plan.model, plan.spec, spawn)
-        await self.files.identified()
+        self.files.open(plan.model, plan.spec)
+        await self.files.identify()
         self._send_identity()
 
     def _send_identity(self) -> None:
@@ -102,6 +102,7 @@ class Slave(Node):
             model=self.settings.model,
             has_weights=self.files.is_open,
             identity=Identity(parts=self.files.identity),
+            updated_weights=self.weights.updated_hash,
             status=self.status(),
             slave_ip=slave_ip,
             master_ip=master_ip,

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ from executor.config.topology import RankInfo
 from executor.errors import Fault
 from executor.logs import log
 from executor.plan import Plan
+from executor.pool.kept import KeptDescriptors
 from executor.pool.watchdog import until_frozen
 from executor.pool.worker import Worker, mindie_flags
 from executor.process.child import run_child
@@ -24,6 +26,8 @@ from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Reply
 
 REPLY_BYTES = CALL_BYTES | {"step": 1 << 20}
+# A worker that one of these has ended may have written anywhere.
+CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 
 
 class Inlet(Protocol):
@@ -50,6 +54,7 @@ class Pool:
         destination: Destination,
     ) -> None:
         self.workers: dict[int, Worker] = {}  # the latest of each rank
+        self.kept: defaultdict[int, KeptDescriptors] = defaultdict(KeptDescriptors)  # by rank
         self.rank_infos = plan.topology.by_mesh(plan.settings.node_rank)
         self.outlets = outlets
         self.destination = destination
@@ -64,6 +69,9 @@ class Pool:
                 TemporaryDirectory(prefix=f"{self._label}-")
             )
             yield
+
+    def has_weights(self, rank: int) -> bool:
+        return self.kept[rank].has_weights(self._plan.spec.weights_version)
 
     async def start(self, rank_info: RankInfo) -> None:
         """Returns once it has a process, or the destination has heard why not."""
@@ -87,6 +95,8 @@ class Pool:
                 if worker.state == pb.WORKER_STATE_STARTING:
                     message += f" while starting{process.output.last_words}"
                 worker.state = pb.WORKER_STATE_DEAD
+            if -(process.exit_code or 0) in CRASHES:
+                worker.kept.discard(weights=True)
         except (Fault, OSError) as error:
             message = f"rank {rank_info.rank} could not be started: {error}"
         for writer in self.outlets[mesh].rings.values():
@@ -109,6 +119,8 @@ class Pool:
                 rank_info, self._plan.topology, self._label, self._plan.settings.role
             )
             flags += ["--spec_fd", str(spec_fd), "--stack_fd", str(stack_fd)]
+            fds.append(store_fd := stack.enter_context(self.kept[rank_info.rank].lent()))
+            flags += ["--store_fd", str(store_fd)]
             replies = {}
             for lane, size in REPLY_BYTES.items():
                 calls = self.outlets[mesh].rings[lane]
@@ -125,7 +137,7 @@ class Pool:
                 lambda stream, line: log.info(line, rank=rank_info.rank, stream=stream)
             )
             async with run_child(fork, output) as process, background_tasks() as spawn:
-                worker = Worker(rank_info, process, stack_fd)
+                worker = Worker(rank_info, process, self.kept[rank_info.rank], stack_fd)
                 for lane, end in replies.items():
                     spawn(self._receive(worker, mesh, lane, end))
                 spawn(self._kill_when_frozen(worker))

@@ -7,8 +7,9 @@ from collections import defaultdict
 from executor.config.topology import RankInfo
 from executor.errors import Fault
 from executor.logs import log
-from executor.model.files import ModelChanged, ModelFiles
+from executor.model.files import ModelChanged
 from executor.pool.pool import Pool
+from executor.pool.weights import NodeWeights
 from executor.pool.worker import Worker
 from executor.tasks import Spawn
 from executor.transport.outlets import PROCESS_LANE
@@ -18,9 +19,9 @@ from stepring.v1.worker_pb2 import Call, Failure, Reply
 class ProcessControl:
     """One handler for each of the lane's fields in `Call.body`, under that field's name."""
 
-    def __init__(self, pool: Pool, files: ModelFiles, is_slave: bool, spawn: Spawn) -> None:
+    def __init__(self, pool: Pool, weights: NodeWeights, is_slave: bool, spawn: Spawn) -> None:
         self._pool = pool
-        self._files = files
+        self._weights = weights
         self._is_slave = is_slave
         self._unverified: dict[int, str] = {}  # the files' stamp when each such rank started
         self._spawn = spawn
@@ -44,11 +45,22 @@ class ProcessControl:
             worker.process.signal(signal.SIGKILL)
         return Reply()
 
+    async def discard(self, call: Call, rank_info: RankInfo) -> Reply:
+        if rank_info.rank in call.discard.ranks:
+            async with self._starting[rank_info.rank]:
+                if not self._living(rank_info):
+                    self._pool.kept[rank_info.rank].discard(weights=call.discard.weights)
+        return Reply()
+
     async def start(self, call: Call, rank_info: RankInfo) -> Reply:
-        async with self._starting[rank_info.rank]:
+        rank = rank_info.rank
+        async with self._starting[rank]:
             if not self._living(rank_info):
+                if self._unverified.pop(rank, None):  # what it left may be another model's
+                    self._pool.kept[rank].discard(weights=True)
                 try:
-                    self._unverified[rank_info.rank] = await self._files.before_load()
+                    if not self._pool.has_weights(rank):
+                        self._unverified[rank] = await self._weights.files.before_load()
                 except Fault as fault:
                     return self._refusal(fault)
                 await self._pool.start(rank_info)
@@ -60,7 +72,7 @@ class ProcessControl:
             if not (stamp and worker):
                 return Reply()
             try:
-                if await self._files.verify() == stamp:
+                if await self._weights.files.verify() == stamp:
                     del self._unverified[rank_info.rank]
                     return Reply()
                 # They are the model's now, but need not have been all the while.
@@ -71,6 +83,33 @@ class ProcessControl:
             worker.process.signal(signal.SIGKILL)
             await worker.gone.wait()
             return reply
+
+    async def stage_weights(self, call: Call, rank_info: RankInfo) -> Reply:
+        try:
+            return Reply(staged_weights=await self._weights.stage(call.stage_weights))
+        except Fault as fault:
+            return _unfit(fault)
+
+    async def commit_weights(self, call: Call, rank_info: RankInfo) -> Reply:
+        try:
+            await self._weights.follow(call.commit_weights, rank_info.rank)
+        except Fault as fault:
+            return _unfit(fault)
+        return Reply()
+
+    async def follow_weights(self, call: Call, rank_info: RankInfo) -> Reply:
+        async with self._starting[rank_info.rank]:
+            try:
+                had_others = await self._weights.follow(call.follow_weights, rank_info.rank)
+            except Fault as fault:
+                return _unfit(fault)
+            if had_others and (worker := self._living(rank_info)):
+                log.warning(
+                    "replacing a worker", rank=rank_info.rank, reason="it has other weights"
+                )
+                worker.process.signal(signal.SIGKILL)
+                await worker.gone.wait()
+        return Reply()
 
     async def diagnose(self, call: Call, rank_info: RankInfo) -> Reply:
         if worker := self._living(rank_info):
@@ -102,3 +141,9 @@ class ProcessControl:
             return  # the master's own clock reports it
         reply.id = call.id
         self._pool.destination.lane(mesh, PROCESS_LANE).deliver(rank_info.rank, reply)
+
+
+def _unfit(fault: Fault) -> Reply:
+    # A file's name that is not UTF-8 leaves surrogates in the text, which protobuf refuses.
+    message = str(fault).encode(errors="replace").decode()
+    return Reply(failure=Failure(kind=Failure.KIND_CONFIG, message=message))

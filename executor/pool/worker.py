@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from executor.config.topology import RankInfo, Topology
+from executor.pool.kept import KeptDescriptors
 from executor.process.child import Child
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import RankHealth
@@ -25,6 +26,7 @@ BUSY_SHARE = 0.05
 class Worker:
     rank_info: RankInfo
     process: Child
+    kept: KeptDescriptors  # its rank's
     stack_fd: int  # a file that it writes its stacks to on SIGUSR1
     state: pb.WorkerState.ValueType = pb.WORKER_STATE_STARTING
     restarts: int = 0  # how many workers its rank had before it
@@ -66,6 +68,7 @@ class Worker:
             restarts=self.restarts,
             node=self.rank_info.node,
             dp_group=self.rank_info.dp_group,
+            not_kept=self.kept.not_kept,
         )
 
     async def report(self) -> pb.RankReport:

@@ -1,101 +1,63 @@
-"""Decides when a mesh is rebuilt: at the start, and after a fault until that has proved no use."""
+"""Decides when a mesh is rebuilt: after a fault or on a command, until none can serve."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Coroutine, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 
-from executor.cluster.membership import Membership
-from executor.dispatch.lane import CallError, Outcomes
+from executor.dispatch.lane import CallError, Outcomes, raise_first
 from executor.dispatch.mesh import Mesh, MeshFault
-from executor.dispatch.meshes import Meshes
-from executor.errors import ConfigError, Fault
-from executor.lifecycle import Lifecycle
+from executor.errors import Fault
 from executor.logs import log
-from executor.lora import Adapters
-from executor.plan import Plan, merge_capacity
-from executor.recovery import rebuild
-from executor.recovery.diagnosis import diagnose, name_stragglers
-from executor.tasks import Spawn, background_tasks
+from executor.recovery.diagnosis import diagnose
+from executor.recovery.rebuild import Rebuilder
+from executor.recovery.states import announce
+from executor.tasks import Spawn
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.worker_pb2 import Call, Failure, Halt, Nothing, Reply
+from stepring.v1.worker_pb2 import Call, Failure, Halt, Reply
 
 KEPT_INCIDENTS = 8
-MAX_RELOADS = 2  # at the start
 # A mesh that has stood this long is not in a crash loop, even if it had no steps to prove it.
 STABLE_SECONDS = 60.0
+MAX_BACKOFF, MAX_CRASH_LOOP_BACKOFF = 8.0, 32.0
 
 
-def backoff(attempts: int) -> float:
+def backoff(attempts: int, longest: float) -> float:
     """Seconds to wait after this many recoveries that no successful step has followed."""
-    return 0 if attempts < 2 else min(8, 2.0 ** min(attempts - 4, 3))
+    return 0 if attempts < 2 else min(longest, 2.0 ** min(attempts - 4, 8))
 
 
 @dataclass
 class _Record:
+    # Since it last did well: tries at a recovery, and faults and tries that have failed.
     attempts: int = 0
+    strikes: int = 0
     steps_done: int = 0  # when it last became healthy
-    healthy_at: float = 0
     incident: pb.Incident | None = None  # the one that it has not yet recovered from
     task: asyncio.Task[None] | None = None
 
 
 class Supervisor:
-    _kv: pb.KvInfo  # from `start` on
-
-    def __init__(
-        self,
-        plan: Plan,
-        lifecycle: Lifecycle,
-        meshes: Meshes,
-        membership: Membership,
-        adapters: Adapters,
-        spawn: Spawn,
-    ) -> None:
-        self.meshes = meshes
+    def __init__(self, rebuilder: Rebuilder, spawn: Spawn) -> None:
+        self.meshes = meshes = rebuilder.meshes
         self.incidents: deque[pb.Incident] = deque(maxlen=KEPT_INCIDENTS)
-        self._plan = plan
-        self._settings = plan.settings
-        self._lifecycle = lifecycle
-        self._membership = membership
+        self._rebuilder = rebuilder
+        self._settings = rebuilder.plan.settings
+        self._lifecycle = rebuilder.lifecycle
         self._spawn = spawn
-        self._adapters = adapters
         self._pauses = 0
         self._reinit: asyncio.Task[Outcomes] | None = None
         self._records = {mesh: _Record() for mesh in meshes}
-
-    async def start(self) -> pb.KvInfo:
-        """A slave that goes away meanwhile is waited for. Any other failure ends the daemon."""
-        for mesh in self.meshes:
-            self._spawn(self._watch(mesh))
-        reloads = 0
-        while True:
-            async for why in self._membership.absences(range(self._settings.nodes)):
-                self._lifecycle.progress(why)
-            departures = self._membership.departures
-            try:
-                async with background_tasks() as spawn:
-                    for mesh in self.meshes:
-                        spawn(rebuild.kill_frozen_meanwhile(mesh))
-                    return await self._start()
-            except CallError as error:
-                # A slave that has another model may be the cause, and is about to be refused.
-                with suppress(CallError):
-                    await self._membership.compared(range(1, self._settings.nodes))
-                if error.kind == Failure.KIND_MODEL_TOUCHED and reloads < MAX_RELOADS:
-                    reloads += 1
-                    log.warning(f"loading again: {error}")
-                elif self._membership.departures == departures:
-                    raise _as_fault(error) from None
+        for mesh in meshes:
+            spawn(self._watch(mesh))
 
     @property
     def can_serve(self) -> bool:
         """Whether any mesh takes steps, or is on its way to."""
-        tasks = (record.task for record in self._records.values() if record.task)
+        tasks = (each.task for mesh, each in self._records.items() if not mesh.in_crash_loop)
         is_up = any(mesh.is_healthy or not mesh.faults.empty() for mesh in self.meshes)
-        return is_up or not all(task.done() for task in tasks)
+        return is_up or any(task and not task.done() for task in tasks)
 
     def pause(self, why: str, abort: bool) -> Coroutine[object, object, Outcomes]:
         """Takes effect at once. The coroutine tells the ranks."""
@@ -104,6 +66,9 @@ class Supervisor:
         for task in (self._reinit, *(record.task for record in self._records.values())):
             if task:
                 task.cancel()
+        for mesh in self.meshes:
+            if mesh.is_healthy:
+                self._forgive(mesh)
         self.meshes.end_epochs(f"the daemon is {self._lifecycle}")
         return self.meshes.on_each(
             lambda mesh: mesh.recovery.poll(
@@ -130,6 +95,7 @@ class Supervisor:
         """Ends a pause. The meshes that are not healthy go on recovering by themselves."""
         for mesh in self.meshes:
             if not mesh.is_healthy:
+                self._records[mesh].attempts, mesh.in_crash_loop = 0, False
                 error = failures[mesh.ranks[0]]
                 if not isinstance(error, CallError):
                     error = CallError(pb.CODE_UNAVAILABLE, "a rank was lost during the pause")
@@ -137,71 +103,48 @@ class Supervisor:
                 self._records[mesh].task = self._spawn(self._keep_recovering(mesh, error))
         self.announce()
 
-    def grow_kv(self, blocks: int) -> None:
-        """Makes the KV cache anew. Steps that are sent later find it done, being on one lane."""
-        self._kv.device_blocks = blocks
-        for mesh in self.meshes:
-            mesh.send_or_fail(Call(allocate=self._kv), self._settings.load_timeout)
-
     def announce(self) -> None:
-        """Moves to the state that the meshes are in."""
-        if broken := [mesh for mesh in self.meshes if not mesh.is_healthy]:
-            detail = "; ".join(dict.fromkeys(mesh.detail for mesh in broken))
-            groups = (group for mesh in broken for group in mesh.dp_groups)
-            self._lifecycle.move(pb.STATE_RECOVERING, detail, groups)
-        else:
-            self._lifecycle.move(pb.STATE_READY, f"serving {self._settings.model}")
+        announce(self.meshes, self._lifecycle, self._settings.model)
 
-    async def _start(self) -> pb.KvInfo:
-        settings, spec = self._settings, self._plan.spec
-
-        async def load(mesh: Mesh) -> list[pb.KvInfo]:
-            # A slave's workers can be there from an earlier master.
-            await rebuild.clear(mesh, settings.fault_grace, keep_healthy=False)
-            return await self._load(mesh)
-
-        loading = f"loading the weights ({spec.backend} backend, {spec.device}, {spec.dtype})"
-        self._lifecycle.progress(loading)
-        async with background_tasks() as spawn:
-            spawn(name_stragglers(self.meshes, self._lifecycle, loading))
-            self._kv = kv = merge_capacity(await _gathered(map(load, self.meshes)))
-        self._lifecycle.progress(
-            f"making {kv.device_blocks} KV blocks of {kv.block_size} tokens, warming up"
-        )
-        made = await _gathered(rebuild.allocate(mesh, settings, kv) for mesh in self.meshes)
-        for mesh in self.meshes:
-            await self._verify_model(mesh)
-        self._mark_healthy(self.meshes)
-        return merge_capacity(made)
-
-    async def _load(self, mesh: Mesh) -> list[pb.KvInfo]:
-        return await rebuild.load(mesh, self._settings, self._membership.ip_of(mesh.nodes))
-
-    async def _verify_model(self, mesh: Mesh) -> None:
-        """No step runs before every rank is known to have loaded the same model."""
-        outcomes = await mesh.process.poll(
-            Call(verify_model=Nothing()), self._settings.load_timeout
-        )
-        for outcome in outcomes.values():
-            if isinstance(outcome, CallError):
-                raise outcome
-        await self._membership.compared(mesh.nodes)
+    def mark_healthy(self, meshes: Sequence[Mesh]) -> None:
+        """Raises the CallError of a rank that has died since its last reply."""
+        for mesh in meshes:
+            raise_first(mesh.absent)
+        for mesh in meshes:
+            mesh.become_healthy()
+            self._rebuilder.adapters.prune(mesh)
+            self._records[mesh].steps_done = sum(mesh.batcher.steps_done)
 
     async def _rebuild(self, mesh: Mesh) -> None:
         """One try. Raises the CallError that ended it."""
-        async with background_tasks() as spawn:
-            spawn(rebuild.kill_frozen_meanwhile(mesh))
-            if not await rebuild.clear(mesh, self._settings.fault_grace):
-                await self._load(mesh)
-                await rebuild.allocate(mesh, self._settings, self._kv)
-            await self._verify_model(mesh)
-            await self._adapters.restore(mesh)
-        self._mark_healthy([mesh])
+        record = self._records[mesh]
+        try:
+            kv_lost = await self._rebuilder.rebuild(mesh, is_suspect=record.strikes > 1)
+            self.mark_healthy([mesh])
+        except CallError:
+            record.strikes += 1
+            raise
+        if incident := record.incident:
+            incident.recovery_seconds = seconds = time.time() - incident.time
+            incident.kv_lost = kv_lost
+            mesh.recovery_times.observe(seconds)
+            mesh.kv_losses += bool(kv_lost)
+            kv = f"lost: {kv_lost}" if kv_lost else "kept"
+            log.info("recovered", dp_groups=mesh.dp_groups, seconds=round(seconds, 3), kv=kv)
+        record.incident = None
+
+    def _forgive(self, mesh: Mesh) -> None:
+        """As a healthy spell ends: if it went well, what came before is forgotten."""
+        record, stood = self._records[mesh], time.monotonic() - mesh.healthy_at
+        if sum(mesh.batcher.steps_done) > record.steps_done or stood > STABLE_SECONDS:
+            record.attempts = record.strikes = 0
 
     async def _watch(self, mesh: Mesh) -> None:
         record = self._records[mesh]
         while True:
             fault = await mesh.faults.get()
+            self._forgive(mesh)
+            record.strikes += 1
             record.incident = incident = pb.Incident(time=time.time(), cause=str(fault.error))
             self.incidents.append(incident)
             was_resumed = record.task and not record.task.done()  # since the fault
@@ -231,59 +174,44 @@ class Supervisor:
 
     async def _recover_until_healthy(self, mesh: Mesh, error: CallError) -> None:
         record = self._records[mesh]
-        stood = time.monotonic() - record.healthy_at
-        if sum(mesh.batcher.steps_done) > record.steps_done or stood > STABLE_SECONDS:
-            record.attempts = 0
-
         while not mesh.is_healthy:
+            if record.attempts >= self._settings.max_recoveries and not mesh.unreachable:
+                self._give_up(mesh, str(error), f"after {record.attempts} recoveries in a row")
+            longest = MAX_CRASH_LOOP_BACKOFF if mesh.in_crash_loop else MAX_BACKOFF
             if mesh.unreachable:
-                async for why in self._membership.absences(mesh.nodes):
-                    self._say(mesh, why)
+                await self._wait_for_nodes(mesh)
                 record.attempts = max(0, record.attempts - 1)  # its absence was no crash
-            if record.attempts >= self._settings.max_recoveries:
-                raise Fault(f"{error}; giving up after {record.attempts} recoveries in a row")
-            await asyncio.sleep(backoff(record.attempts))
+                longest = MAX_BACKOFF
+            await asyncio.sleep(backoff(record.attempts, longest))
             record.attempts += 1
             try:
                 await self._rebuild(mesh)
             except CallError as again:
                 if again.kind == Failure.KIND_MODEL_CHANGED:
-                    raise Fault(f"{error}; cannot replace {again}") from None
+                    self._give_up(mesh, f"{error}; cannot replace {again}")
                 error = again
                 self._say(mesh, f"try {record.attempts} failed: {error}")
 
-    def _mark_healthy(self, meshes: Sequence[Mesh]) -> None:
-        for mesh in meshes:
-            # A rank may have died since its last reply.
-            for error in mesh.absent.values():
-                raise error
-        for mesh in meshes:
-            mesh.is_healthy = True
-            self._adapters.prune(mesh)
-            record = self._records[mesh]
-            record.steps_done, record.healthy_at = sum(mesh.batcher.steps_done), time.monotonic()
-            if incident := record.incident:
-                incident.recovery_seconds = seconds = time.time() - incident.time
-                mesh.recovery_times.observe(seconds)
-                log.info("recovered", dp_groups=mesh.dp_groups, seconds=round(seconds, 3))
-            record.incident = None
+    async def _wait_for_nodes(self, mesh: Mesh) -> None:
+        while mesh.unreachable:
+            try:
+                async for why in self._rebuilder.membership.absences(mesh.nodes):
+                    self._say(mesh, why)
+            except Fault as fault:
+                self._give_up(mesh, str(fault))
+            else:
+                return
+
+    def _give_up(self, mesh: Mesh, why: str, when: str = "") -> None:
+        """Ends the daemon only if no other mesh may serve. Otherwise the tries go on."""
+        if all(other.in_crash_loop for other in self.meshes if other is not mesh):
+            raise Fault(f"{why}; giving up {when}" if when else why)
+        if not mesh.in_crash_loop:
+            mesh.in_crash_loop = True
+            log.error(
+                f"a crash loop; the other DP groups serve on: {why}", dp_groups=mesh.dp_groups
+            )
 
     def _say(self, mesh: Mesh, detail: str) -> None:
         mesh.detail = detail
         self.announce()
-
-
-async def _gathered(jobs: Iterable[Coroutine[None, None, list[pb.KvInfo]]]) -> list[pb.KvInfo]:
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [kv for task in tasks for kv in task.result()]
-
-
-def _as_fault(error: CallError) -> Fault:
-    if error.kind == Failure.KIND_CONFIG:
-        return ConfigError(str(error))
-    remedy = "; raise --load-timeout" if error.code == pb.CODE_DEADLINE_EXCEEDED else ""
-    return Fault(f"{error}{remedy}")

@@ -1,4 +1,4 @@
-"""The Admin service: status, events, the deep probe and the recovery commands."""
+"""The Admin service: status, events, the deep probe, the recovery commands and new weights."""
 
 from collections.abc import AsyncIterator
 
@@ -7,7 +7,7 @@ import grpc
 from executor.dispatch.lane import CallError
 from executor.recovery.commands import ALLOWED_IN, WrongState
 from executor.server.service import Service
-from executor.server.status_codes import Context, abort
+from executor.server.status_codes import Context, abort, abort_with
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1 import executor_pb2_grpc
 
@@ -39,3 +39,12 @@ class AdminService(Service, executor_pb2_grpc.AdminServicer):
             return await instance.commands.run(request.command)
         except WrongState as error:
             await abort(context, grpc.StatusCode.FAILED_PRECONDITION, error)
+
+    async def UpdateWeights(
+        self, request: pb.UpdateWeightsRequest, context: Context
+    ) -> pb.UpdateWeightsResponse:
+        instance = await self._instance(context, grpc.StatusCode.FAILED_PRECONDITION)
+        try:
+            return await instance.updates.update(request)
+        except CallError as error:
+            await abort_with(context, error)

@@ -4,6 +4,8 @@ from typing import Any
 
 import grpc
 
+from executor.grammars.compiler import GrammarCompiler
+from executor.node.base import Node
 from executor.server.service import Service
 from executor.server.status_codes import Context, abort, until_it_ends
 from executor.server.step_stream import StepStream, read_open
@@ -13,6 +15,10 @@ EXECUTOR = "stepring.v1.Executor"
 
 
 class ExecutorService(Service):
+    def __init__(self, node: Node, grammars: GrammarCompiler) -> None:
+        super().__init__(node)
+        self._grammars = grammars
+
     def handler(self) -> grpc.GenericRpcHandler:
         """By hand, since the generated one would turn Run's bytes into messages and back."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -21,6 +27,11 @@ class ExecutorService(Service):
             ),
             "GetTokenizer": grpc.unary_unary_rpc_method_handler(
                 self.get_tokenizer, response_serializer=pb.Tokenizer.SerializeToString
+            ),
+            "CompileGrammar": grpc.unary_unary_rpc_method_handler(
+                self.compile_grammar,
+                request_deserializer=pb.Grammar.FromString,
+                response_serializer=pb.CompileGrammarResponse.SerializeToString,
             ),
             "Run": grpc.stream_stream_rpc_method_handler(self.run),
         }
@@ -35,6 +46,12 @@ class ExecutorService(Service):
             await abort(context, grpc.StatusCode.NOT_FOUND, model.no_tokenizer)
         return model.tokenizer
 
+    async def compile_grammar(
+        self, grammar: pb.Grammar, context: Context
+    ) -> pb.CompileGrammarResponse:
+        spec, master = (await self._instance(context)).plan.spec, await self._master(context)
+        return await self._grammars.compile(grammar, spec, master.meshes)
+
     async def run(self, _: object, context: Context) -> None:
         # First, since gRPC's client hides a refusal that overtakes its own write.
         opening = await until_it_ends(read_open(context), context)
@@ -46,4 +63,4 @@ class ExecutorService(Service):
             await abort(context, grpc.StatusCode.FAILED_PRECONDITION, message)
         window = instance.info.limits.max_steps_in_flight
         stream = StepStream(context, self._node.lifecycle, window)
-        await until_it_ends(stream.serve(opening, instance.groups), context)
+        await until_it_ends(stream.serve(opening, instance.groups, instance.info), context)

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from executor.config.settings import Settings
 from executor.errors import Fault, fault_for
+from executor.grammars.compiler import GrammarCompiler
 from executor.logs import log
 from executor.node.base import Node
 from executor.server.admin_service import AdminService
@@ -52,7 +53,8 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         "grpc.http2.max_ping_strikes": 0,
     }
     server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=MAX_CALLS)
-    _add_services(server, node)
+    grammars = GrammarCompiler()
+    _add_services(server, node, grammars)
     address = settings.address
     address.ensure_free()
     try:
@@ -67,13 +69,14 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
     await server.start()
     log.info("listening", address=str(replace(address, port=port)), mutual_tls=bool(tls))
     try:
-        yield
+        async with grammars.running():
+            yield
     finally:
         await server.stop(STOP_GRACE)
 
 
-def _add_services(server: grpc.aio.Server, node: Node) -> None:
-    server.add_generic_rpc_handlers([ExecutorService(node).handler()])
+def _add_services(server: grpc.aio.Server, node: Node, grammars: GrammarCompiler) -> None:
+    server.add_generic_rpc_handlers([ExecutorService(node, grammars).handler()])
     add_AdminServicer_to_server(AdminService(node), server)
     add_ClusterServicer_to_server(ClusterService(node), server)
     add_KvTransferServicer_to_server(KvTransferService(node), server)
@@ -81,7 +84,7 @@ def _add_services(server: grpc.aio.Server, node: Node) -> None:
     add_LayerwiseServicer_to_server(LayerwiseService(node), server)
     add_LoraServicer_to_server(LoraService(node), server)
     add_ProfilerServicer_to_server(ProfilerService(node), server)
-    health_pb2_grpc.add_HealthServicer_to_server(HealthService(node.lifecycle), server)
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(node), server)
     own = [f"stepring.v1.{name}" for name in REFLECTED]
     reflection.enable_server_reflection(
         [*own, health.SERVICE_NAME, reflection.SERVICE_NAME], server

@@ -21,6 +21,7 @@ from stepring.v1.worker_pb2 import Reply
 
 OPEN_TIMEOUT = 10.0
 MAX_NAME = 200
+UPDATING = "the daemon is replacing its weights; open a stream again once it has"
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Answer = tuple[int, asyncio.Future[Reply]]
@@ -31,18 +32,20 @@ class StepStream:
         self._context = context
         self._lifecycle = lifecycle
         self._window = asyncio.Semaphore(window)
-        self._answers: asyncio.Queue[Answer | StreamEnd] = asyncio.Queue(window + 2)
+        self._answers: asyncio.Queue[Answer | StreamEnd] = asyncio.Queue(window + 3)
 
-    async def serve(self, request: pb.RunRequest, groups: Sequence[DpGroup]) -> None:
+    async def serve(self, request: pb.RunRequest, groups: Sequence[DpGroup], info: pb.Info) -> None:
         """Ends by raising StreamEnd, or by being cancelled when the scheduler goes away."""
         group = self._choose(groups, request.open.dp_group)
         name = "".join(filter(str.isprintable, request.open.scheduler[:MAX_NAME])) or "unnamed"
         peer = self._context.peer()
         with group.lease(name if peer == "unix:" else f"{name} at {peer}"):
-            await self._write(group, request.id, b"")
+            opened = pb.RunResponse(weights_fingerprint=info.model.weights_fingerprint)
+            await self._write(group, request.id, opened.SerializeToString())
             async with background_tasks() as spawn:
                 spawn(self._submit_requests(group))
                 spawn(self._end_with_the_daemon(group))
+                spawn(self._end_for_new_weights(group))
                 await self._write_answers(group)
 
     def _choose(self, groups: Sequence[DpGroup], index: int) -> DpGroup:
@@ -51,6 +54,8 @@ class StepStream:
             raise StreamEnd(grpc.StatusCode.INVALID_ARGUMENT, message)
         if groups[index].state != pb.STATE_READY:
             raise StreamEnd(grpc.StatusCode.UNAVAILABLE, f"the daemon is {self._lifecycle}")
+        if self._lifecycle.now.weights_update:
+            raise StreamEnd(grpc.StatusCode.UNAVAILABLE, UPDATING)
         if holder := groups[index].holder:
             message = f"DP group {index} takes one scheduler at a time, and is held by {holder}"
             raise StreamEnd(grpc.StatusCode.ALREADY_EXISTS, message)
@@ -86,6 +91,10 @@ class StepStream:
     async def _write(self, group: DpGroup, request_id: int, outcome: bytes) -> None:
         # Two serialized messages in a row parse as their merge.
         header = pb.RunResponse(id=request_id, epoch=group.epoch, state=group.state)
+        if self._lifecycle.now.weights_update:
+            header.weights_update = True
+            if header.state == pb.STATE_READY:
+                header.state = pb.STATE_DRAINING
         group.answered_at = time.monotonic()
         await self._context.write(header.SerializeToString() + outcome)
 
@@ -93,6 +102,10 @@ class StepStream:
         await group.drained()
         message = f"the daemon is {self._lifecycle}"
         self._answers.put_nowait(StreamEnd(grpc.StatusCode.UNAVAILABLE, message))
+
+    async def _end_for_new_weights(self, group: DpGroup) -> None:
+        await group.drained_for_weights()
+        self._answers.put_nowait(StreamEnd(grpc.StatusCode.UNAVAILABLE, UPDATING))
 
 
 async def _read(context: Context) -> tuple[pb.RunRequest, bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from executor.address import Address
 from executor.config.settings import Settings
 from executor.dispatch.block_leases import check_table, invalid, require_role
-from executor.dispatch.dp_group import DpGroup
+from executor.dispatch.dp_group import DpGroup, serving
 from executor.dispatch.lane import CallError, Outcomes
 from executor.logs import log
 from executor.tasks import Spawn
@@ -157,7 +157,7 @@ class Decode:
         await self._entered[group.number][1]
 
     async def _greet(self, peer: Description) -> None:
-        for group in self._groups:
+        for group in serving(self._groups):
             for offer in peer.offers:
                 group.require_healthy()
                 await self._fetch(group, offer, Fetch(), GREET_SECONDS)

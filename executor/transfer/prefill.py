@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from executor.dispatch.block_leases import MAX_SECONDS, invalid, require_role
-from executor.dispatch.dp_group import DpGroup
+from executor.dispatch.dp_group import DpGroup, serving
 from executor.dispatch.lane import CallError
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.peer_pb2 import ClaimRequest, Description, Offer
@@ -30,7 +30,8 @@ class Prefill:
 
     async def describe(self) -> Description:
         require_role(self._info, pb.ROLE_PREFILL, "be linked to")
-        return Description(facts=self._facts, offers=[await self._offer(g) for g in self._groups])
+        groups = serving(self._groups)
+        return Description(facts=self._facts, offers=[await self._offer(g) for g in groups])
 
     async def claim(self, claim: ClaimRequest) -> Description:
         group = self._holder_of(claim.handle)

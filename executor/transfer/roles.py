@@ -12,6 +12,7 @@ from executor.tasks import Spawn
 from executor.transfer.compatibility import facts_of
 from executor.transfer.decode import Decode
 from executor.transfer.prefill import Prefill
+from stepring.identity.parts import Parts
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Hosts
 
@@ -31,7 +32,7 @@ class Roles:
         self._info = info
         self._membership = membership
         self._own_host = plan.settings.address.host or "127.0.0.1"
-        facts = facts_of(plan, membership.files.identity)
+        self._facts = facts = facts_of(plan, membership.files.identity)
         self.prefill = Prefill(groups, info, facts, self._hosts)
         self.decode = Decode(groups, info, facts, self._hosts, plan.settings, spawn)
 
@@ -51,6 +52,10 @@ class Roles:
             self.decode.unlink(peer)
         self._info.role = role
         log.info("changed role", role=pb.Role.Name(role).removeprefix("ROLE_").lower())
+
+    def change_identity(self, identity: Parts) -> None:
+        """Links compare it at each check and at each pull."""
+        self._facts.update(identity)
 
     def clear(self) -> None:
         self.decode.clear()

@@ -4,10 +4,12 @@ import asyncio
 import hmac
 import time
 import traceback
-from collections.abc import AsyncIterator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import grpc
 from fastapi import FastAPI, Request
@@ -20,24 +22,18 @@ from starlette.types import Receive, Scope, Send
 from stepring import StepringError
 from stepring.gateway.body import Bodies, Body
 from stepring.gateway.codecs import Codecs
+from stepring.gateway.fields import RequestBody, refused
 from stepring.gateway.generation import Generation, Shared
-from stepring.gateway.http import error_response, while_connected
+from stepring.gateway.http import error_response, send_json, while_connected
 from stepring.gateway.input_threads import InputThreads
 from stepring.gateway.names import ModelCard
 from stepring.gateway.pacing import let_threads_in
-from stepring.gateway.protocol import (
-    ChatCompletionRequest,
-    CompletionRequest,
-    GenerationRequest,
-    invalid,
-)
-from stepring.gateway.responses import (
-    ChatResponseBuilder,
-    CompletionResponseBuilder,
-    ResponseBuilder,
-)
+from stepring.gateway.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from stepring.gateway.routing import Router
+from stepring.gateway.tokenizing import DetokenizeRequest, TokenizeRequest, TokenizerRequest
 
+Asked = TypeVar("Asked", bound=RequestBody)
+Answer = Callable[[Send], Awaitable[None]]
 Code = grpc.StatusCode
 MAX_REQUESTS = 1024
 MAX_BODY_BYTES = 4 << 20
@@ -67,11 +63,13 @@ def create_app(
     app.add_route("/health", routes.health)
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
-    for path, shape, reply in (
-        ("/v1/completions", CompletionRequest, CompletionResponseBuilder),
-        ("/v1/chat/completions", ChatCompletionRequest, ChatResponseBuilder),
+    for path, endpoint in (
+        ("/v1/completions", GenerationEndpoint(routes, CompletionRequest)),
+        ("/v1/chat/completions", GenerationEndpoint(routes, ChatCompletionRequest)),
+        ("/tokenize", TokenizerEndpoint(routes, TokenizeRequest)),
+        ("/detokenize", TokenizerEndpoint(routes, DetokenizeRequest)),
     ):
-        app.router.routes.append(Route(path, Endpoint(routes, shape, reply), methods=["POST"]))
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     for kind in (StepringError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
     return app
@@ -134,7 +132,7 @@ class Routes:
     def admitted(self, count: int, held: int = 0) -> Iterator[None]:
         """Takes `count` places in the queue, of which the caller has `held` already."""
         if count > self._max_requests:
-            raise invalid(f"n: {count} choices are over the limit of {self._max_requests}", "n")
+            raise refused("n", f"{count} choices are over the limit of {self._max_requests}")
         if self._requests + count - held > self._max_requests:
             message = f"the queue is full, at {self._max_requests} requests; try again shortly"
             raise StepringError(Code.RESOURCE_EXHAUSTED, message)
@@ -173,12 +171,11 @@ class Routes:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Endpoint(ABC, Generic[Asked]):
     """Plain ASGI, so that one scope holds a request's place and its jobs until its last byte."""
 
     routes: Routes
-    shape: type[GenerationRequest]
-    reply: type[ResponseBuilder]
+    shape: type[Asked]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -193,39 +190,45 @@ class Endpoint:
     async def _answer(self, body: Body, held: ExitStack, send: Send) -> None:
         try:
             async with self.routes.until_given_up():
-                generation = await self._prepare(body, held)
+                answer = await self._prepare(body, held)
         except BaseException as error:
             # They hold the parsed body, in a cycle that the collector may leave for a long time.
             traceback.clear_frames(error.__traceback__)
             raise
         body.discard()
-        await generation.answer(send)
+        await answer(send)
 
-    async def _prepare(self, body: Body, held: ExitStack) -> Generation:
-        routes = self.routes
-        asked = await self._parse(body.data)
-        held.enter_context(routes.admitted(asked.choices, held=1))
-        codec = await routes.codecs.of(asked.model)
-        asked.take_defaults(codec.defaults)
-        card = await routes.router.find(asked.model)
-        prompts = await routes.threads.run(
-            lambda share: asked.encode(codec, card.max_model_len, share), len(body.data)
-        )
-        await routes.shared.starts.turn()
-        return Generation(
-            routes.shared,
-            asked.jobs(card, prompts),
-            codec,
-            asked.stop,
-            self.reply(card.name, codec, sum(map(len, prompts)), asked.top_count is not None),
-            asked.stream,
-            asked.stream_options.include_usage,
-        )
+    @abstractmethod
+    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+        """What it gives holds on to nothing of the body."""
 
-    async def _parse(self, data: bytearray) -> GenerationRequest:
+    async def _parse(self, data: bytearray) -> Asked:
         cards = self.routes.router.cards.values()
         parse = partial(self.shape.parse, data, max((c.max_model_len for c in cards), default=None))
         if len(data) > PARSED_ON_THE_LOOP_BYTES:
             return await self.routes.threads.parse(parse, len(data))
         await self.routes.shared.starts.turn()
         return parse()
+
+
+class GenerationEndpoint(Endpoint[GenerationRequest]):
+    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+        routes = self.routes
+        asked = await self._parse(body.data)
+        held.enter_context(routes.admitted(asked.choices, held=1))
+        codec = await routes.codecs.of(asked.model)
+        asked.take_defaults(codec.defaults)
+        card = await routes.router.find(asked.model)
+        plan = await routes.threads.run(partial(asked.plan, codec, card), len(body.data))
+        await routes.shared.starts.turn()
+        return Generation(routes.shared, plan).answer
+
+
+class TokenizerEndpoint(Endpoint[TokenizerRequest]):
+    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+        routes = self.routes
+        asked = await self._parse(body.data)
+        name = await routes.router.only_model() if asked.model is None else asked.model
+        codec, card = await routes.codecs.of(name), await routes.router.find(name)
+        fragments = await routes.threads.run(partial(asked.answer, codec, card), len(body.data))
+        return partial(send_json, fragments=fragments, pacer=routes.shared.whole_answers)

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import grpc
@@ -82,8 +82,7 @@ class Body:
 
 
 def parse_json(data: bytes | bytearray) -> object:
-    if len(data) > MAX_OBJECTS:
-        _check_counts(data)
+    check_counts([data], "the body")
     try:
         return pydantic_core.from_json(data[3:] if data.startswith(codecs.BOM_UTF8) else data)
     except ValueError as error:
@@ -91,23 +90,28 @@ def parse_json(data: bytes | bytearray) -> object:
         raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
 
 
-def _check_counts(data: bytes | bytearray) -> None:
-    at = quotes = others = commas = syntax = 0
-    while at < len(data):
-        raw = bytes(data[at : at + SCAN_BYTES])
-        piece = raw.replace(b"\\\\", b"")
-        at += SCAN_BYTES + piece.endswith(b"\\")  # past what that escapes
-        parts = piece.replace(b'\\"', b"").split(b'"')
-        outside = b"".join(parts[quotes % 2 :: 2]).translate(None, b" \t\r\n")
-        quotes += len(parts) - 1
-        others += len(outside) - len(outside.translate(None, b"[{.eE"))
-        commas += outside.count(b",")
-        syntax += len(outside) + len(raw) - len(piece) + 2 * piece.count(b"\\")
-        for count, limit, what in (
-            (quotes // 2 + others, MAX_OBJECTS, "values that are not integers"),
-            (commas + 1, MAX_VALUES, "values"),
-            (syntax, MAX_SYNTAX, "bytes outside of strings, with two for each escape"),
-        ):
-            if count > limit:
-                message = f"the body has more than the limit of {limit} {what}"
-                raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message)
+def check_counts(documents: Sequence[bytes | bytearray], name: str) -> None:
+    """Raises if together they would be too much work to parse."""
+    if sum(map(len, documents)) <= MAX_OBJECTS:
+        return
+    quotes = others = commas = syntax = 0
+    for data in documents:
+        at, quotes = 0, quotes + quotes % 2  # one that is malformed hides nothing in the next
+        while at < len(data):
+            raw = bytes(data[at : at + SCAN_BYTES])
+            piece = raw.replace(b"\\\\", b"")
+            at += SCAN_BYTES + piece.endswith(b"\\")  # past what that escapes
+            parts = piece.replace(b'\\"', b"").split(b'"')
+            outside = b"".join(parts[quotes % 2 :: 2]).translate(None, b" \t\r\n")
+            quotes += len(parts) - 1
+            others += len(outside) - len(outside.translate(None, b"[{.eE"))
+            commas += outside.count(b",")
+            syntax += len(outside) + len(raw) - len(piece) + 2 * piece.count(b"\\")
+            for count, limit, what in (
+                (quotes // 2 + others, MAX_OBJECTS, "values that are not integers"),
+                (commas + 1, MAX_VALUES, "values"),
+                (syntax, MAX_SYNTAX, "bytes outside of strings, with two for each escape"),
+            ):
+                if count > limit:
+                    message = f"{name} has more than the limit of {limit} {what}"
+                    raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message)

@@ -1,18 +1,18 @@
 """Runs a request's choices, and sends their answer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
+from dataclasses import dataclass, field, replace
 
 from starlette.types import Send
 
-from stepring import StepringError, TextCodec
-from stepring.gateway.choice import Choice, Delta, WholeChoice
+from stepring import Output, StepringError
+from stepring.gateway.choice import Delta, WholeChoice
 from stepring.gateway.http import EventStream, first_error, send_json
 from stepring.gateway.pacing import Pacer
-from stepring.gateway.responses import ResponseBuilder
-from stepring.gateway.routing import Job, Router
+from stepring.gateway.protocol import Plan
+from stepring.gateway.routing import Job, Router, needs_other_weights
 
 Emit = Callable[[Delta], Awaitable[None]]
 
@@ -30,68 +30,97 @@ class Shared:
     whole_answers: Pacer = field(default_factory=Pacer)
 
 
-@dataclass(frozen=True)
 class Generation:
-    """All that is kept of a request while it runs."""
-
-    shared: Shared
-    jobs: list[Job]
-    codec: TextCodec
-    stops: Sequence[str]
-    reply: ResponseBuilder
-    is_streamed: bool
-    streams_usage: bool
+    def __init__(self, shared: Shared, plan: Plan) -> None:
+        self._shared = shared
+        self._plan = plan
+        self._weights = ""  # of the first choice to answer, which all the others must have
 
     async def answer(self, send: Send) -> None:
-        await (self._stream(EventStream(send)) if self.is_streamed else self._send_whole(send))
+        is_streamed = self._plan.is_streamed
+        await (self._stream(EventStream(send)) if is_streamed else self._send_whole(send))
 
     async def _send_whole(self, send: Send) -> None:
-        choices = [WholeChoice(index) for index in range(len(self.jobs))]
+        try:
+            choices = await self._collect()
+        except StepringError as error:
+            if not needs_other_weights(error):
+                raise
+            self._weights = ""  # those are gone, and the client has seen nothing of them
+            choices = await self._collect()
+        fragments = self._plan.reply.whole(choice.take() for choice in choices)
+        await send_json(send, fragments, self._shared.whole_answers)
+
+    async def _collect(self) -> list[WholeChoice]:
+        choices = [WholeChoice(index) for index in range(len(self._plan.jobs))]
 
         async def collect(delta: Delta) -> None:
             choices[delta.index].add(delta)
 
         await self._run(collect)
-        fragments = self.reply.whole(choice.take() for choice in choices)
-        await send_json(send, fragments, self.shared.whole_answers)
+        return choices
 
     async def _stream(self, events: EventStream) -> None:
+        reply = self._plan.reply
         try:
-            await self._run(lambda delta: events.send(self.reply.chunk(delta)))
+            await self._run(lambda delta: events.send(reply.chunk(delta)))
         except StepringError as error:
             if not events.has_begun:
                 raise
             await events.end(error)
             return
-        if self.streams_usage:
-            await events.send(self.reply.usage_chunk())
+        if self._plan.streams_usage:
+            await events.send(reply.usage_chunk())
         await events.end()
 
     async def _run(self, emit: Emit) -> None:
         # Until every choice has been taken, a wrong prompt must still be able to get a 400.
         all_started = asyncio.Event()
         one_in_line = asyncio.Lock()  # other requests start between this one's choices
-        async with self.shared.until_given_up(), first_error(), asyncio.TaskGroup() as group:
-            for index in range(len(self.jobs)):
-                group.create_task(self._run_choice(index, emit, one_in_line, all_started))
+        try:
+            async with self._shared.until_given_up(), first_error(), asyncio.TaskGroup() as group:
+                for index in range(len(self._plan.jobs)):
+                    group.create_task(self._run_choice(index, emit, one_in_line, all_started))
+        except StepringError as error:
+            if not error.field.startswith("sampling.grammar"):
+                raise
+            field = self._plan.grammar_field
+            raise StepringError(error.code, f"{field}: {error}", field) from None
 
     async def _run_choice(
         self, index: int, emit: Emit, one_in_line: asyncio.Lock, all_started: asyncio.Event
     ) -> None:
-        job, shared = self.jobs[index], self.shared
+        jobs, shared = self._plan.jobs, self._shared
         async with one_in_line:
             await shared.starts.turn()
-        if index == len(self.jobs) - 1:
+        if index == len(jobs) - 1:
             # If this choice is refused, the others are cancelled before they have woken.
             asyncio.get_running_loop().call_soon(all_started.set)
-        decoder = self.codec.streaming_decoder(job.prompt if self.reply.continues_prompt else ())
-        choice = Choice(index, decoder, self.stops)
-        async with aclosing(shared.router.generate(job)) as outputs:
-            async for output in outputs:
-                if not all_started.is_set():
-                    await all_started.wait()
-                is_plain = len(self.jobs) == 1 and not output.logprobs
-                await (shared.plain_tokens if is_plain else shared.other_tokens).turn()
+        choice = self._plan.reading.begin(index, jobs[index])
+        is_plain = len(jobs) == 1 and not jobs[index].sampling.HasField("logprobs")
+        pacer = shared.plain_tokens if is_plain else shared.other_tokens
+        async with AsyncExitStack() as stack:
+            output, outputs = await self._start(jobs[index], stack)
+            await all_started.wait()
+            for delta in choice.before(output):
+                await shared.other_tokens.turn()
+                await emit(delta)
+                if delta.finish_reason:
+                    return
+            while True:
+                await pacer.turn()
                 await emit(delta := choice.take(output))
                 if delta.finish_reason:
                     return
+                output = await anext(outputs)
+
+    async def _start(self, job: Job, stack: AsyncExitStack) -> tuple[Output, AsyncIterator[Output]]:
+        """Its first output, and the rest. It starts again if other weights have answered it."""
+        while True:
+            outputs = await stack.enter_async_context(aclosing(self._shared.router.generate(job)))
+            first = await anext(outputs)
+            self._weights = self._weights or first.weights_fingerprint
+            if job.weights or first.weights_fingerprint == self._weights:
+                return first, outputs
+            await outputs.aclose()
+            job = replace(job, weights=self._weights)

@@ -36,6 +36,7 @@ class Instance:
         self._client = client
         self._scheduler: Scheduler | None = None
         self._made_for = self._now_serves = pb.Info()
+        self._boot_id, self._first_weights = 0, ""
         self._make_scheduler = partial(
             Scheduler,
             client,
@@ -52,6 +53,10 @@ class Instance:
     def is_up(self) -> bool:
         is_fit = not self.problem and self._made_for == self._now_serves
         return bool(is_fit and self._scheduler and self._scheduler.is_up)
+
+    @property
+    def is_updating(self) -> bool:
+        return bool(self._scheduler and self._scheduler.is_updating)
 
     async def run(self) -> None:
         while True:
@@ -77,9 +82,7 @@ class Instance:
             self._note(str(error).removeprefix(f"{self._client.address}: "))
             return
         if status.HasField("info"):
-            boot_id = next((group.epoch.boot_id for group in status.groups), 0)
-            self.cards = _cards(status.info, boot_id)
-            self._now_serves = _essentials(status.info)
+            self._follow(status.info, next((group.epoch.boot_id for group in status.groups), 0))
         serves = any(group.state == pb.STATE_READY for group in status.groups)
         self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
 
@@ -87,7 +90,9 @@ class Instance:
         return await self._client.tokenizer()
 
     def cached_tokens(self, job: Job) -> int:
-        return self._scheduler.cached_tokens(job.prompt, job.lora) if self._scheduler else 0
+        if not self._scheduler:
+            return 0
+        return self._scheduler.cached_tokens(job.prompt, job.lora, job.cache_salt)
 
     @asynccontextmanager
     async def prefill(self, job: Job) -> AsyncIterator[Handover | None]:
@@ -95,7 +100,11 @@ class Instance:
         # If the job itself is wrong, the decode side will say so too.
         with suppress(StepringError), self._scheduling() as scheduler:
             handover = await scheduler.prefill(
-                job.prompt, job.sampling, ignore_eos=job.ignore_eos, lora=job.lora
+                job.prompt,
+                job.sampling,
+                ignore_eos=job.ignore_eos,
+                lora=job.lora,
+                cache_salt=job.cache_salt,
             )
         try:
             yield handover
@@ -114,16 +123,29 @@ class Instance:
                 lora=job.lora,
                 handover=handover,
                 generated=job.generated,
+                cache_salt=job.cache_salt,
+                weights_fingerprint=job.weights,
             )
             async with aclosing(outputs):
                 first = await anext(outputs)
                 # The scheduler has just asked for the adapter, so it knows better than the cards.
-                if job.lora and not job.model.is_among(_cards(scheduler.info, 0)):
+                if job.lora and not job.model.is_among(self._cards_of(scheduler.info)):
                     await self.refresh()
                     raise other_model(job)
                 yield first
                 async for output in outputs:
                     yield output
+
+    def _follow(self, info: pb.Info, boot_id: int) -> None:
+        """Only a weights update changes the model of a running daemon. The scheduler follows it."""
+        if boot_id != self._boot_id or not info.model.weights_updates:
+            self._boot_id, self._first_weights = boot_id, info.model.weights_fingerprint
+        elif self._made_for == self._now_serves:
+            self._made_for = _essentials(info)
+        self.cards, self._now_serves = self._cards_of(info), _essentials(info)
+
+    def _cards_of(self, info: pb.Info) -> dict[str, ModelCard]:
+        return _cards(info, self._boot_id, self._first_weights)
 
     def _needs_another(self, scheduler: Scheduler) -> bool:
         """A scheduler outlasts restarts, but it can fail for good, and it is made for one model."""
@@ -138,6 +160,8 @@ class Instance:
             yield self._scheduler
         except StepringError as error:
             if error.code == Code.RESOURCE_EXHAUSTED:  # it will never fit, so no one should retry
+                if error.field.startswith("sampling."):
+                    raise StepringError(Code.INVALID_ARGUMENT, str(error), error.field) from None
                 raise StepringError(Code.OUT_OF_RANGE, str(error), "max_tokens") from None
             raise
 
@@ -149,16 +173,31 @@ class Instance:
         self.problem = problem
 
 
-def _cards(info: pb.Info, boot_id: int) -> dict[str, ModelCard]:
-    model, room = info.model, longest_sequence(info)
-    # An older daemon's fingerprint leaves the dtype out.
-    base, parts = f"{model.weights_fingerprint} {model.dtype}", in_order(model.identity_parts)
-    card = ModelCard(model.name, model.name, model.max_model_len, room, base, boot_id, parts)
+def _cards(info: pb.Info, boot_id: int, first_weights: str) -> dict[str, ModelCard]:
+    model, thinking, parts = info.model, info.model.thinking, in_order(info.model.identity_parts)
+    card = ModelCard(
+        name=model.name,
+        base=model.name,
+        max_model_len=model.max_model_len,
+        room=longest_sequence(info),
+        # An older daemon's fingerprint leaves the dtype out.
+        identity=f"{model.weights_fingerprint} {model.dtype}",
+        origin=f"{first_weights} {model.dtype}",
+        boot_id=boot_id,
+        parts=parts,
+        weights=model.weights_fingerprint,
+        vocab_size=model.vocab_size,
+        eos_token_ids=tuple(model.eos_token_ids),
+        thinking_ids=(thinking.start_token_id, thinking.stop_token_id)
+        if model.HasField("thinking")
+        else None,
+    )
     return {model.name: card} | {
         each.name: replace(
             card,
             name=each.name,
-            identity=f"{base} {each.digest}",
+            identity=f"{card.identity} {each.digest}",
+            origin=f"{card.origin} {each.digest}",
             parts=parts | {"the adapter's digest": each.digest},
         )
         for each in info.adapters

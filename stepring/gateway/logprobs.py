@@ -11,7 +11,8 @@ from stepring.v1 import executor_pb2 as pb
 
 # Bytes, which the garbage collector need not visit and which keep no step's response alive.
 PackedToken = NewType("PackedToken", bytes)
-HEAD = struct.Struct("II")  # the token's id, and the offset of its text in the choice's
+# The token's id, the offset of its text in the choice's, and whether it has logprobs.
+HEAD = struct.Struct("II?")
 # JSON has no infinity, and this is what OpenAI sends in its place.
 LOWEST_LOGPROB = -9999.0
 
@@ -26,8 +27,10 @@ class Spelling(NamedTuple):
 _spellings = WeakKeyDictionary[TextCodec, dict[int, Spelling]]()
 
 
-def pack(token_id: int, offset: int, logprobs: pb.Logprobs) -> PackedToken:
-    return PackedToken(HEAD.pack(token_id, offset) + logprobs.SerializeToString())
+def pack(token_id: int, offset: int, logprobs: pb.Logprobs | None) -> PackedToken:
+    """A prompt's first token has no logprobs."""
+    scores = b"" if logprobs is None else logprobs.SerializeToString()
+    return PackedToken(HEAD.pack(token_id, offset, logprobs is not None) + scores)
 
 
 class LogprobsWriter:
@@ -48,6 +51,9 @@ class LogprobsWriter:
         yield from _array(',"text_offset":', lambda each: str(HEAD.unpack_from(each)[1]), tokens)
         yield "}"
 
+    def spelling(self, token_id: int) -> str:
+        return self._spell(token_id).text
+
     def _chat_entry(self, token: PackedToken) -> str:
         own, *top = [
             f'"token":{spelling.text},"logprob":{logprob},"bytes":{spelling.data}'
@@ -60,6 +66,8 @@ class LogprobsWriter:
 
     def _by_text(self, token: PackedToken) -> str:
         """Of tokens that are spelled alike, such as `a` and `<0x61>`, the likeliest."""
+        if not HEAD.unpack_from(token)[2]:
+            return "null"
         best: dict[str, float] = {}
         for (text, _), logprob in self._scores(token):
             best[text] = max(logprob, best.get(text, logprob))
@@ -88,6 +96,8 @@ class LogprobsWriter:
 
 
 def _own_logprob(token: PackedToken) -> str:
+    if not HEAD.unpack_from(token)[2]:
+        return "null"
     return str(max(LOWEST_LOGPROB, pb.Logprobs.FromString(token[HEAD.size :]).logprob))
 
 

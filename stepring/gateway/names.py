@@ -20,9 +20,18 @@ class ModelCard:
     identity: str  # equal where a request would go on with the same tokens
     boot_id: int  # of the daemon that said so
     parts: Parts = field(default_factory=dict, compare=False)  # of the identity
+    origin: str = ""  # its identity before any weights update, if that is known
+    weights: str = ""  # the daemon's fingerprint
+    vocab_size: int = 0
+    eos_token_ids: tuple[int, ...] = ()
+    thinking_ids: tuple[int, int] | None = None  # that start and stop it
 
     def is_among(self, cards: Mapping[str, "ModelCard"]) -> bool:
-        return self.name in cards and cards[self.name].identity == self.identity
+        """A model stays the same one when its operator updates its weights."""
+        if not (other := cards.get(self.name)):
+            return False
+        theirs = other.identity, other.origin or other.identity
+        return self.identity in theirs or self.origin in theirs
 
 
 class Names:

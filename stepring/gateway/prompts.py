@@ -1,10 +1,12 @@
 """Tokenizes prompts, but not to the end of one that cannot fit."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import grpc
 
 from stepring import StepringError, TextCodec
+from stepring.gateway.input_threads import GilShare
 
 Prompt = str | list[int]
 # Tokenizing takes over 100 times a text's size in memory. Text that has more than this for each
@@ -13,6 +15,19 @@ USUAL_TOKEN_BYTES = 5
 PIECE_CHARACTERS = 32 << 10
 # More than a cut through a word or a special token adds.
 TOKENS_PER_CUT = 64
+
+
+def tokenize_in(
+    share: GilShare,
+    prompts: Sequence[Prompt],
+    codec: TextCodec,
+    max_model_len: int,
+    field: str,
+    add_special_tokens: bool = True,
+) -> list[list[int]]:
+    """A tokenizer that is not Python leaves the GIL free by itself."""
+    work = partial(tokenize, prompts, codec, max_model_len, field, add_special_tokens)
+    return share.call(work) if codec.encodes_in_python else work()
 
 
 def tokenize(

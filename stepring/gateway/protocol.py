@@ -1,115 +1,78 @@
-"""The bodies that clients send, and the jobs that they ask for."""
+"""The bodies that ask for an answer, and the jobs that they come to."""
 
 import secrets
 from abc import abstractmethod
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
-import grpc
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
-    JsonValue,
     ValidationError,
-    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
-from stepring import StepringError, TextCodec
-from stepring.gateway.body import parse_json
+from stepring import TextCodec
+from stepring.gateway.conversation import Conversation
+from stepring.gateway.fields import (
+    FIRST_ERROR,
+    Count,
+    OpenAIBaseModel,
+    RequestBody,
+    TokenIds,
+    refused,
+)
+from stepring.gateway.formats import ResponseFormat, StructuredOutputs
 from stepring.gateway.input_threads import GilShare
 from stepring.gateway.names import ModelCard
-from stepring.gateway.prompts import tokenize, too_long
+from stepring.gateway.prompts import tokenize_in, too_long
+from stepring.gateway.readers import ChatReading, CompletionReading
+from stepring.gateway.responses import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    ResponseBuilder,
+)
 from stepring.gateway.routing import Job
+from stepring.gateway.thinking import ThinkingRules
+from stepring.gateway.tool_calling import ToolCalling
 from stepring.v1 import executor_pb2 as pb
 
 MAX_CHOICES = 128
-MAX_SPECIAL_TOKEN_CHARACTERS = 256
-# Labels, and hints on cost or speed. No value of theirs changes an answer.
-IGNORED = {
-    "cache_control",
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "user",
-}
-# Parameters that are not implemented, each with the values that ask for nothing.
-HARMLESS: dict[str, list[JsonValue]] = {
-    "best_of": [1],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "include_obfuscation": [False],
-    "logit_bias": [{}],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "verbosity": ["medium"],
-    # An answer has these, and clients send answers back as messages.
-    "annotations": [[]],
-    "refusal": [""],
-    "tool_calls": [[]],
-    # vLLM's.
-    "add_generation_prompt": [True],
-    "bad_words": [[]],
-    "continue_final_message": [False],
-    "continuous_usage_stats": [False],
-    "include_stop_str_in_output": [False],
-    "length_penalty": [1],
-    "min_tokens": [0],
-    "priority": [0],
-    "skip_special_tokens": [True],
-    "spaces_between_special_tokens": [True],
-    "use_beam_search": [False],
-}
+MAX_LOGIT_BIAS = 1024
+MAX_ALLOWED_TOKENS = 1 << 18
+# Each choice has its own copy of the grammar and the lists of tokens.
+MAX_OPTION_BYTES = 16 << 20
 # Sampling reads 0 as "keep all", and OpenAI as "keep the likeliest".
 SMALLEST_TOP_P = 1e-30
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+TokenIdAsText = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+ShortText = Annotated[str, Field(min_length=1, max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
-# Or a long list of wrong items would make as long a list of errors.
-FIRST_ERROR = Field(fail_fast=True)
-TokenIds = Annotated[list[Count], FIRST_ERROR]
 
 
-class OpenAIBaseModel(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+@dataclass(frozen=True)
+class Plan:
+    """All that is kept of a request while it runs."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unset(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            raise ValueError("must be an object")
-        fields, kept, has_unknown = cls.__pydantic_fields__, {}, False
-        for key, value in given.items():
-            if value is None or key in IGNORED or value in HARMLESS.get(key, ()):
-                continue
-            if key in fields or not has_unknown:  # each unknown one would make an error
-                kept[key] = value
-                has_unknown |= key not in fields
-        return kept
+    jobs: list[Job]  # `n` for each prompt, in the order of the choices
+    reading: CompletionReading | ChatReading
+    reply: ResponseBuilder
+    is_streamed: bool
+    streams_usage: bool
+    grammar_field: str  # that the grammar came from
 
 
 class StreamOptions(OpenAIBaseModel):
     include_usage: bool = False
 
 
-class GenerationRequest(OpenAIBaseModel):
+class GenerationRequest(RequestBody):
     """What both endpoints take."""
 
     prompt_field: ClassVar[str]
@@ -122,9 +85,11 @@ class GenerationRequest(OpenAIBaseModel):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[StopString], Field(max_length=16), FIRST_ERROR] = []
+    stop: Annotated[list[ShortText], Field(max_length=16), FIRST_ERROR] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[TokenIdAsText, Bias] = {}
+    response_format: ResponseFormat | None = None
 
     # Not OpenAI's.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
@@ -133,6 +98,11 @@ class GenerationRequest(OpenAIBaseModel):
     stop_token_ids: Annotated[TokenIds, Field(max_length=256)] = []
     ignore_eos: bool = False
     thinking_budget: Count | None = None
+    min_tokens: Count = 0
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_ALLOWED_TOKENS)] = []
+    bad_words: Annotated[list[ShortText], Field(max_length=256), FIRST_ERROR] = []
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
     _models_max_tokens: int = 0
 
@@ -141,15 +111,24 @@ class GenerationRequest(OpenAIBaseModel):
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias", mode="before")
     @classmethod
-    def parse(cls, body: bytes | bytearray, longest_context: int | None = None) -> Self:
-        try:
-            return cls.model_validate(parse_json(body), context=longest_context)
-        except ValidationError as errors:
-            error = errors.errors(include_input=False)[0]
-        field = ".".join(map(str, error["loc"]))[:200]
-        why = "stepring does not support it" if error["type"] == "extra_forbidden" else error["msg"]
-        raise invalid(f"{field or 'the body'}: {why.removeprefix('Value error, ')}", field)
+    def _few_enough(cls, bias: object) -> object:
+        """Before each wrong entry has made an error."""
+        if isinstance(bias, dict) and len(bias) > MAX_LOGIT_BIAS:
+            raise ValueError(f"must have at most {MAX_LOGIT_BIAS} entries")
+        return bias
+
+    @field_validator("response_format")
+    @classmethod
+    def _text_is_none(cls, format_: ResponseFormat) -> ResponseFormat | None:
+        return None if format_.type == "text" else format_
+
+    @model_validator(mode="after")
+    def _one_format(self) -> Self:
+        if self.response_format and self.structured_outputs:
+            raise refused("structured_outputs", "it cannot go with a response_format")
+        return self
 
     @property
     @abstractmethod
@@ -161,8 +140,8 @@ class GenerationRequest(OpenAIBaseModel):
         return self.n
 
     @abstractmethod
-    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
-        """Runs in a thread."""
+    def plan(self, codec: TextCodec, card: ModelCard, share: GilShare) -> Plan:
+        """Runs in a thread, and perhaps twice."""
 
     def take_defaults(self, defaults: pb.SamplingDefaults) -> None:
         """The model's, for what the request leaves out."""
@@ -171,24 +150,22 @@ class GenerationRequest(OpenAIBaseModel):
                 continue
             if field.name == "max_tokens":  # unlike a request's own, it need not fit
                 self.max_tokens, self._models_max_tokens = None, value
-            else:
-                setattr(self, field.name, list(value) if field.name == "stop" else value)
+            elif field.name != "stop":
+                setattr(self, field.name, value)
+            elif not (self.response_format or self.structured_outputs):  # it would break those
+                self.stop = list(value)
 
-    def jobs(self, card: ModelCard, prompts: list[list[int]]) -> list[Job]:
-        """`n` for each prompt, in the order of the choices."""
-        longest = max(map(len, prompts))
-        if longest + (self.max_tokens or 1) > card.max_model_len:
-            asked = f"{longest} in the prompt and {self.max_tokens or 'at least 1'} in the answer"
-            raise too_long(card.max_model_len, asked, self.prompt_field)
-        return [
-            Job(card, prompt, self._sampling(index), self.ignore_eos)
-            for prompt in prompts
-            for index in range(self.n)
-        ]
-
-    def _sampling(self, index: int) -> pb.Sampling:
+    def _sampling(self, codec: TextCodec) -> pb.Sampling:
+        """What the choices have in common."""
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refused("min_tokens", f"it is over the {self.max_tokens} of max_tokens")
+        if self._models_max_tokens:
+            max_tokens = max(self._models_max_tokens, self.min_tokens)
+        else:
+            max_tokens = 0 if self.max_tokens is None else max(self.max_tokens, 1)
+        format_ = self.response_format or self.structured_outputs
         return pb.Sampling(
-            max_tokens=self.max_tokens or self._models_max_tokens,
+            max_tokens=max_tokens,
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=max(self.top_p, SMALLEST_TOP_P),
@@ -196,19 +173,55 @@ class GenerationRequest(OpenAIBaseModel):
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            seed=secrets.randbits(64) if self.seed is None else (self.seed + index) % 2**64,
             logprobs=self.top_count,
             stop_token_ids=self.stop_token_ids,
             thinking_budget=self.thinking_budget,
+            grammar=format_.as_grammar() if format_ else None,
+            logit_bias={int(id_): bias for id_, bias in self.logit_bias.items()},
+            allowed_token_ids=self.allowed_token_ids,
+            min_tokens=self.min_tokens,
+            bad_words=_spellings(self.bad_words, codec),
         )
+
+    def _plan(
+        self,
+        card: ModelCard,
+        prompts: list[list[int]],
+        sampling: pb.Sampling,
+        reading: CompletionReading | ChatReading,
+        reply: ResponseBuilder,
+        grammar_field: str = "",
+    ) -> Plan:
+        longest = max(map(len, prompts))
+        if longest + (self.max_tokens or 1) > card.max_model_len:
+            asked = f"{longest} in the prompt and {self.max_tokens or 'at least 1'} in the answer"
+            raise too_long(card.max_model_len, asked, self.prompt_field)
+        if (size := sampling.ByteSize()) * self.choices > MAX_OPTION_BYTES:
+            why = f"{self.choices} choices with {size} bytes of grammar and token lists each"
+            raise refused("n", f"{why} are over the limit of {MAX_OPTION_BYTES} in all")
+        jobs = [
+            Job(card, prompt, self._seeded(sampling, index), self.ignore_eos, self.cache_salt)
+            for prompt in prompts
+            for index in range(self.n)
+        ]
+        format_field = "response_format" if self.response_format else "structured_outputs"
+        usage = self.stream_options.include_usage
+        return Plan(jobs, reading, reply, self.stream, usage, grammar_field or format_field)
+
+    def _seeded(self, sampling: pb.Sampling, index: int) -> pb.Sampling:
+        seed = secrets.randbits(64) if self.seed is None else (self.seed + index) % 2**64
+        seeded = pb.Sampling(seed=seed)
+        seeded.MergeFrom(sampling)
+        return seeded
 
 
 class CompletionRequest(GenerationRequest):
     prompt_field = "prompt"
 
     prompt: Annotated[list[str], FIRST_ERROR] | Annotated[list[TokenIds], FIRST_ERROR]
-    max_tokens: Length | None = 16
+    max_tokens: Count | None = 16
     logprobs: TopCount | None = None
+    echo: bool = False
 
     @field_validator("prompt", mode="wrap")
     @classmethod
@@ -219,6 +232,12 @@ class CompletionRequest(GenerationRequest):
         except ValidationError:
             raise ValueError("must be a text, a list of token ids, or a list of either") from None
 
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise refused("max_tokens", "it must be greater than or equal to 1, unless with echo")
+        return self
+
     @property
     def top_count(self) -> int | None:
         return self.logprobs
@@ -227,69 +246,44 @@ class CompletionRequest(GenerationRequest):
     def choices(self) -> int:
         return self.n * len(self.prompt)
 
-    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
-        work = partial(tokenize, self.prompt, codec, max_model_len, self.prompt_field)
-        return share.call(work) if codec.encodes_in_python else work()
+    def plan(self, codec: TextCodec, card: ModelCard, share: GilShare) -> Plan:
+        prompts = tokenize_in(share, self.prompt, codec, card.max_model_len, self.prompt_field)
+        return share.call(partial(self._plan_for, prompts, codec, card))
+
+    def _plan_for(self, prompts: list[list[int]], codec: TextCodec, card: ModelCard) -> Plan:
+        sampling, echoed = self._sampling(codec), []
+        if sampling.HasField("grammar") and self.thinking_budget is None:
+            # A completion's thinking is part of its text, and all of that has to match.
+            sampling.grammar.includes_thinking = True
+        if self.echo:
+            texts = (each if isinstance(each, str) else None for each in self.prompt)
+            echoed = [text for text in texts for _ in range(self.n)]
+            if self.logprobs is not None:
+                sampling.prompt_logprobs = self.logprobs
+        reading = CompletionReading(codec, self.stop, echoed, self.max_tokens == 0)
+        has_logprobs = self.logprobs is not None
+        reply = CompletionResponseBuilder(card.name, codec, sum(map(len, prompts)), has_logprobs)
+        return self._plan(card, prompts, sampling, reading, reply)
 
 
-class TextPart(OpenAIBaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(OpenAIBaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], FIRST_ERROR]
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self) -> dict[str, str]:
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-        } | ({"name": self.name} if self.name else {})
-
-
-class ChatCompletionRequest(GenerationRequest):
+class ChatCompletionRequest(GenerationRequest, Conversation):
     prompt_field = "messages"
 
-    messages: Annotated[list[Message], Field(min_length=1), FIRST_ERROR]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, Any] = {}
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _may_fit(cls, messages: object, info: ValidationInfo) -> object:
-        if isinstance(messages, list) and info.context and len(messages) > info.context:
-            raise too_long(info.context, f"{len(messages)} messages", "messages")
-        return messages
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _short_special_tokens(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        """Templates write these for each message, so a long one makes gigabytes of a small body."""
-        most = MAX_SPECIAL_TOKEN_CHARACTERS
-        for name, value in variables.items():
-            if name.endswith("_token") and (
-                isinstance(value, list | dict) or len(str(value)) > most
-            ):
-                raise ValueError(f"{name[:200]} must be a text of at most {most} characters")
-        return variables
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if "messages" in self.chat_template_kwargs:
-            raise invalid("chat_template_kwargs: it cannot set messages", "chat_template_kwargs")
         if self.top_logprobs and not self.logprobs:
-            raise invalid("top_logprobs: it needs logprobs to be true", "top_logprobs")
+            raise refused("top_logprobs", "it needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise invalid("max_tokens: it differs from max_completion_tokens", "max_tokens")
+            raise refused("max_tokens", "it differs from max_completion_tokens")
+        if self.tool_choice not in ("none", "auto") and not self.tools:
+            raise refused("tool_choice", "it needs tools")
+        if self.offered_tools and self.structured_outputs:
+            raise refused("structured_outputs", "it cannot go with tools, as response_format can")
         self.max_tokens = self.max_tokens or self.max_completion_tokens
         return self
 
@@ -297,17 +291,44 @@ class ChatCompletionRequest(GenerationRequest):
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def encode(self, codec: TextCodec, max_model_len: int, share: GilShare) -> list[list[int]]:
-        def render() -> str:
-            messages = [message.for_template() for message in self.messages]
-            return codec.render_chat(messages, self.chat_template_kwargs)
+    def plan(self, codec: TextCodec, card: ModelCard, share: GilShare) -> Plan:
+        texts, limit = [share.call(partial(self.render, codec))], card.max_model_len
+        [prompt] = tokenize_in(share, texts, codec, limit, "messages", add_special_tokens=False)
+        return share.call(partial(self._plan_for, prompt, codec, card))
 
-        texts = [share.call(render)]
-        work = partial(
-            tokenize, texts, codec, max_model_len, self.prompt_field, add_special_tokens=False
+    def _plan_for(self, prompt: list[int], codec: TextCodec, card: ModelCard) -> Plan:
+        sampling = self._sampling(codec)
+        thinking = ThinkingRules.after(prompt, card)
+        if thinking and codec.token_bytes(thinking.stop_id).decode(errors="replace") in self.stop:
+            sampling.stop_token_ids.append(thinking.stop_id)  # no stop string sees it
+        reading, grammar_field = ChatReading(codec, self.stop, thinking), ""
+        if self.offered_tools:
+            calling = ToolCalling(self, self.parallel_tool_calls, codec)
+            format_ = self.response_format
+            if grammar := calling.grammar(format_.answers_schema if format_ else None):
+                sampling.grammar.context_free, grammar_field = grammar, "tools"
+            stops = self.stop
+            if calling.is_required:  # nothing may stop it within a call
+                stops, ends = [], set(self.stop_token_ids).intersection(codec.special_ids)
+                ends.difference_update(calling.markers)
+                if ends or card.eos_token_ids:  # or the grammar would have none to end with
+                    sampling.stop_token_ids[:] = sorted(ends)
+            reading = ChatReading(codec, stops, thinking, calling.rules, calling.markers)
+        elif self.tools and (id_ := codec.added_ids.get(self.dialect(codec).form.markers[0])):
+            sampling.bad_words.add(token_ids=[id_])  # earlier calls would tempt the model
+        reply = ChatResponseBuilder(
+            card.name,
+            codec,
+            len(prompt),
+            self.logprobs,
+            may_think=bool(thinking),
+            may_call=bool(reading.calls),
         )
-        return share.call(work) if codec.encodes_in_python else work()
+        return self._plan(card, [prompt], sampling, reading, reply, grammar_field)
 
 
-def invalid(message: str, field: str) -> StepringError:
-    return StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, field)
+def _spellings(words: list[str], codec: TextCodec) -> list[pb.TokenIds]:
+    """A word has other tokens after a space."""
+    texts = (space + word.lstrip() for word in words for space in ("", " "))
+    encoded = (tuple(codec.encode(text, add_special_tokens=False)) for text in texts)
+    return [pb.TokenIds(token_ids=ids) for ids in dict.fromkeys(encoded) if ids]

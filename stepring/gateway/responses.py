@@ -7,18 +7,21 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from stepring import TextCodec
 from stepring.gateway.choice import Delta
 from stepring.gateway.logprobs import LogprobsWriter
+from stepring.gateway.tools.reader import CallDelta
+
+_quoted = partial(json.dumps, ensure_ascii=False)
 
 
 class ResponseBuilder(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
-    continues_prompt: bool
 
     def __init__(self, model: str, codec: TextCodec, prompt_tokens: int, logprobs: bool) -> None:
         self._head = (
@@ -28,7 +31,7 @@ class ResponseBuilder(ABC):
         self._logprobs_writer = LogprobsWriter(codec)
         self._has_logprobs = logprobs
         self._prompt_tokens = prompt_tokens
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._begun: set[int] = set()
 
     def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
@@ -36,13 +39,14 @@ class ResponseBuilder(ABC):
         yield f'{{{self._head},"object":"{self.whole_kind}","choices":['
         for position, delta in enumerate(deltas):
             yield "," if position else ""
-            text = json.dumps(delta.text, ensure_ascii=False)
-            yield from self._choice(delta, self._whole_text(text))
+            self._count(delta)
+            yield from self._choice(delta, self._whole_text(delta))
         yield f'],"usage":{self._usage()}}}'
 
     def chunk(self, delta: Delta) -> str:
-        # Escaped to ASCII, since clients split lines at more characters than the standard does.
-        text = self._chunk_text(json.dumps(delta.text), is_first=delta.index not in self._begun)
+        """Escaped to ASCII, since clients split lines at more characters than the standard does."""
+        self._count(delta)
+        text = self._chunk_text(delta, is_first=delta.index not in self._begun)
         self._begun.add(delta.index)
         choice = "".join(self._choice(delta, text))
         return f'{{{self._head},"object":"{self.chunk_kind}","choices":[{choice}]}}'
@@ -50,8 +54,11 @@ class ResponseBuilder(ABC):
     def usage_chunk(self) -> str:
         return f'{{{self._head},"object":"{self.chunk_kind}","choices":[],"usage":{self._usage()}}}'
 
-    def _choice(self, delta: Delta, text: str) -> Iterator[str]:
+    def _count(self, delta: Delta) -> None:
         self._completion_tokens += delta.token_count
+        self._reasoning_tokens += delta.reasoning_tokens
+
+    def _choice(self, delta: Delta, text: str) -> Iterator[str]:
         yield f'{{"index":{delta.index},{text},"logprobs":'
         yield from self._logprobs(delta) if self._has_logprobs else ["null"]
         reason = f'"{delta.finish_reason}"' if delta.finish_reason else "null"
@@ -61,14 +68,17 @@ class ResponseBuilder(ABC):
         prompt, completion = self._prompt_tokens, self._completion_tokens
         return (
             f'{{"prompt_tokens":{prompt},"completion_tokens":{completion},'
-            f'"total_tokens":{prompt + completion}}}'
+            f'"total_tokens":{prompt + completion}{self._usage_details()}}}'
         )
 
-    @abstractmethod
-    def _whole_text(self, quoted: str) -> str: ...
+    def _usage_details(self) -> str:
+        return ""
 
     @abstractmethod
-    def _chunk_text(self, quoted: str, is_first: bool) -> str: ...
+    def _whole_text(self, delta: Delta) -> str: ...
+
+    @abstractmethod
+    def _chunk_text(self, delta: Delta, is_first: bool) -> str: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Iterator[str]: ...
@@ -77,13 +87,12 @@ class ResponseBuilder(ABC):
 class CompletionResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
-    continues_prompt = True
 
-    def _whole_text(self, quoted: str) -> str:
-        return f'"text":{quoted}'
+    def _whole_text(self, delta: Delta) -> str:
+        return f'"text":{_quoted(delta.text)}'
 
-    def _chunk_text(self, quoted: str, is_first: bool) -> str:
-        return f'"text":{quoted}'
+    def _chunk_text(self, delta: Delta, is_first: bool) -> str:
+        return f'"text":{json.dumps(delta.text)}'
 
     def _logprobs(self, delta: Delta) -> Iterator[str]:
         return self._logprobs_writer.for_completion(delta.scored_tokens)
@@ -93,14 +102,52 @@ class ChatResponseBuilder(ResponseBuilder):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    continues_prompt = False
 
-    def _whole_text(self, quoted: str) -> str:
-        return f'"message":{{"role":"assistant","content":{quoted},"refusal":null}}'
+    def __init__(
+        self,
+        model: str,
+        codec: TextCodec,
+        prompt_tokens: int,
+        logprobs: bool,
+        may_think: bool = False,
+        may_call: bool = False,
+    ) -> None:
+        super().__init__(model, codec, prompt_tokens, logprobs)
+        self._may_think = may_think
+        self._may_call = may_call
 
-    def _chunk_text(self, quoted: str, is_first: bool) -> str:
+    def _whole_text(self, delta: Delta) -> str:
+        content = _quoted(delta.text) if delta.text or not delta.calls else "null"
+        more = _reasoning_and_calls(delta, _quoted, is_indexed=False)
+        return f'"message":{{"role":"assistant","content":{content}{more},"refusal":null}}'
+
+    def _chunk_text(self, delta: Delta, is_first: bool) -> str:
         role = '"role":"assistant",' if is_first else ""
-        return f'"delta":{{{role}"content":{quoted}}}'
+        # Clients join the contents, which must stay null for an answer that is only calls.
+        content = json.dumps(delta.text) if delta.text or not self._may_call else "null"
+        more = _reasoning_and_calls(delta, json.dumps, is_indexed=True)
+        return f'"delta":{{{role}"content":{content}{more}}}'
 
     def _logprobs(self, delta: Delta) -> Iterator[str]:
         return self._logprobs_writer.for_chat(delta.scored_tokens)
+
+    def _usage_details(self) -> str:
+        details = f',"completion_tokens_details":{{"reasoning_tokens":{self._reasoning_tokens}}}'
+        return details if self._may_think else ""
+
+
+def _reasoning_and_calls(delta: Delta, quote: Callable[[str], str], is_indexed: bool) -> str:
+    text = ""
+    if delta.reasoning:  # under vLLM's name, and under DeepSeek's
+        reasoning = quote(delta.reasoning)
+        text += f',"reasoning":{reasoning},"reasoning_content":{reasoning}'
+    if delta.calls:
+        text += f',"tool_calls":[{",".join(_call(c, quote, is_indexed) for c in delta.calls)}]'
+    return text
+
+
+def _call(call: CallDelta, quote: Callable[[str], str], is_indexed: bool) -> str:
+    index = f'"index":{call.index},' if is_indexed else ""
+    head = f'"id":"{call.id}","type":"function",' if call.id else ""
+    name = f'"name":{quote(call.name)},' if call.id else ""
+    return f'{{{index}{head}"function":{{{name}"arguments":{quote(call.arguments)}}}}}'

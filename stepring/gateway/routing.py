@@ -33,7 +33,9 @@ class Job:
     prompt: list[int]
     sampling: pb.Sampling
     ignore_eos: bool = False
+    cache_salt: str = ""
     generated: tuple[int, ...] = ()  # before it was moved
+    weights: str = ""  # the fingerprint of those that it needs, since its request began on them
     is_pinned: bool = False  # to its card's identity, by a router further up
 
     @property
@@ -46,11 +48,19 @@ def other_model(job: Job) -> StepringError:
     return StepringError(Code.UNAVAILABLE, f"{job.model.name} is another model there", "model")
 
 
+def needs_other_weights(error: StepringError) -> bool:
+    return (error.code, error.field) == (Code.FAILED_PRECONDITION, "weights_fingerprint")
+
+
 class Upstream(Protocol):
     """Somewhere that jobs run: a daemon, or a Ray deployment. UNAVAILABLE means "try another"."""
 
     @property
     def is_up(self) -> bool: ...
+
+    @property
+    def is_updating(self) -> bool:
+        """A new job would wait there for new weights."""
 
     @property
     def cards(self) -> Mapping[str, ModelCard]:
@@ -119,6 +129,17 @@ class Router:
         message = f"there is no model {name[:200]!r}; there are: {', '.join(self.cards)}"
         raise StepringError(Code.NOT_FOUND, message, "model")
 
+    async def only_model(self) -> str:
+        """For a request that names none."""
+        if not self.cards:
+            await self.refresh()
+        if not (bases := sorted({card.base for card in self.cards.values()})):
+            raise StepringError(Code.UNAVAILABLE, "no instance is up")
+        if len(bases) > 1:
+            message = f"model: name one of {', '.join(bases)}"
+            raise StepringError(Code.INVALID_ARGUMENT, message, "model")
+        return bases[0]
+
     async def wait_for_target(self, name: str) -> Upstream:
         deadline = time.monotonic() + self._wait
         while not (card := self.cards.get(name)) or not (able := _serving(self._targets, card)):
@@ -132,14 +153,15 @@ class Router:
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the job."""
-        generated = list(job.generated)
+        generated, weights = list(job.generated), job.weights
         for moves_left in reversed(range(MAX_MOVES + 1)):
             await self.wait_for_target(job.model.name)
-            job = self._with_current_card(replace(job, generated=tuple(generated)))
+            job = self._with_current_card(replace(job, generated=tuple(generated), weights=weights))
             try:
                 async with aclosing(self._run(job)) as outputs:
                     async for output in outputs:
                         generated += output.token_ids
+                        weights = output.weights_fingerprint
                         yield output
                         if output.finish_reason:
                             return
@@ -150,7 +172,7 @@ class Router:
     def _with_current_card(self, job: Job) -> Job:
         """The name may have passed to another model, which can take a job that has not begun."""
         old, new = job.model, self.cards[job.model.name]
-        if old.identity == new.identity:
+        if old.is_among({new.name: new}):
             return job
         if job.is_pinned:
             raise other_model(job)
@@ -197,7 +219,10 @@ class Router:
 
         name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
         able = _serving(upstreams, job.model)
-        able = [upstream for upstream in able if length <= upstream.cards[name].room] or able
+        # Where none is fit, the one that gets the job says why.
+        able = [each for each in able if each.cards[name].weights == job.weights] or able
+        able = [each for each in able if length <= each.cards[name].room] or able
+        able = [each for each in able if not each.is_updating] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
 
     @contextmanager

@@ -98,6 +98,8 @@ class ModelFolder:
     def __init__(self, path: Path, loader: Loader) -> None:
         self.path = path
         self.loader = loader
+        # Of JSON files, by the hash of their bytes. A tokenizer takes a while to canonicalize.
+        self.content_hashes: dict[str, str] = {}
         self._known: dict[tuple[Path, object], tuple[_Signature | None, Any]] = {}
 
     def weight_files(self) -> list[Path]:
@@ -159,9 +161,19 @@ class ModelFolder:
 
     def _hashes(self, files: Iterable[Path], prefix: str) -> dict[str, str]:
         return {
-            prefix + ascii(file.name)[1:-1]: self._read(file, _hash_content) or "missing"
+            prefix + ascii(file.name)[1:-1]: self._read(file, self._hash_content) or "missing"
             for file in files
         }
+
+    def _hash_content(self, file: Path) -> str:
+        data = file.read_bytes()
+        if file.suffix != ".json":
+            return _hash(data)
+        if (key := _hash(data)) not in self.content_hashes:
+            content = _parsed(data)
+            canonical = content if isinstance(content, bytes) else as_part(content).encode()
+            self.content_hashes[key] = _hash(canonical)
+        return self.content_hashes[key]
 
     def _read(self, file: Path, read: Callable[[Path], T]) -> T | None:
         """None if there is no such file."""
@@ -191,11 +203,14 @@ def _outwait_the_tick(signatures: Iterable[_Signature | None]) -> None:
 
 
 def _content(file: Path) -> object:
-    """JSON without its formatting and its inert keys. Anything else as it is."""
     data = file.read_bytes()
-    if file.suffix == ".json":
-        with suppress(ValueError, RecursionError):
-            return _without_inert_keys(parse_json(data))
+    return _parsed(data) if file.suffix == ".json" else data
+
+
+def _parsed(data: bytes) -> object:
+    """JSON without its formatting and its inert keys. Anything else as it is."""
+    with suppress(ValueError, RecursionError):
+        return _without_inert_keys(parse_json(data))
     return data
 
 
@@ -212,11 +227,6 @@ def _without_inert_keys(config: object) -> object:
 
 def _is_a_models_config(value: object) -> bool:
     return isinstance(value, dict) and "model_type" in value
-
-
-def _hash_content(file: Path) -> str:
-    content = _content(file)
-    return _hash(content if isinstance(content, bytes) else as_part(content).encode())
 
 
 def _hash(data: bytes) -> str:

@@ -37,6 +37,10 @@ def in_order(parts: Parts) -> dict[str, str]:
     return dict(sorted(parts.items()))
 
 
+def without_weights(parts: Parts) -> dict[str, str]:
+    return {key: value for key, value in parts.items() if key != WEIGHTS}
+
+
 def differences(ours: Parts, us: str, theirs: Parts, them: str) -> str:
     """In the order of `ours`, with both values. Empty if there are none."""
     keys = [key for key in {**ours, **in_order(theirs)} if ours.get(key) != theirs.get(key)]

@@ -6,6 +6,9 @@ The last two are generators, whose first item only says that a replica has the c
 Replicas can have different models, say after the files were replaced. Each refuses the jobs for
 another, and gives Ray its identity as a multiplexed model id. Once they are seen to differ, calls
 ask for the first model by that id, for as long as a replica has it.
+
+A weights update changes no replica's model id. Each also gives Ray its present weights as one, for
+the jobs that have begun on those.
 """
 
 import asyncio
@@ -22,7 +25,7 @@ from ray.serve.handle import DeploymentHandle
 
 from stepring import Handover, Output, StepringError
 from stepring.gateway.names import ModelCard
-from stepring.gateway.routing import Job
+from stepring.gateway.routing import Job, needs_other_weights
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
@@ -32,6 +35,8 @@ TARGET_TIMEOUT = 600.0
 PREFILL_TIMEOUT = 5.0
 DESCRIBE_TIMEOUT = 10.0
 RETRY_SECONDS = 0.5
+# Ray turns to another replica when those with the weights are busy, and when there is none.
+TRIES_FOR_WEIGHTS = 3
 
 
 async def answering(items: AsyncGenerator[object, None]) -> AsyncGenerator[object, None]:
@@ -47,10 +52,12 @@ async def answering(items: AsyncGenerator[object, None]) -> AsyncGenerator[objec
 
 def model_id(cards: dict[str, ModelCard]) -> str:
     """Of the base model, if there is one yet."""
-    return next((card.identity for card in cards.values() if card.name == card.base), "")
+    return next((card.origin for card in cards.values() if card.name == card.base), "")
 
 
 class Remote:
+    is_updating = False  # that is each replica's own
+
     def __init__(self, handle: DeploymentHandle) -> None:
         self.is_up = False
         self.cards: dict[str, ModelCard] = {}
@@ -95,13 +102,21 @@ class Remote:
 
     async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
         job, deadline = replace(job, is_pinned=True), time.monotonic() + TARGET_TIMEOUT
+        streams, tries_for_weights = None, TRIES_FOR_WEIGHTS
         while True:
+            has_begun = False
+            call = self._call("generate", TARGET_TIMEOUT, job, handover, streams=streams)
             try:
-                async with aclosing(self._call("generate", TARGET_TIMEOUT, job, handover)) as items:
+                async with aclosing(call) as items:
                     async for item in items:
+                        has_begun = True
                         yield item
                 return
             except StepringError as error:
+                if needs_other_weights(error) and tries_for_weights and not has_begun:
+                    streams = self._streams.options(multiplexed_model_id=job.weights)
+                    tries_for_weights -= 1
+                    continue
                 if (error.code, error.field) != (Code.UNAVAILABLE, "model"):
                     raise
                 self._prefer(model_id(self.cards))
@@ -139,9 +154,13 @@ class Remote:
         return False, {}
 
     async def _call(
-        self, method: str, timeout: float, *arguments: object
+        self,
+        method: str,
+        timeout: float,
+        *arguments: object,
+        streams: "DeploymentHandle | None" = None,
     ) -> AsyncGenerator[Any, None]:
-        items = getattr(self._streams, method).remote(*arguments)
+        items = getattr(streams or self._streams, method).remote(*arguments)
         is_running = False
         try:
             with self._calling(timeout):

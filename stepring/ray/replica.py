@@ -15,7 +15,7 @@ from ray import serve
 
 from stepring import AsyncClient, Handover, Tls
 from stepring._shared import die_with_parent
-from stepring.gateway.instance import Instance
+from stepring.gateway.instance import POLL_SECONDS, Instance
 from stepring.gateway.routing import Job
 from stepring.ray.config import Options
 from stepring.ray.remote import TARGET_TIMEOUT, Description, answering, model_id
@@ -45,7 +45,8 @@ class Replica:
                 self._tasks[0].cancel()
                 raise RuntimeError(f"stepring serve exited with {code}; the replica's log says why")
             await asyncio.sleep(RETRY_SECONDS)
-        await self._advertise(model_id(self._instance.cards))
+        await self._advertise_model()
+        self._tasks.append(asyncio.create_task(self._follow_updates()))
         log.info("the daemon listens on %s", address)
         self._tasks.append(asyncio.create_task(_exit_with(daemon)))
 
@@ -59,7 +60,20 @@ class Replica:
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._daemon.wait, STOP_TIMEOUT)
 
-    @serve.multiplexed(max_num_models_per_replica=1)  # type: ignore[untyped-decorator]
+    async def _advertise_model(self) -> None:
+        """In this order, since Ray forgets the id that it has not heard for longest."""
+        await self._advertise(model_id(self._instance.cards))
+        await self._advertise(next(iter(self._instance.cards.values())).weights)
+
+    async def _follow_updates(self) -> None:
+        cards = self._instance.cards
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if self._instance.cards != cards:
+                cards = self._instance.cards
+                await self._advertise_model()
+
+    @serve.multiplexed(max_num_models_per_replica=2)  # type: ignore[untyped-decorator]
     async def _advertise(self, identity: str) -> str:
         """Ray notes each argument as a model that this replica has."""
         return identity

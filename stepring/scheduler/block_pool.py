@@ -1,10 +1,16 @@
 """Hands out block ids, and remembers what full blocks hold for as long as it can."""
 
 import hashlib
+import json
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
+
+
+def hash_root(adapter_digest: str, cache_salt: str) -> bytes:
+    """Stands before a prompt's first block. Requests share blocks only if this is the same."""
+    return hashlib.sha256(json.dumps([adapter_digest, cache_salt]).encode()).digest()
 
 
 def hash_block(previous: bytes, token_ids: Sequence[int]) -> bytes:
@@ -55,6 +61,9 @@ class BlockPool:
         for block in blocks:
             ref_counts[block] += 1
 
+    def find(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
+
     def count_cached(self, block_hashes: Iterable[bytes]) -> int:
         return sum(1 for _ in takewhile(self._by_hash.__contains__, block_hashes))
 
@@ -73,6 +82,13 @@ class BlockPool:
     def cache(self, block: int, block_hash: bytes) -> None:
         if self._by_hash.setdefault(block_hash, block) == block:
             self._hashes[block] = block_hash
+
+    def uncache(self, is_lost: Callable[[int], bool]) -> None:
+        for block in list(filter(is_lost, self._hashes)):
+            del self._by_hash[self._hashes.pop(block)]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._empty.append(block)
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)

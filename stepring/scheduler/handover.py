@@ -11,8 +11,9 @@ from typing import Any
 import grpc
 
 from stepring.errors import StepringError
+from stepring.scheduler.planned_step import PlannedStep
 from stepring.scheduler.planner import Planner
-from stepring.scheduler.request import Output, Request
+from stepring.scheduler.request import Handover, Output, Request
 from stepring.stream_state import Message
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.transfer_pb2 import PullItem
@@ -53,8 +54,10 @@ class HandoverPlanner(Planner):
 
     def plan(self) -> list[Message]:
         messages = self._plan_and_export()
-        if self._reserve_pulls() and not messages:
-            return self._plan_and_export()  # for those that waited behind them
+        if first := self.waiting.first:
+            self._reserve_pulls()
+            if not messages and self.waiting.first is not first:
+                return self._plan_and_export()  # for those that waited behind them
         return messages
 
     def abort(self, request_id: int) -> bool:
@@ -69,17 +72,21 @@ class HandoverPlanner(Planner):
             self.kv_cache.free(request)
         return super().abort(request_id) or bool(lease or pull or request)
 
-    def lose_kv(self, fault: StepringError | None = None) -> None:
+    def interrupt(self, fault: StepringError | None = None) -> None:
+        """Leases and pulls end with their epoch. What was pulled stays in the prefix cache."""
         leases, self.leases, self._to_release = self.leases, {}, []
         for lease in leases.values():
+            self.kv_cache.device.free(lease.blocks)
             if not (lease.handle or lease.unwanted):
                 self._fail(lease.request, _unavailable(f"its KV was lost: {fault or 'a fault'}"))
-        pulling = (pull.request for pull in self.pulls.values() if not pull.unwanted)
-        for request in (*pulling, *self._arrived.values()):
-            request.blocks = []
-            self._waiting[request.id] = request
+        unwanted = {id_ for id_, pull in self.pulls.items() if pull.unwanted}
+        for request in (*(pull.request for pull in self.pulls.values()), *self._arrived.values()):
+            self.kv_cache.free(request)
+            if request.id not in unwanted:
+                self.waiting.prepend(request)
+        self.waiting.sort(ahead=self._suspects.ids)
         self.pulls, self._arrived, self._last_cleanup = {}, OrderedDict(), 0
-        super().lose_kv(fault)
+        super().interrupt(fault)
 
     def fail_all(self, error: StepringError) -> None:
         waiting = [each.request for each in self.leases.values() if not each.handle]
@@ -92,7 +99,7 @@ class HandoverPlanner(Planner):
 
     def reject_prefills(self, why: str) -> None:
         """The decode side can compute them sooner than this one will be back."""
-        for request in [each for each in self._waiting.values() if each.on_export]:
+        for request in [each for each in self.waiting if each.on_export]:
             self._fail(request, _unavailable(why))
 
     def on_exported(self, request_id: int, response: pb.RunResponse) -> None:
@@ -123,8 +130,8 @@ class HandoverPlanner(Planner):
         messages = super().plan()
         if messages and isinstance(messages[0], pb.Cleanup):
             self._last_cleanup = self.steps_answered + self.steps_in_flight
-        if messages and isinstance(step := messages[-1], pb.Step):
-            for request in map(self._running.__getitem__, step.sequence_ids):
+        if messages and isinstance(messages[-1], pb.Step):
+            for request in map(self._running.__getitem__, self._in_flight[-1].ids):
                 if request.on_export and request.computed_tokens == request.prompt_length:
                     messages.append(self._export(request))
         return messages
@@ -159,34 +166,38 @@ class HandoverPlanner(Planner):
         elif failure:
             self.kv_cache.free(request)
             self.fall_back(failure)
-            self._waiting[request.id] = request
-            self._waiting.move_to_end(request.id, last=False)
+            self.waiting.prepend(request)
         else:
             # Only now, since the pull has also shown that the peer runs the same model.
-            self._take_first_token(request, handover.token_ids, handover.logprobs)
+            self._take_first_token(request, handover)
 
     def fall_back(self, why: str) -> None:
         self.counters.pull_fallbacks += 1
         log.warning("recomputing a prompt on the decode side: %s", why)
 
-    def _take_first_token(
-        self, request: Request, token_ids: list[int], logprobs: list[pb.Logprobs]
-    ) -> None:
+    def _take_first_token(self, request: Request, handover: Handover) -> None:
         self.counters.pulls += 1
-        request.token_ids += token_ids
-        request.computed_tokens = request.prompt_length
-        self.kv_cache.cache_blocks(request, request.computed_tokens)
+        request.token_ids += handover.token_ids
+        request.computed_tokens = request.written_tokens = request.prompt_length
+        self.kv_cache.cache_blocks(request)
+        request.take_prompt_logprobs()
         if reason := request.finish_reason:
             self.kv_cache.free(request)
         else:
             self._arrived[request.id] = request
-        request.deliver(Output(list(token_ids), list(logprobs), reason))
+        first = list(handover.token_ids), list(handover.logprobs)
+        request.deliver(Output(*first, reason, self._weights, handover.prompt_logprobs))
 
-    def _reserve_pulls(self) -> bool:
-        before = len(self.pulls)
-        while self._waiting and len(self.pulls) + len(self._arrived) < MAX_PULLS:
-            request = next(iter(self._waiting.values()))
-            if not request.handover or request.id >= self._admit_below or self._suspects:
+    def _next_waiting(self) -> Request | None:
+        request = super()._next_waiting()
+        if request and request.handover and request.handover.weights_fingerprint != self._weights:
+            request.handover = None
+            self.fall_back("prefill computed it with other weights")
+        return request
+
+    def _reserve_pulls(self) -> None:
+        while len(self.pulls) + len(self._arrived) < MAX_PULLS and not self.has_suspects:
+            if not (request := self._next_waiting()) or not request.handover:
                 break
             if not self._reserve(request, spare=len(self.pulls) + len(self._arrived)):
                 break
@@ -199,15 +210,13 @@ class HandoverPlanner(Planner):
                 block_ids=request.blocks[request.cached_blocks : end],
                 adapter_digest=request.adapter_digest,
             )
-            self.pulls[request.id] = Pull(self._waiting.pop(request.id), item, self._last_cleanup)
-        return len(self.pulls) > before
+            self.pulls[request.id] = Pull(request, item, self._last_cleanup)
+            self.waiting.pop(request.id)
 
-    def _admit(self, step: pb.Step) -> Request | None:
+    def _admit(self, step: pb.Step, rows: PlannedStep) -> Request | None:
         if self._arrived and len(self._running) < self._max_running:
-            return self._start(step, self._arrived.popitem(last=False)[1])
-        if self._waiting and next(iter(self._waiting.values())).handover:
-            return None
-        return super()._admit(step)
+            return self._start(self._arrived.popitem(last=False)[1])
+        return super()._admit(step, rows)
 
 
 def _unavailable(why: str) -> StepringError:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from dataclasses import replace
 
 from stepring.errors import StepringError
 from stepring.scheduler.request import Output
@@ -26,7 +27,7 @@ class OutputQueue:
             and len(last.token_ids) < JOINED_TOKENS
         ):
             token_ids, logprobs = last.token_ids + item.token_ids, last.logprobs + item.logprobs
-            self._items[-1] = Output(token_ids, logprobs, item.finish_reason)
+            self._items[-1] = replace(item, token_ids=token_ids, logprobs=logprobs)
             return
         self._items.append(item)
         if self._reader and not self._reader.done():

@@ -1,25 +1,27 @@
 """Decides what each step runs: continuous batching, chunks, prefix hits and preemption.
 
 It plans ahead of results. Workers feed each sampled token back themselves and skip rows whose
-sequence has stopped, so a step can be planned as if all the steps before it had succeeded.
-
-A request may be what kills the workers. So each fault is a strike against all that were running,
-and a request with two strikes is a suspect: it runs alone until it gets further, or strikes out.
+sequence has stopped, so a step can be planned as if all the steps before it had succeeded. Only
+answered steps fill the prefix cache, so neither a fault nor a rejected draft takes anything back.
 """
 
 import itertools
 import math
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import grpc
 
 from stepring.errors import StepringError
-from stepring.identity.parts import differences, in_order
+from stepring.scheduler.cadence import Cadence
 from stepring.scheduler.kv_cache_manager import KVCacheManager
-from stepring.scheduler.request import Output, Request, length_limit, longest_sequence
+from stepring.scheduler.model_change import other_weights, require_same_model
+from stepring.scheduler.planned_step import PlannedStep
+from stepring.scheduler.request import Output, Request, longest_sequence, make_request
+from stepring.scheduler.suspects import Suspects
+from stepring.scheduler.waiting import WaitingQueue
 from stepring.stream_state import Message
 from stepring.v1 import executor_pb2 as pb
 
@@ -27,13 +29,10 @@ REASONS: dict[int, Literal["stop", "length"]] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
 }
-SUSPECT_STRIKES = 2
-# Two, since a recompute gives one token without a decode step.
-TOKENS_TO_CLEAR = 2
-# A longer step leaves time to plan, send and launch the next. A third would only delay prompts.
-SHORT_STEP_NS = 20_000_000
 # A prompt that is cached costs the step one token, but all of it is hashed and sent.
 ADMITTED_TOKENS = 1 << 17
+
+Part = TypeVar("Part", pb.Logprobs, pb.PromptLogprobs)
 
 
 @dataclass
@@ -45,27 +44,7 @@ class Counters:
     preemptions: int = 0
     swaps: int = 0  # preemptions that kept their KV on the host
     recomputes: int = 0  # requests that lost their KV to a fault
-
-
-@dataclass(slots=True)
-class _Rows:
-    """A step's rows while it is planned, since a list takes an entry far sooner than a message."""
-
-    iterations: int = 1
-    ids: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # how far each will be computed
-    token_counts: list[int] = field(default_factory=list)
-    new_block_counts: list[int] = field(default_factory=list)
-    new_block_ids: list[int] = field(default_factory=list)
-
-    def write_to(self, step: pb.Step) -> None:
-        step.iterations = self.iterations
-        step.sequence_ids.extend(self.ids)
-        if sum(self.token_counts) > len(self.ids):
-            step.token_counts.extend(self.token_counts)
-        if self.new_block_ids:
-            step.new_block_counts.extend(self.new_block_counts)
-            step.new_block_ids.extend(self.new_block_ids)
+    reclaims: int = 0  # requests that went on from their KV after one
 
 
 class Planner:
@@ -77,6 +56,7 @@ class Planner:
         iterations: int = 1,
         stream_interval: float = 0,
         prefix_caching: bool = True,
+        speculate: bool = True,
         max_strikes: int = 4,
         ids: Iterator[int] | None = None,
     ) -> None:
@@ -84,67 +64,44 @@ class Planner:
         self.counters = Counters()
         self.info = info
         self.steps_answered = 0
-        self.depth = 2  # the steps in flight that keep the device busy
+        self.is_interrupted = False  # then it cannot plan, until `reclaim` or `lose_kv`
+        self.waiting = WaitingQueue()
         self._wanted_tokens = max_step_tokens
-        self._wanted_iterations = iterations
-        self._stream_interval = stream_interval
+        self._wanted_cadence = iterations, stream_interval
         self._prefix_caching = prefix_caching
-        self._max_strikes = max_strikes
-        self._suspects: set[int] = set()
+        self._speculates = speculate
+        self._suspects = Suspects(max_strikes)
         self._needs_dummy_step = False
         self._turn = 0  # the batch that was planned last
         self._ids = ids or itertools.count(1)
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
+        self._unsent: set[int] = set()  # running, and added to the workers with their next row
         self._finished_ids: list[int] = []  # not yet cleaned up
-        self._in_flight: deque[_Rows] = deque()
+        self._in_flight: deque[PlannedStep] = deque()
+        self._unanswered_drafts = 0  # the most that a row may have accepted in those steps
         self.adopt(info)
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running)
+        return len(self.waiting) + len(self._running)
+
+    @property
+    def active(self) -> int:
+        """Requests that no drain holds back."""
+        return len(self) - len(self.waiting.held)
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
     @property
+    def depth(self) -> int:
+        return self._cadence.depth
+
+    @property
     def has_suspects(self) -> bool:
-        return bool(self._suspects)
+        return bool(self._suspects.ids)
 
-    def adopt(self, info: pb.Info) -> None:
-        """Starts on a new lease, perhaps of a daemon that was restarted with other settings."""
-        _require_same_model(self.info.model, info.model)
-        limits = info.limits
-        self.info = info
-        self._block_size = info.kv.block_size
-        self._max_tokens = min(
-            self._wanted_tokens or limits.max_step_tokens, limits.max_step_tokens
-        )
-        self.batches = limits.overlapping_steps or 1
-        self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
-        self._choose_iterations()
-        self._admit_below = math.inf
-        self.lose_kv()
-        for request in list(self._waiting.values()):
-            self.migrate_in(request)
-
-    def migrate_in(self, request: Request) -> None:
-        """Queues a request that has no KV, and was accepted under another Info."""
-        self._waiting[request.id] = request
-        request.block_hashes = []
-        room = longest_sequence(self.info)
-        if request.max_length > room:
-            message = f"the daemon now has room for {room} tokens, not {request.max_length}"
-            self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
-
-    def migrate_out(self, struck_too: bool) -> list[Request]:
-        """After `lose_kv`, gives up the requests with no strike, or with one. Never a suspect."""
-        leaving = [id_ for id_, request in self._waiting.items() if request.strikes <= struck_too]
-        return [self._waiting.pop(id_) for id_ in leaving]
-
-    def admit_no_newer(self) -> None:
-        """Requests that come from now on wait for the next lease."""
-        self._admit_below = min(self._admit_below, next(self._ids))
+    # Requests
 
     def add(
         self,
@@ -155,60 +112,64 @@ class Planner:
         **extras: Any,
     ) -> int:
         """`extras` are fields of the Request."""
-        max_length = length_limit(prompt, sampling, self.info)
-        bounded = pb.Sampling()
-        bounded.CopyFrom(sampling)
-        bounded.max_tokens = max_length - len(prompt)
-        request = Request(
-            next(self._ids),
-            [*prompt, *generated],
-            len(prompt),
-            max_length,
-            bounded,
-            deliver,
-            **extras,
-        )
+        id_ = next(self._ids)
+        request = make_request(id_, prompt, generated, sampling, self.info, deliver, **extras)
         if reason := request.finish_reason:
-            deliver(Output([], [], reason))
+            deliver(Output([], [], reason, request.weights_fingerprint))
         else:
-            self._waiting[request.id] = request
-        return request.id
+            self.waiting.append(request)
+        return id_
 
     def abort(self, request_id: int) -> bool:
         """Returns whether it had the request."""
         return self._drop(request_id)
 
-    def ask_for_the_epoch(self) -> None:
-        """Any response tells it, and no sequence has the id 0."""
-        self._finished_ids.append(0)
+    def fail_all(self, error: StepringError) -> None:
+        for request in [*self._running.values(), *self.waiting]:
+            self._fail(request, error)
 
-    def _drop(self, request_id: int) -> bool:
-        self._suspects.discard(request_id)
-        if request := self._waiting.pop(request_id, None):
-            self.kv_cache.host.free(request.host_blocks)
-        elif request := self._running.get(request_id):
-            self._retire(request)
-        return request is not None
+    def migrate_in(self, request: Request) -> None:
+        """Queues a request that has no KV, and was accepted under another Info."""
+        self.waiting.append(request)
+        request.block_hashes = []
+        room = longest_sequence(self.info)
+        if request.max_length > room:
+            message = f"the daemon now has room for {room} tokens, not {request.max_length}"
+            self._fail(request, StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+
+    def migrate_out(self, struck_too: bool) -> list[Request]:
+        """After a fault, gives up the requests with no strike, or with one. Never a suspect."""
+        requests = (*self._running.values(), *self.waiting)
+        leaving = [request for request in requests if request.strikes <= struck_too]
+        self.counters.recomputes += sum(request.id in self._running for request in leaving)
+        for request in leaving:
+            self._drop(request.id)
+        return leaving
+
+    # Steps
 
     def plan(self) -> list[Message]:
         """What to send next, in order. Nothing, if only a result or a new request can help."""
-        step, rows = pb.Step(), _Rows()
+        step, rows = pb.Step(), PlannedStep()
         if self._needs_dummy_step:
             # A step that succeeds tells the daemon that it is not in a crash loop.
             self._needs_dummy_step, step.dummy = False, True
             self._in_flight.append(rows)
             return [step]
-        if self._suspects and self._suspects.isdisjoint(self._running):
+        if self._suspects.ids and self._suspects.ids.isdisjoint(self._running):
             if self._in_flight:
                 return []
-            self._requeue_running()
+            self._requeue(self._running.values())
         # Extra iterations would keep a prompt waiting.
-        if self._iterations > 1 and not self._has_prompts():
-            rows.iterations = self._iterations
+        if self._cadence.iterations > 1 and not self._has_prompts():
+            rows.iterations = self._cadence.iterations
+        if self._drafts:
+            rows.drafts = self._drafts
+            rows.headroom = self._unanswered_drafts + rows.most_accepted + self._lookahead
         for _ in range(self.batches):
             self._turn = (self._turn + 1) % self.batches
             self._fill(step, rows)
-            if has_work := bool(rows.ids or step.swap_out.sources):
+            if has_work := bool(rows.ids or rows.swapped_out):
                 break
 
         messages: list[Message] = []
@@ -216,101 +177,152 @@ class Planner:
             messages.append(pb.Cleanup(sequence_ids=self._finished_ids))
             self._finished_ids = []
         if has_work:
+            if self._unsent:
+                self._add_sequences(step, rows)
             rows.write_to(step)
             messages.append(step)
             self._in_flight.append(rows)
+            self._unanswered_drafts += rows.most_accepted
             self.counters.steps += 1
         return messages
 
     def apply(self, result: pb.StepResult) -> None:
         """Takes the result of the oldest step in flight."""
+        rows = self._in_flight.popleft()
         self.steps_answered += 1
-        self.depth = 3 if self.info.overlap and result.run_ns < SHORT_STEP_NS else 2
-        if self._stream_interval:
-            self._choose_iterations(result)
+        self._unanswered_drafts -= rows.most_accepted
+        self._cadence.observe(result, rows.iterations)
+        for _, host_blocks in rows.swapped_in:
+            self.kv_cache.host.free(host_blocks)
         for error in result.refused:
             if request := self._running.get(error.sequence_id):
+                # The caller has never seen the sequence's id.
+                error.message = error.message.removeprefix(f"sequence {request.id}: ")
                 self._fail(request, StepringError.from_proto(error))
+        for part in result.prompt_logprobs:
+            request = self._running.get(part.sequence_id)
+            if request and request.prompt_logprobs is not None:
+                request.prompt_logprobs[part.position - 1 :] = _detached(part).entries
         reasons = {each.sequence_id: REASONS[each.reason] for each in result.stopped}
         logprobs: dict[int, list[pb.Logprobs]] = {}
         for entry in result.logprobs:
-            # A copy, or a slow reader would keep every whole response alive.
-            logprobs.setdefault(entry.sequence_id, []).append(copy := pb.Logprobs())
-            copy.CopyFrom(entry)
+            logprobs.setdefault(entry.sequence_id, []).append(_detached(entry))
 
-        rows, sampled, taken = self._in_flight.popleft(), result.token_ids[:], 0
+        sampled, taken, weights = result.token_ids[:], 0, self._weights
         for id_, end, count in zip(rows.ids, rows.ends, result.token_counts[:], strict=True):
             tokens = sampled[taken : taken + count]
             taken += count
-            if request := self._running.get(id_):
+            if not (request := self._running.get(id_)):
+                continue
+            if count:
                 request.token_ids += tokens
-                if end // self._block_size > request.cached_blocks:
-                    self.kv_cache.cache_blocks(request, min(end, len(request.token_ids) - 1))
-                if request.strikes and (
-                    len(request.token_ids) >= request.length_at_strike + TOKENS_TO_CLEAR
-                ):
-                    request.strikes = 0
-                    self._suspects.discard(id_)
-                if id_ in reasons:
+                end = len(request.token_ids) - 1
+                request.computed_tokens += count - rows.iterations  # the accepted drafts
+            request.written_tokens = end
+            if end // self._block_size > request.cached_blocks:
+                self.kv_cache.cache_blocks(request)
+            if request.strikes:
+                self._suspects.note_progress(request)
+            if count:
+                scores = () if request.prompt_logprobs is None else self._end_prompt(request)
+                if reason := reasons.get(id_):
                     self._drop(id_)
-                if tokens:
-                    request.deliver(Output(tokens, logprobs.get(id_, []), reasons.get(id_)))
+                request.deliver(Output(tokens, logprobs.get(id_, []), reason, weights, scores))
+
+    def ask_for_the_epoch(self) -> None:
+        """Any response tells it, and no sequence has the id 0."""
+        self._finished_ids.append(0)
+
+    # Faults and leases
+
+    def interrupt(self, fault: StepringError | None = None) -> None:
+        """The workers have lost their sequences, and the steps in flight have failed.
+
+        Goes back to what the answered steps left. `fault` is given if a request may have caused it.
+        """
+        suspected = [each for each in self._running.values() if each.id not in self._unsent]
+        while self._in_flight:
+            self._undo_swaps(self._in_flight.pop())
+        for request in self._running.values():
+            request.computed_tokens = request.written_tokens
+        for request in suspected:
+            if fault and (error := self._suspects.strike(request, fault)):
+                self._fail(request, error)
+                self._needs_dummy_step = True
+        if self._suspects.ids:
+            self.counters.recomputes += len(self._running)
+            self._requeue(self._running.values())
+        self._unsent, self._finished_ids = set(self._running), []
+        self._unanswered_drafts, self.is_interrupted = 0, True
+
+    def reclaim(self, kept: pb.KeptKv) -> None:
+        """After `interrupt`, goes on from the KV that has outlived the fault."""
+        if not kept.device_tokens:
+            self.lose_kv()
+            return
+        for request in self.kv_cache.cut_to(kept, [*self._running.values(), *self.waiting]):
+            self.counters.recomputes += 1
+            self.kv_cache.free_host(request)
+            if request.id in self._running:
+                self._requeue([request])
+        self.counters.reclaims += len(self._running)
+        self.is_interrupted = False
 
     def lose_kv(self, fault: StepringError | None = None) -> None:
-        """Trusts no block any more. `fault` is given if the running requests may have caused it."""
+        """Like `interrupt`, but trusts no block any more."""
+        self.interrupt(fault)
         self.counters.recomputes += len(self._running)
-        if fault:
-            for request in list(self._running.values()):
-                self._strike(request, fault)
-        self._requeue_running()
-        for request in self._waiting.values():
-            request.computed_tokens, request.host_blocks = 0, []
-        self._in_flight.clear()
-        self._finished_ids.clear()
+        self._requeue(self._running.values())
+        for request in self.waiting:
+            request.host_blocks = []
+        self._finished_ids, self.is_interrupted = [], False
         self.kv_cache = KVCacheManager(self.info, self._prefix_caching)
 
-    def fail_all(self, error: StepringError) -> None:
-        for request in [*self._running.values(), *self._waiting.values()]:
-            self._fail(request, error)
+    def adopt(self, info: pb.Info) -> None:
+        """Starts on a new lease, perhaps after an update or a restart with other settings."""
+        require_same_model(self.info.model, info.model)
+        self.info, limits = info, info.limits
+        self._weights = info.model.weights_fingerprint
+        self._block_size = info.kv.block_size
+        self._max_tokens = min(
+            self._wanted_tokens or limits.max_step_tokens, limits.max_step_tokens
+        )
+        self.batches = limits.overlapping_steps or 1
+        self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
+        self._drafts = info.speculation.draft_tokens if self._speculates else 0
+        self._lookahead = info.speculation.lookahead_tokens
+        self._cadence = Cadence(info, *self._wanted_cadence)
+        self.lose_kv()
+        self.waiting.release()
+        for request in self.waiting:
+            self.migrate_in(request)
 
-    def _fail(self, request: Request, error: StepringError) -> None:
-        self.abort(request.id)
-        request.deliver(error)
+    def _undo_swaps(self, failed: PlannedStep) -> None:
+        for request, host_blocks in failed.swapped_in:
+            if request.id in self._running:
+                self._requeue([request])
+                request.host_blocks, request.computed_tokens = host_blocks, request.written_tokens
+            else:
+                self.kv_cache.host.free(host_blocks)
+        for request in failed.swapped_out:
+            self.kv_cache.free_host(request)
 
-    def _strike(self, request: Request, fault: StepringError) -> None:
-        request.strikes += 1
-        request.length_at_strike = len(request.token_ids)
-        if request.strikes >= self._max_strikes:
-            message = f"the request was running at {request.strikes} faults in a row; the last: "
-            self._fail(request, StepringError(grpc.StatusCode.ABORTED, f"{message}{fault}"))
-            self._needs_dummy_step = True
-        elif request.strikes >= SUSPECT_STRIKES:
-            self._suspects.add(request.id)
-
-    def _requeue_running(self) -> None:
-        requests = [*self._running.values(), *self._waiting.values()]
-        for request in list(self._running.values()):
-            self._retire(request)
-        requests.sort(key=lambda request: (request.id not in self._suspects, request.id))
-        self._waiting = OrderedDict((request.id, request) for request in requests)
-
-    def _choose_iterations(self, last: pb.StepResult | None = None) -> None:
-        """As many as fit in the stream interval, if they are as quick as the last step's."""
-        wanted: float = self._wanted_iterations
-        if last and last.run_ns and (passes := max(last.token_counts, default=0)):
-            wanted = max(wanted, self._stream_interval * passes / (last.run_ns / 1e9))
-        self._iterations = int(min(wanted, self.info.limits.max_iterations))
+    # Filling a step
 
     def _has_prompts(self) -> bool:
-        return len(self) > len(self._running) or any(
+        return self.active > len(self._running) or any(
             each.computed_tokens < len(each.token_ids) - 1 for each in self._running.values()
         )
 
-    def _fill(self, step: pb.Step, rows: _Rows) -> None:
+    def _fill(self, step: pb.Step, rows: PlannedStep) -> None:
         """With the requests of the batch whose turn it is, and its share of those that wait."""
         batch = [each for each in self._running.values() if each.batch == self._turn]
-        budget, crowded = self._max_tokens, False
+        budget, crowded, sent_tokens, resumes = self._max_tokens, False, 0, bool(self._unsent)
         for request in batch:
+            if resumes and request.id in self._unsent:
+                if sent_tokens >= ADMITTED_TOKENS:
+                    continue
+                sent_tokens += len(request.token_ids)
             if (
                 budget
                 and request.id in self._running
@@ -320,45 +332,73 @@ class Planner:
                 count = self._add_row(step, rows, request, budget)
                 budget -= count
                 crowded |= not count or len(self._running) < running
-        admitted_tokens = 0
-        for _ in range(len(batch), math.ceil(min(len(self), self._max_running) / self.batches)):
-            if not budget or crowded or not (admitted := self._admit(step)):
+        for _ in range(len(batch), math.ceil(min(self.active, self._max_running) / self.batches)):
+            if not budget or crowded or sent_tokens >= ADMITTED_TOKENS:
+                break
+            if not (admitted := self._admit(step, rows)):
                 break
             budget -= self._add_row(step, rows, admitted, budget)
-            admitted_tokens += len(admitted.token_ids)
-            crowded = admitted_tokens >= ADMITTED_TOKENS
+            sent_tokens += len(admitted.token_ids)
 
-    def _add_row(self, step: pb.Step, rows: _Rows, request: Request, budget: int) -> int:
+    def _add_row(self, step: pb.Step, rows: PlannedStep, request: Request, budget: int) -> int:
         """Returns how many tokens the row computes; 0 if there were no blocks for it."""
         pending = len(request.token_ids) - request.computed_tokens
         count = min(pending, budget) if pending > 1 else 1
-        end = min(request.computed_tokens + count + rows.iterations - 1, request.max_length - 1)
-        needed = 0
-        if end > len(request.blocks) * self._block_size:
-            needed = self.kv_cache.blocks_for(end) - len(request.blocks)
-            while needed > self.kv_cache.device.num_free:
-                # A victim's tokens must all be known before it can be added again.
-                if self._in_flight or self._preempt_youngest(step) is request:
-                    return 0
-            rows.new_block_ids += self.kv_cache.append_blocks(request, needed)
+        if (end := request.computed_tokens + count + rows.iterations - 1) >= request.max_length:
+            end = request.max_length - 1
+        appended = 0
+        if end + rows.headroom > len(request.blocks) * self._block_size:
+            if (new_blocks := self._extend_table(step, rows, request, end)) is None:
+                return 0
+            if request.id not in self._unsent:
+                rows.new_block_ids += new_blocks
+                appended = len(new_blocks)
         request.computed_tokens = end
         rows.ids.append(request.id)
         rows.ends.append(end)
         rows.token_counts.append(count)
-        rows.new_block_counts.append(needed)
+        rows.new_block_counts.append(appended)
         return count
 
-    def _admit(self, step: pb.Step) -> Request | None:
-        if not self._waiting or len(self._running) >= self._max_running:
+    def _extend_table(
+        self, step: pb.Step, rows: PlannedStep, request: Request, end: int
+    ) -> list[int] | None:
+        """To wherever the row may end, or else None. Drafts get only blocks that are to spare."""
+        cache, held, last = self.kv_cache, len(request.blocks), request.max_length - 1
+        wanted = cache.blocks_for(min(end + rows.headroom, last)) - held
+        if request.computed_tokens >= len(request.token_ids):
+            # Its rows in flight may accept drafts, as far as its table goes.
+            end += min(self._unanswered_drafts, held * self._block_size - request.computed_tokens)
+        needed = max(0, cache.blocks_for(min(end, last)) - held)
+        while needed > cache.device.num_free:
+            # A victim's tokens must all be known before it can be added again.
+            if self._in_flight or self._preempt_youngest(step, rows) is request:
+                return None
+        spare = cache.device.num_free - len(self._running)
+        return cache.append_blocks(request, max(needed, min(wanted, spare)))
+
+    def _admit(self, step: pb.Step, rows: PlannedStep) -> Request | None:
+        if len(self._running) >= self._max_running or (self._suspects.ids and self._running):
             return None
-        request = next(iter(self._waiting.values()))
-        if request.id >= self._admit_below or (self._suspects and self._running):
+        if not (request := self._next_waiting()) or request.handover or not self._reserve(request):
             return None
-        if not self._reserve(request):
-            return None
+        self.waiting.pop(request.id)
         if request.host_blocks:
-            self.kv_cache.swap_in(request, step)
-        return self._start(step, self._waiting.pop(request.id))
+            rows.swapped_in.append((request, self.kv_cache.swap_in(request, step)))
+        return self._start(request)
+
+    def _next_waiting(self) -> Request | None:
+        """Nothing that it has is from other weights than this lease's."""
+        while request := self.waiting.first:
+            if (began_on := request.weights_fingerprint) and began_on != self._weights:
+                if request.has_output or request.is_pinned:
+                    self._fail(request, other_weights(began_on, self._weights))
+                    continue
+                if request.prompt_logprobs:
+                    request.prompt_logprobs = []
+            request.weights_fingerprint = self._weights
+            break
+        return request
 
     def _reserve(self, request: Request, spare: int = 0) -> bool:
         # A spare block for each running request keeps this one from being preempted at once.
@@ -367,45 +407,60 @@ class Planner:
         self.counters.prefix_hit_tokens += request.cached_blocks * self._block_size
         return True
 
-    def _start(self, step: pb.Step, request: Request) -> Request:
+    def _start(self, request: Request) -> Request:
         request.batch = self._turn
-        step.new_sequences.add(
-            id=request.id,
-            token_ids=request.token_ids,
-            prompt_length=request.prompt_length,
-            computed_tokens=request.computed_tokens,
-            block_ids=request.blocks,
-            sampling=request.sampling,
-            adapter=request.adapter,
-        )
         self._running[request.id] = request
+        self._unsent.add(request.id)
         return request
 
-    def _preempt_youngest(self, step: pb.Step) -> Request:
+    def _add_sequences(self, step: pb.Step, rows: PlannedStep) -> None:
+        for id_ in filter(self._unsent.__contains__, rows.ids):
+            self._running[id_].add_to(step)
+        self._unsent.difference_update(rows.ids)
+
+    def _preempt_youngest(self, step: pb.Step, rows: PlannedStep) -> Request:
         victim = next(reversed(self._running.values()))
         self.counters.preemptions += 1
-        self.counters.swaps += self.kv_cache.swap_out(victim, step)
+        if self.kv_cache.swap_out(victim, step):
+            self.counters.swaps += 1
+            rows.swapped_out.append(victim)
         self._retire(victim)
-        self._waiting[victim.id] = victim
-        self._waiting.move_to_end(victim.id, last=False)
+        self.waiting.prepend(victim)
         return victim
+
+    # Ending a request, or its run
+
+    def _end_prompt(self, request: Request) -> Sequence[pb.Logprobs]:
+        self.kv_cache.prompt_logprobs.store(request, request.prompt_logprobs or [])
+        return request.take_prompt_logprobs()
+
+    def _requeue(self, running: Iterable[Request]) -> None:
+        for request in list(running):
+            self._retire(request)
+            self.waiting.prepend(request)
+        self.waiting.sort(ahead=self._suspects.ids)
+
+    def _fail(self, request: Request, error: StepringError) -> None:
+        self.abort(request.id)
+        request.deliver(error)
+
+    def _drop(self, request_id: int) -> bool:
+        self._suspects.ids.discard(request_id)
+        if request := self.waiting.pop(request_id):
+            self.kv_cache.free_host(request)
+        elif request := self._running.get(request_id):
+            self._retire(request)
+        return request is not None
 
     def _retire(self, request: Request) -> None:
         # Its blocks are free at once: steps run in order, so its queued rows come before any reuse.
         del self._running[request.id]
+        self._unsent.discard(request.id)
         self._finished_ids.append(request.id)
         self.kv_cache.free(request)
 
 
-def _require_same_model(old: pb.ModelInfo, new: pb.ModelInfo) -> None:
-    if _identity(old) != _identity(new):
-        message = f"the daemon now serves {new.name} in {new.dtype}, which is another model"
-        before = in_order(old.identity_parts)
-        if found := differences(before, "the one before", new.identity_parts, "this start"):
-            message += f": {found}"
-        raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
-
-
-def _identity(model: pb.ModelInfo) -> tuple[str, ...]:
-    """A daemon that gives no parts has fingerprinted only its weights."""
-    return model.weights_fingerprint, *(() if model.identity_parts else (model.name, model.dtype))
+def _detached(part: Part) -> Part:
+    """A copy, or a slow reader would keep every whole response alive."""
+    (copy := type(part)()).CopyFrom(part)
+    return copy

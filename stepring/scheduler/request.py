@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import grpc
 
 from stepring.errors import StepringError
-from stepring.scheduler.block_pool import hash_blocks
+from stepring.scheduler.block_pool import hash_blocks, hash_root
 from stepring.v1 import executor_pb2 as pb
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it several times as slow to build
 class Output:
     """The tokens that one step added, or several if the reader is behind.
 
-    The last output of a request has its finish reason.
+    The last output of a request has its finish reason. The first has all of its prompt's logprobs,
+    if it asked: one for each token but the first.
     """
 
     token_ids: list[int]
     logprobs: list[pb.Logprobs]
     finish_reason: Literal["stop", "length"] | None
+    weights_fingerprint: str = ""  # of the weights that gave the tokens
+    prompt_logprobs: Sequence[pb.Logprobs] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Handover:
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     asked: bytes = b""  # a digest of the prompt and the sampling
     request_id: int = 0
+    weights_fingerprint: str = ""
+    prompt_logprobs: Sequence[pb.Logprobs] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -45,10 +50,15 @@ class Request:
     sampling: pb.Sampling
     deliver: Callable[[Output | StepringError], None]
     adapter: pb.Adapter | None = None
+    cache_salt: str = ""
+    weights_fingerprint: str = ""  # of the weights that it last ran on
+    is_pinned: bool = False  # to those, even while it has no output
+    prompt_logprobs: list[pb.Logprobs] | None = None  # those so far, while it is owed them
     on_export: Callable[[str], None] | None = None  # if set, its prompt's KV is exported
     handover: Handover | None = None  # if set, its prompt's KV is yet to be pulled
     batch: int = 0  # of those that can overlap
-    computed_tokens: int = 0  # that will have KV once the steps in flight have run
+    computed_tokens: int = 0  # that will have KV once the steps in flight have run, drafts aside
+    written_tokens: int = 0  # that have KV whatever becomes of those steps
     blocks: list[int] = field(default_factory=list)
     host_blocks: list[int] = field(default_factory=list)  # hold its KV while it is swapped out
     block_hashes: list[bytes] = field(default_factory=list)
@@ -61,9 +71,17 @@ class Request:
         return self.adapter.digest if self.adapter else ""
 
     @property
+    def has_output(self) -> bool:
+        return len(self.token_ids) > self.prompt_length
+
+    @property
+    def has_begun(self) -> bool:
+        return self.has_output or bool(self.strikes or self.host_blocks)
+
+    @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
         """By the workers' rule, for output that they have not seen."""
-        if len(self.token_ids) > self.prompt_length:
+        if self.has_output:
             if self.token_ids[-1] in self.sampling.stop_token_ids:
                 return "stop"
             if len(self.token_ids) >= self.max_length:
@@ -71,9 +89,51 @@ class Request:
         return None
 
     def extend_block_hashes(self, blocks: int, block_size: int) -> None:
-        previous = self.block_hashes[-1] if self.block_hashes else self.adapter_digest.encode()
-        rest = self.token_ids[len(self.block_hashes) * block_size : blocks * block_size]
-        self.block_hashes += hash_blocks(previous, rest, block_size)
+        hashes = self.block_hashes
+        previous = hashes[-1] if hashes else hash_root(self.adapter_digest, self.cache_salt)
+        rest = self.token_ids[len(hashes) * block_size : blocks * block_size]
+        hashes += hash_blocks(previous, rest, block_size)
+
+    def take_prompt_logprobs(self) -> Sequence[pb.Logprobs]:
+        """For its first output. No worker computes them again after that."""
+        entries, self.prompt_logprobs = self.prompt_logprobs, None
+        self.sampling.ClearField("prompt_logprobs")
+        return entries or ()
+
+    def add_to(self, step: pb.Step) -> None:
+        step.new_sequences.add(
+            id=self.id,
+            token_ids=self.token_ids,
+            prompt_length=self.prompt_length,
+            computed_tokens=self.written_tokens,
+            block_ids=self.blocks,
+            sampling=self.sampling,
+            adapter=self.adapter,
+        )
+
+
+def make_request(
+    id_: int,
+    prompt: Sequence[int],
+    generated: Sequence[int],
+    sampling: pb.Sampling,
+    info: pb.Info,
+    deliver: Callable[[Output | StepringError], None],
+    **extras: Any,
+) -> Request:
+    """Raises if it can never run on this daemon."""
+    max_length = length_limit(prompt, sampling, info)
+    bounded = pb.Sampling()
+    bounded.CopyFrom(sampling)
+    bounded.max_tokens = max_length - len(prompt)
+    bounded.min_tokens = min(bounded.min_tokens, bounded.max_tokens)
+    token_ids = [*prompt, *generated]
+    request = Request(id_, token_ids, len(prompt), max_length, bounded, deliver, **extras)
+    if generated:
+        bounded.ClearField("prompt_logprobs")
+    elif bounded.HasField("prompt_logprobs"):
+        request.prompt_logprobs = []
+    return request
 
 
 def longest_sequence(info: pb.Info) -> int:

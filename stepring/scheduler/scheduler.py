@@ -4,19 +4,21 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
-from typing import Self, cast
+from typing import Self
 
 import grpc
 
 from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
-from stepring.scheduler.block_pool import hash_block, hash_blocks
+from stepring.scheduler.block_pool import hash_blocks, hash_root
 from stepring.scheduler.driver import Driver, Options
+from stepring.scheduler.grammars import compile_when_reachable
 from stepring.scheduler.handover import HandoverPlanner
 from stepring.scheduler.output_queue import OutputQueue
 from stepring.scheduler.planner import Counters
+from stepring.scheduler.prefill import asked, export
 from stepring.scheduler.request import Handover, Output, length_limit
 from stepring.timeouts import STEP_TIMEOUT
 from stepring.v1 import executor_pb2 as pb
@@ -31,11 +33,12 @@ class Scheduler:
     `max_step_tokens` (by default the daemon's limit). While no prompt is waiting, a step decodes
     `iterations` tokens, or as many more as fit in `stream_interval` seconds. More than
     `max_requests` at once are refused. `depth` is 2 by default, and 3 while a daemon that overlaps
-    its passes takes under 20 ms for a step.
+    its passes takes under 20 ms for a step. With `speculate` it takes the daemon's drafts.
 
-    After a fault, or a restart of the daemon, requests are recomputed and go on with the same
-    tokens. They fail when the daemon has been out of reach for `reconnect_timeout` seconds, or not
-    ready for `recovery_timeout`. One that is running at `max_strikes` faults in a row fails alone.
+    After a fault, or a restart of the daemon, requests go on with the same tokens, from their KV if
+    that was kept. They fail when the daemon has been out of reach for `reconnect_timeout` seconds,
+    or not ready for `recovery_timeout`. One that is running at `max_strikes` faults in a row fails
+    alone. In a weights update, those that have begun finish first, and the others wait.
 
     `advertise` is where decode daemons reach this prefill daemon; by default where the client does.
     """
@@ -53,6 +56,7 @@ class Scheduler:
         iterations: int = 1,
         stream_interval: float = 0,
         prefix_caching: bool = True,
+        speculate: bool = True,
         max_requests: int = 4096,
         step_timeout: float = STEP_TIMEOUT,
         reconnect_timeout: float = 30,
@@ -76,15 +80,17 @@ class Scheduler:
             iterations=iterations,
             stream_interval=stream_interval,
             prefix_caching=prefix_caching,
+            speculate=speculate,
             max_strikes=max_strikes,
             ids=itertools.count(1),
         )
         self._drivers: list[Driver] = []
+        self._compiling = 0
 
     async def __aenter__(self) -> Self:
         self.info = info = await self._client.info()
         self._drivers = [
-            Driver(self._client, group, self._make_planner(info), self._options)
+            Driver(self._client, group, self._make_planner(info), self._options, self._on_lease)
             for group in dict.fromkeys(self._dp_groups or range(info.dp_groups))
         ]
         for driver in self._drivers:
@@ -120,17 +126,26 @@ class Scheduler:
 
     @property
     def is_up(self) -> bool:
-        return any(driver.is_up and not driver.failure for driver in self._drivers)
+        """Also during a weights update, when requests wait."""
+        return any(driver.takes_requests for driver in self._drivers)
+
+    @property
+    def is_updating(self) -> bool:
+        """New requests would wait for new weights."""
+        return any(driver.awaits_weights for driver in self._drivers)
 
     @property
     def load(self) -> int:
         """Requests that are running or waiting."""
-        return sum(len(driver.planner) for driver in self._drivers)
+        return self._compiling + sum(len(driver.planner) for driver in self._drivers)
 
-    def cached_tokens(self, prompt: Sequence[int], lora: str | None = None) -> int:
+    def cached_tokens(
+        self, prompt: Sequence[int], lora: str | None = None, cache_salt: str = ""
+    ) -> int:
         """How many leading tokens the prefix cache of the best DP group holds."""
-        salt = next((each.digest for each in self.info.adapters if each.name == lora), lora or "")
-        return max((_cached(driver, prompt, salt) for driver in self._drivers), default=0)
+        digest = next((each.digest for each in self.info.adapters if each.name == lora), lora or "")
+        root = hash_root(digest, cache_salt)
+        return max((_cached(driver, prompt, root) for driver in self._drivers), default=0)
 
     async def generate(
         self,
@@ -139,29 +154,48 @@ class Scheduler:
         *,
         ignore_eos: bool = False,
         lora: str | None = None,
+        cache_salt: str = "",
         generated: Sequence[int] = (),
+        weights_fingerprint: str = "",
         handover: Handover | None = None,
         prefill: "Scheduler | None" = None,
     ) -> AsyncGenerator[Output, None]:
         """Yields the output as it comes. Closing the generator aborts the request.
 
-        `lora` names a loaded adapter. `generated` is output that the caller has already, to go on
-        from. On a decode instance, the prompt's KV is pulled from a `handover`, or from one that
-        the scheduler `prefill` is asked for. If that fails, the prompt is computed here.
+        `lora` names a loaded adapter. Only requests with the same `cache_salt` share prefixes.
+
+        `generated` is output that the caller has already, to go on from. With a
+        `weights_fingerprint`, such as that output's, it fails rather than run on other weights.
+
+        On a decode instance, the prompt's KV is pulled from a `handover`, or from one that the
+        scheduler `prefill` is asked for. If that fails, the prompt is computed here.
         """
         adapter = await self._adapter(lora)
-        options = self._with_eos(sampling, ignore_eos)
-        if prefill or handover:  # a wrong request must cost no prefill, and count as no fallback
+        options = self._complete_options(sampling, ignore_eos)
+        digest = b""
+        # A wrong request must cost no prefill or compilation, and count as no fallback.
+        if prefill or handover or options.HasField("grammar"):
             length_limit(prompt, options, self._least_busy().planner.info)
+            digest = asked(prompt, options, cache_salt) if prefill or handover else b""
+            await self._compile(options)
         request_id = 0
         try:
             if prefill and not generated:
-                handover = await prefill.prefill(prompt, sampling, ignore_eos=ignore_eos, lora=lora)
+                handover = await prefill.prefill(
+                    prompt, sampling, ignore_eos=ignore_eos, lora=lora, cache_salt=cache_salt
+                )
             chosen = self._least_busy()
             outputs = OutputQueue()
-            source = None if generated else _usable(handover, prompt, options, chosen.planner)
             request_id = chosen.add(
-                prompt, options, outputs.put, generated, adapter=adapter, handover=source
+                prompt,
+                options,
+                outputs.put,
+                generated,
+                adapter=adapter,
+                cache_salt=cache_salt,
+                weights_fingerprint=weights_fingerprint,
+                is_pinned=bool(weights_fingerprint),
+                handover=None if generated else _usable(handover, digest, chosen.planner),
             )
             while isinstance(output := await outputs.get(), Output):
                 if prefill and handover:  # at once, in case it was not pulled
@@ -183,16 +217,17 @@ class Scheduler:
         *,
         ignore_eos: bool = False,
         lora: str | None = None,
+        cache_salt: str = "",
     ) -> Handover:
         """Computes the prompt and the first token on a prefill instance, and exports the KV.
 
         Give the result to the decode side's `generate`, and afterwards to `release`. It raises only
         for a request that is wrong in itself, and otherwise sets `Handover.failure`.
         """
-        options = self._with_eos(sampling, ignore_eos)
+        options = self._complete_options(sampling, ignore_eos)
         options.max_tokens = 1
         try:
-            return await self._export(prompt, options, lora)
+            return await self._export(prompt, options, lora, cache_salt)
         except StepringError as error:
             # A prompt that is too long here may still fit on the decode side.
             if error.code == grpc.StatusCode.INVALID_ARGUMENT and error.field != "token_ids":
@@ -206,35 +241,33 @@ class Scheduler:
             if lease and lease.handle == handover.handle:
                 driver.abort(handover.request_id)
 
+    def _on_lease(self, info: pb.Info) -> None:
+        self.info = info
+
     async def _export(
-        self, prompt: Sequence[int], options: pb.Sampling, lora: str | None
+        self, prompt: Sequence[int], options: pb.Sampling, lora: str | None, cache_salt: str
     ) -> Handover:
-        if not self._least_busy().is_up:
+        if not (driver := self._least_busy()).is_up:
             raise StepringError(grpc.StatusCode.UNAVAILABLE, f"{self._client.address} is down")
-        adapter = await self._adapter(lora)
-        events: asyncio.Queue[Output | str | StepringError] = asyncio.Queue(
-            self.info.model.max_model_len
+        length_limit(prompt, options, driver.planner.info)
+        adapter, digest = await self._adapter(lora), asked(prompt, options, cache_salt)
+        if options.HasField("grammar"):
+            options.grammar.CopyFrom(await self._client.compile_grammar(options.grammar))
+        handover = await export(
+            self._least_busy(), self._abort, prompt, options, adapter=adapter, cache_salt=cache_salt
         )
-        request_id = self._least_busy().add(
-            prompt, options, events.put_nowait, adapter=adapter, on_export=events.put_nowait
-        )
-        try:
-            if not isinstance(first := await events.get(), Output):
-                raise cast(StepringError, first)
-            if not isinstance(handle := await events.get(), str):
-                raise cast(StepringError, handle)
-        except BaseException:
-            self._abort(request_id)
-            raise
-        return Handover(
-            None,
-            self._peer,
-            handle,
-            first.token_ids,
-            first.logprobs,
-            _asked(prompt, options),
-            request_id,
-        )
+        return replace(handover, peer=self._peer, asked=digest)
+
+    async def _compile(self, options: pb.Sampling) -> None:
+        if options.HasField("grammar"):
+            self._compiling += 1
+            try:
+                compiled = await compile_when_reachable(
+                    self._client, options.grammar, self._options, self._best_driver
+                )
+            finally:
+                self._compiling -= 1
+            options.grammar.CopyFrom(compiled)
 
     async def _adapter(self, name: str | None) -> pb.Adapter | None:
         """Asks the daemon each time, since other weights may have been loaded under the name."""
@@ -248,9 +281,16 @@ class Scheduler:
         message = f"no adapter named {name!r} is loaded; load it with `stepring lora load`"
         raise StepringError(grpc.StatusCode.NOT_FOUND, message, "adapter")
 
-    def _with_eos(self, sampling: pb.Sampling | None, ignore_eos: bool) -> pb.Sampling:
-        options = pb.Sampling(stop_token_ids=() if ignore_eos else self.info.model.eos_token_ids)
+    def _complete_options(self, sampling: pb.Sampling | None, ignore_eos: bool) -> pb.Sampling:
+        # The workers end a grammar there in any case, and both must agree on where a request ends.
+        stops = not ignore_eos or (sampling and sampling.HasField("grammar"))
+        options = pb.Sampling(stop_token_ids=self.info.model.eos_token_ids if stops else ())
         options.MergeFrom(sampling or pb.Sampling())
+        # The workers cannot tell, since both are lowered for a prefill or to the model's limit.
+        if 0 < options.max_tokens < options.min_tokens:
+            field = "sampling.min_tokens"
+            message = f"{field}: {options.min_tokens} is more than max_tokens, {options.max_tokens}"
+            raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, field)
         return options
 
     def _abort(self, request_id: int) -> None:
@@ -258,43 +298,33 @@ class Scheduler:
             driver.abort(request_id)
 
     def _least_busy(self) -> Driver:
-        if not self._drivers:
-            message = "enter the scheduler with `async with`"
-            raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
         if self.load >= self._max_requests:
             message = f"{self._max_requests} requests are running or waiting, which is the limit"
             raise StepringError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        driver = min(self._drivers, key=lambda d: (bool(d.failure), not d.is_up, len(d.planner)))
+        return self._best_driver()
+
+    def _best_driver(self) -> Driver:
+        if not self._drivers:
+            message = "enter the scheduler with `async with`"
+            raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
+        driver = min(
+            self._drivers, key=lambda d: (bool(d.failure), not d.takes_requests, len(d.planner))
+        )
         if driver.failure:
             raise StepringError(driver.failure.code, str(driver.failure))
         return driver
 
 
-def _cached(driver: Driver, prompt: Sequence[int], salt: str) -> int:
+def _cached(driver: Driver, prompt: Sequence[int], root: bytes) -> int:
     size = driver.planner.info.kv.block_size
-    hashes = hash_blocks(salt.encode(), prompt[:-1], size)
-    return size * driver.planner.kv_cache.device.count_cached(hashes)
+    return size * driver.planner.kv_cache.device.count_cached(hash_blocks(root, prompt[:-1], size))
 
 
-def _asked(prompt: Sequence[int], sampling: pb.Sampling) -> bytes:
-    """All that decides the first token."""
-    drawing = pb.Sampling()
-    drawing.CopyFrom(sampling)
-    drawing.ClearField("max_tokens")
-    drawing.ClearField("stop_token_ids")
-    return hash_block(drawing.SerializeToString(), prompt)
-
-
-def _usable(
-    handover: Handover | None,
-    prompt: Sequence[int],
-    sampling: pb.Sampling,
-    planner: HandoverPlanner,
-) -> Handover | None:
+def _usable(handover: Handover | None, digest: bytes, planner: HandoverPlanner) -> Handover | None:
     if handover and handover.failure:
         planner.fall_back(handover.failure)
         return None
-    if handover and handover.asked != _asked(prompt, sampling):
+    if handover and handover.asked != digest:
         message = "the handover was made for another prompt, or with other sampling options"
         raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, message, "handover")
     return handover

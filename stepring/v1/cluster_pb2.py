@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from stepring.v1 import executor_pb2 as stepring_dot_v1_dot_executor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19stepring/v1/cluster.proto\x12\x0bstepring.v1\x1a\x1astepring/v1/executor.proto\"\xda\x01\n\x0cSlaveMessage\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.stepring.v1.HelloH\x00\x12(\n\theartbeat\x18\x02 \x01(\x0b\x32\x13.stepring.v1.StatusH\x00\x12%\n\x05reply\x18\x03 \x01(\x0b\x32\x14.stepring.v1.RelayedH\x00\x12!\n\x04loss\x18\x04 \x01(\x0b\x32\x11.stepring.v1.LossH\x00\x12)\n\x08identity\x18\x05 \x01(\x0b\x32\x15.stepring.v1.IdentityH\x00\x42\x06\n\x04kind\"z\n\rMasterMessage\x12\'\n\theartbeat\x18\x01 \x01(\x0b\x32\x12.stepring.v1.EventH\x00\x12$\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x14.stepring.v1.RelayedH\x00\x12\x12\n\x08shutdown\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xed\x02\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\r\x12,\n\x05\x66\x61\x63ts\x18\x02 \x03(\x0b\x32\x1d.stepring.v1.Hello.FactsEntry\x12\r\n\x05model\x18\x03 \x01(\t\x12#\n\x06status\x18\x05 \x01(\x0b\x32\x13.stepring.v1.Status\x12\x10\n\x08slave_ip\x18\x06 \x01(\t\x12\x11\n\tmaster_ip\x18\x07 \x01(\t\x12.\n\x06memory\x18\x08 \x03(\x0b\x32\x1e.stepring.v1.Hello.MemoryEntry\x12\x13\n\x0bhas_weights\x18\t \x01(\x08\x12\'\n\x08identity\x18\n \x01(\x0b\x32\x15.stepring.v1.Identity\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x04\x10\x05\"i\n\x08Identity\x12/\n\x05parts\x18\x01 \x03(\x0b\x32 .stepring.v1.Identity.PartsEntry\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x07Relayed\x12\x0c\n\x04mesh\x18\x01 \x01(\r\x12\x0c\n\x04lane\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"%\n\x04Loss\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2L\n\x07\x43luster\x12\x41\n\x04Join\x12\x19.stepring.v1.SlaveMessage\x1a\x1a.stepring.v1.MasterMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19stepring/v1/cluster.proto\x12\x0bstepring.v1\x1a\x1astepring/v1/executor.proto\"\xda\x01\n\x0cSlaveMessage\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.stepring.v1.HelloH\x00\x12(\n\theartbeat\x18\x02 \x01(\x0b\x32\x13.stepring.v1.StatusH\x00\x12%\n\x05reply\x18\x03 \x01(\x0b\x32\x14.stepring.v1.RelayedH\x00\x12!\n\x04loss\x18\x04 \x01(\x0b\x32\x11.stepring.v1.LossH\x00\x12)\n\x08identity\x18\x05 \x01(\x0b\x32\x15.stepring.v1.IdentityH\x00\x42\x06\n\x04kind\"z\n\rMasterMessage\x12\'\n\theartbeat\x18\x01 \x01(\x0b\x32\x12.stepring.v1.EventH\x00\x12$\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x14.stepring.v1.RelayedH\x00\x12\x12\n\x08shutdown\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\x86\x03\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\r\x12,\n\x05\x66\x61\x63ts\x18\x02 \x03(\x0b\x32\x1d.stepring.v1.Hello.FactsEntry\x12\r\n\x05model\x18\x03 \x01(\t\x12#\n\x06status\x18\x05 \x01(\x0b\x32\x13.stepring.v1.Status\x12\x10\n\x08slave_ip\x18\x06 \x01(\t\x12\x11\n\tmaster_ip\x18\x07 \x01(\t\x12.\n\x06memory\x18\x08 \x03(\x0b\x32\x1e.stepring.v1.Hello.MemoryEntry\x12\x13\n\x0bhas_weights\x18\t \x01(\x08\x12\'\n\x08identity\x18\n \x01(\x0b\x32\x15.stepring.v1.Identity\x12\x17\n\x0fupdated_weights\x18\x0b \x01(\t\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x04\x10\x05\"i\n\x08Identity\x12/\n\x05parts\x18\x01 \x03(\x0b\x32 .stepring.v1.Identity.PartsEntry\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x07Relayed\x12\x0c\n\x04mesh\x18\x01 \x01(\r\x12\x0c\n\x04lane\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"%\n\x04Loss\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2L\n\x07\x43luster\x12\x41\n\x04Join\x12\x19.stepring.v1.SlaveMessage\x1a\x1a.stepring.v1.MasterMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MASTERMESSAGE']._serialized_start=291
   _globals['_MASTERMESSAGE']._serialized_end=413
   _globals['_HELLO']._serialized_start=416
-  _globals['_HELLO']._serialized_end=781
-  _globals['_HELLO_FACTSENTRY']._serialized_start=684
-  _globals['_HELLO_FACTSENTRY']._serialized_end=728
-  _globals['_HELLO_MEMORYENTRY']._serialized_start=730
-  _globals['_HELLO_MEMORYENTRY']._serialized_end=775
-  _globals['_IDENTITY']._serialized_start=783
-  _globals['_IDENTITY']._serialized_end=888
-  _globals['_IDENTITY_PARTSENTRY']._serialized_start=844
-  _globals['_IDENTITY_PARTSENTRY']._serialized_end=888
-  _globals['_RELAYED']._serialized_start=890
-  _globals['_RELAYED']._serialized_end=955
-  _globals['_LOSS']._serialized_start=957
-  _globals['_LOSS']._serialized_end=994
-  _globals['_CLUSTER']._serialized_start=996
-  _globals['_CLUSTER']._serialized_end=1072
+  _globals['_HELLO']._serialized_end=806
+  _globals['_HELLO_FACTSENTRY']._serialized_start=709
+  _globals['_HELLO_FACTSENTRY']._serialized_end=753
+  _globals['_HELLO_MEMORYENTRY']._serialized_start=755
+  _globals['_HELLO_MEMORYENTRY']._serialized_end=800
+  _globals['_IDENTITY']._serialized_start=808
+  _globals['_IDENTITY']._serialized_end=913
+  _globals['_IDENTITY_PARTSENTRY']._serialized_start=869
+  _globals['_IDENTITY_PARTSENTRY']._serialized_end=913
+  _globals['_RELAYED']._serialized_start=915
+  _globals['_RELAYED']._serialized_end=980
+  _globals['_LOSS']._serialized_start=982
+  _globals['_LOSS']._serialized_end=1019
+  _globals['_CLUSTER']._serialized_start=1021
+  _globals['_CLUSTER']._serialized_end=1097
 # @@protoc_insertion_point(module_scope)

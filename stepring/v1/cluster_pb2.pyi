@@ -128,6 +128,7 @@ class Hello(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     HAS_WEIGHTS_FIELD_NUMBER: builtins.int
     IDENTITY_FIELD_NUMBER: builtins.int
+    UPDATED_WEIGHTS_FIELD_NUMBER: builtins.int
     node: builtins.int
     model: builtins.str
     """The model as the slave was given it."""
@@ -135,6 +136,8 @@ class Hello(google.protobuf.message.Message):
     """Both ends of the route, as the slave sees them. Ranks on different nodes meet at one of these."""
     master_ip: builtins.str
     has_weights: builtins.bool
+    updated_weights: builtins.str
+    """The hash of the weights that an update has given it, if one has. `identity` is from its start."""
     @property
     def facts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """All that nodes must agree on, "protocol" included."""
@@ -161,9 +164,10 @@ class Hello(google.protobuf.message.Message):
         memory: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         has_weights: builtins.bool = ...,
         identity: global___Identity | None = ...,
+        updated_weights: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["identity", b"identity", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["facts", b"facts", "has_weights", b"has_weights", "identity", b"identity", "master_ip", b"master_ip", "memory", b"memory", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["facts", b"facts", "has_weights", b"has_weights", "identity", b"identity", "master_ip", b"master_ip", "memory", b"memory", "model", b"model", "node", b"node", "slave_ip", b"slave_ip", "status", b"status", "updated_weights", b"updated_weights"]) -> None: ...
 
 global___Hello = Hello
 

@@ -13,12 +13,14 @@ device. A scheduler needs to do only this:
      carry no tokens, so they can be sent before the earlier steps have been answered.
   5. When a result says that a sequence has stopped, send a Cleanup and reuse its blocks.
 
-When a response carries another epoch, the DP group has lost its KV. Wait until WatchEvents says
-that the group is ready, and add the sequences again with all the tokens that they have so far.
-They go on with the same tokens as if nothing had happened.
+When a response carries another epoch, the DP group has lost its sequences. Wait until WatchEvents
+says that the group is ready, and add them again with all the tokens that they have so far. They
+go on with the same tokens as if nothing had happened. To go on from their KV instead of computing
+it again, send a Reclaim first.
 
 grpc.health.v1 knows the services "", "readiness" and "stepring.v1.Executor", which are SERVING
-in STATE_READY alone, and "liveness", which is SERVING in every state but STATE_FAILED.
+in STATE_READY alone; "any-group", which is also SERVING while only some DP groups are recovering;
+and "liveness", which is SERVING in every state but STATE_FAILED.
 """
 
 import builtins
@@ -305,6 +307,7 @@ class RunRequest(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     CLEANUP_FIELD_NUMBER: builtins.int
     EXPORT_FIELD_NUMBER: builtins.int
+    RECLAIM_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the scheduler and returned in the response."""
     @property
@@ -319,6 +322,8 @@ class RunRequest(google.protobuf.message.Message):
     def cleanup(self) -> global___Cleanup: ...
     @property
     def export(self) -> global___Export: ...
+    @property
+    def reclaim(self) -> global___Reclaim: ...
     def __init__(
         self,
         *,
@@ -328,10 +333,11 @@ class RunRequest(google.protobuf.message.Message):
         step: global___Step | None = ...,
         cleanup: global___Cleanup | None = ...,
         export: global___Export | None = ...,
+        reclaim: global___Reclaim | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "kind", b"kind", "open", b"open", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "id", b"id", "kind", b"kind", "open", b"open", "step", b"step"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step", "cleanup", "export"] | None: ...
+    def HasField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "kind", b"kind", "open", b"open", "reclaim", b"reclaim", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cleanup", b"cleanup", "epoch", b"epoch", "export", b"export", "id", b"id", "kind", b"kind", "open", b"open", "reclaim", b"reclaim", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "step", "cleanup", "export", "reclaim"] | None: ...
 
 global___RunRequest = RunRequest
 
@@ -345,6 +351,9 @@ class RunResponse(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     HANDLE_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    WEIGHTS_UPDATE_FIELD_NUMBER: builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___State.ValueType
     """The DP group's: STATE_READY also while only other groups are recovering.
@@ -353,10 +362,17 @@ class RunResponse(google.protobuf.message.Message):
     """
     handle: builtins.str
     """Of an Export, for a decode instance's Pull."""
+    weights_update: builtins.bool
+    """With STATE_DRAINING: the daemon is not stopping, but about to replace its weights. Requests that
+    have not begun can wait for the next stream. See Admin.UpdateWeights.
+    """
+    weights_fingerprint: builtins.str
+    """Of an Open: the ModelInfo.weights_fingerprint that holds for as long as this stream."""
     @property
     def epoch(self) -> global___Epoch:
-        """The DP group's epoch now. If it is not the request's, all sequences and the contents of all
-        blocks are lost: add the sequences again under the new epoch, and compute them from the start.
+        """The DP group's epoch now. If it is not the request's, all sequences are lost, and so are the
+        contents of all blocks unless a Reclaim gets them back: add the sequences again under the new
+        epoch. A response that has no error is good whatever its epoch.
         """
 
     @property
@@ -367,6 +383,10 @@ class RunResponse(google.protobuf.message.Message):
     def error(self) -> global___Error:
         """The request failed as a whole. See Code for what that leaves behind."""
 
+    @property
+    def kept(self) -> global___KeptKv:
+        """Of a Reclaim."""
+
     def __init__(
         self,
         *,
@@ -376,10 +396,13 @@ class RunResponse(google.protobuf.message.Message):
         result: global___StepResult | None = ...,
         error: global___Error | None = ...,
         handle: builtins.str = ...,
+        kept: global___KeptKv | None = ...,
+        weights_update: builtins.bool = ...,
+        weights_fingerprint: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "outcome", b"outcome", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "id", b"id", "outcome", b"outcome", "result", b"result", "state", b"state"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result", "error", "handle"] | None: ...
+    def HasField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "kept", b"kept", "outcome", b"outcome", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "error", b"error", "handle", b"handle", "id", b"id", "kept", b"kept", "outcome", b"outcome", "result", b"result", "state", b"state", "weights_fingerprint", b"weights_fingerprint", "weights_update", b"weights_update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result", "error", "handle", "kept"] | None: ...
 
 global___RunResponse = RunResponse
 
@@ -394,7 +417,7 @@ class Epoch(google.protobuf.message.Message):
     boot_id: builtins.int
     """Random for each start of the daemon."""
     number: builtins.int
-    """Rises with each new lease, and whenever KV is lost."""
+    """Rises with each new lease, and with each fault or pause."""
     def __init__(
         self,
         *,
@@ -480,6 +503,7 @@ class Step(google.protobuf.message.Message):
     SWAP_IN_FIELD_NUMBER: builtins.int
     COPY_FIELD_NUMBER: builtins.int
     DUMMY_FIELD_NUMBER: builtins.int
+    DRAFT_COUNTS_FIELD_NUMBER: builtins.int
     iterations: builtins.int
     """Forward passes in this step; 0 means 1. In each after the first, every row that has sampled
     and has not stopped decodes one more token. The tables must already cover those tokens.
@@ -520,6 +544,21 @@ class Step(google.protobuf.message.Message):
     def copy(self) -> global___BlockPairs:
         """Device blocks to device blocks."""
 
+    @property
+    def draft_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Opts in to speculation: the most draft tokens that each row may verify in one pass. Empty means
+        none for any row. Workers guess the drafts, add them to passes in which the row decodes, and
+        keep those that the row would have sampled anyway. So the tokens stay the same, and a row gives
+        up to iterations * (1 + its draft count) of them.
+
+        Workers take fewer where more would not pay, or would pass Speculation.draft_tokens,
+        Limits.max_step_tokens, max_tokens, or the blocks of the table that the row alone may write.
+        So drafts get no row refused. But the next row, still of 1 token, starts wherever this one ended:
+        if it is sent before this step's result, its table must allow for that.
+
+        A rejected draft counts as not written, and voids what its slot and the rest of its block held.
+        """
+
     def __init__(
         self,
         *,
@@ -533,9 +572,10 @@ class Step(google.protobuf.message.Message):
         swap_in: global___BlockPairs | None = ...,
         copy: global___BlockPairs | None = ...,
         dummy: builtins.bool = ...,
+        draft_counts: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["copy", b"copy", "swap_in", b"swap_in", "swap_out", b"swap_out"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["copy", b"copy", "dummy", b"dummy", "iterations", b"iterations", "new_block_counts", b"new_block_counts", "new_block_ids", b"new_block_ids", "new_sequences", b"new_sequences", "sequence_ids", b"sequence_ids", "swap_in", b"swap_in", "swap_out", b"swap_out", "token_counts", b"token_counts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copy", b"copy", "draft_counts", b"draft_counts", "dummy", b"dummy", "iterations", b"iterations", "new_block_counts", b"new_block_counts", "new_block_ids", b"new_block_ids", "new_sequences", b"new_sequences", "sequence_ids", b"sequence_ids", "swap_in", b"swap_in", "swap_out", b"swap_out", "token_counts", b"token_counts"]) -> None: ...
 
 global___Step = Step
 
@@ -648,11 +688,32 @@ global___Adapter = Adapter
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
-    """All zeros is greedy decoding up to the model's limit. The options apply in this order: the
-    penalties, temperature, top_k, top_p, min_p. Every number must be finite.
+    """All zeros is greedy decoding up to the model's limit. The options apply in this order: those that
+    rule tokens out, logit_bias, the penalties, temperature, top_k, top_p, min_p. Every number must be
+    finite. All that they depend on follows from a sequence's tokens and its prompt_length.
+
+    If the options leave no token, or the grammar takes too much work for one, the sequence is refused
+    after its row has run, with CODE_INVALID_ARGUMENT or CODE_RESOURCE_EXHAUSTED and the field's name.
+    It gives no token of any iteration of that step. Its blocks stay good.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
@@ -666,6 +727,12 @@ class Sampling(google.protobuf.message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     THINKING_BUDGET_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    BAD_WORDS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 picks the most likely token."""
     top_k: builtins.int
@@ -697,10 +764,32 @@ class Sampling(google.protobuf.message.Message):
     are Thinking.early_stop_token_ids, whatever the options above say. They count as output.
     Refused if ModelInfo.thinking is unset. A resumed sequence needs only its prompt_length.
     """
+    min_tokens: builtins.int
+    """Rules out the stop tokens until this many tokens follow the prompt, unless nothing else is left."""
+    prompt_logprobs: builtins.int
+    """Like logprobs, for the tokens of the prompt: see StepResult.prompt_logprobs."""
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Sampling one of these stops the sequence, and the token is returned. Nothing else ends it
         early: add ModelInfo.eos_token_ids here to stop at the end of the text.
+        """
+
+    @property
+    def grammar(self) -> global___Grammar:
+        """The output must match it. The sequence then stops at ModelInfo.eos_token_ids too."""
+
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Added to these tokens' logits. From -100 to 100, for at most Limits.max_logit_bias tokens."""
+
+    @property
+    def allowed_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Rules out all other tokens. Empty allows all."""
+
+    @property
+    def bad_words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenIds]:
+        """Rules out the last token of each, whenever the output ends with its others. They may have
+        Limits.max_bad_word_tokens tokens in all.
         """
 
     def __init__(
@@ -718,15 +807,145 @@ class Sampling(google.protobuf.message.Message):
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         max_tokens: builtins.int = ...,
         thinking_budget: builtins.int | None = ...,
+        grammar: global___Grammar | None = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        allowed_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        min_tokens: builtins.int = ...,
+        bad_words: collections.abc.Iterable[global___TokenIds] | None = ...,
+        prompt_logprobs: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_thinking_budget", b"_thinking_budget", "logprobs", b"logprobs", "thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_thinking_budget", b"_thinking_budget", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_thinking_budget", b"_thinking_budget", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_thinking_budget", b"_thinking_budget", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_thinking_budget", b"_thinking_budget"]) -> typing.Literal["thinking_budget"] | None: ...
 
 global___Sampling = Sampling
+
+@typing.final
+class TokenIds(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+global___TokenIds = TokenIds
+
+@typing.final
+class Grammar(google.protobuf.message.Message):
+    """Which texts an output may be. Stop tokens become possible where the text is complete, and are all
+    that is left where it cannot go on.
+
+    With a reasoning model it applies to what follows the thinking, and the sequence cannot stop
+    before. If the prompt's last turn has no thinking yet, the first token may start it.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    JSON_OBJECT_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    CHOICE_FIELD_NUMBER: builtins.int
+    CONTEXT_FREE_FIELD_NUMBER: builtins.int
+    STRUCTURAL_TAG_FIELD_NUMBER: builtins.int
+    COMPILED_FIELD_NUMBER: builtins.int
+    COMPACT_JSON_FIELD_NUMBER: builtins.int
+    INCLUDES_THINKING_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """As JSON. A keyword that cannot be enforced is refused, and never ignored."""
+    json_object: builtins.bool
+    """Any JSON object."""
+    regex: builtins.str
+    """For the whole text, in the syntax of Rust's regex crate."""
+    context_free: builtins.str
+    """In GBNF, or in llguidance's dialect of Lark, which has `%json {...}` for a schema. Special
+    tokens, and added tokens of the form <...>, are not text there: write `<[id]>` for one.
+    """
+    structural_tag: builtins.str
+    """Free text with tagged parts, as JSON in either form that vLLM's structural_tag takes. A
+    format that is not supported, such as a schema in XML style, is refused by name.
+    """
+    compiled: builtins.bytes
+    """From CompileGrammar."""
+    compact_json: builtins.bool
+    """JSON has no whitespace. Otherwise it may have a space after each comma and colon."""
+    includes_thinking: builtins.bool
+    """It applies from the first token, even if that is thinking. Not with a thinking_budget."""
+    @property
+    def choice(self) -> global___Choice: ...
+    def __init__(
+        self,
+        *,
+        json_schema: builtins.str = ...,
+        json_object: builtins.bool = ...,
+        regex: builtins.str = ...,
+        choice: global___Choice | None = ...,
+        context_free: builtins.str = ...,
+        structural_tag: builtins.str = ...,
+        compiled: builtins.bytes = ...,
+        compact_json: builtins.bool = ...,
+        includes_thinking: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["choice", b"choice", "compiled", b"compiled", "context_free", b"context_free", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "structural_tag", b"structural_tag"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "compact_json", b"compact_json", "compiled", b"compiled", "context_free", b"context_free", "includes_thinking", b"includes_thinking", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "structural_tag", b"structural_tag"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "json_object", "regex", "choice", "context_free", "structural_tag", "compiled"] | None: ...
+
+global___Grammar = Grammar
+
+@typing.final
+class Choice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: builtins.int
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The output is one of these."""
+
+    def __init__(
+        self,
+        *,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["texts", b"texts"]) -> None: ...
+
+global___Choice = Choice
+
+@typing.final
+class CompileGrammarResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    @property
+    def grammar(self) -> global___Grammar: ...
+    @property
+    def error(self) -> global___Error:
+        """Its field starts with "sampling.grammar". CODE_INVALID_ARGUMENT for a grammar that is wrong,
+        CODE_RESOURCE_EXHAUSTED for one that passes a limit, and CODE_UNAVAILABLE if it may be tried
+        again.
+        """
+
+    def __init__(
+        self,
+        *,
+        grammar: global___Grammar | None = ...,
+        error: global___Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "grammar", b"grammar", "outcome", b"outcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "grammar", b"grammar", "outcome", b"outcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["grammar", "error"] | None: ...
+
+global___CompileGrammarResponse = CompileGrammarResponse
 
 @typing.final
 class Cleanup(google.protobuf.message.Message):
@@ -748,6 +967,66 @@ class Cleanup(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["sequence_ids", b"sequence_ids"]) -> None: ...
 
 global___Cleanup = Cleanup
+
+@typing.final
+class Reclaim(google.protobuf.message.Message):
+    """Takes the KV that has outlived a fault or a pause into the new epoch. Send it once the DP group is
+    ready again, ahead of any other request or pull of that epoch: those start the epoch with no KV,
+    and a Reclaim behind them is refused with CODE_FAILED_PRECONDITION. If it fails with another
+    epoch, send it again in that one. Any number of faults may lie between.
+
+    Sequences and exports are not kept. Add each sequence again, with the computed_tokens that its
+    blocks still hold.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Reclaim = Reclaim
+
+@typing.final
+class KeptKv(google.protobuf.message.Message):
+    """Either nothing was kept, or the blocks are as this stream's successful requests left them: those
+    whose responses have no error, up to the last before the Reclaim. Only this is missing:
+
+      * What a failed request had begun to write. Its blocks keep the tokens ahead of the first that
+        it was to write, and the target of a swap or a copy keeps none. Blocks that it only read are
+        whole.
+      * Blocks that a pull wrote, unless a request has succeeded that was sent after the pull's end.
+
+    Nothing that a failed request wrote ever counts. If it had not begun, its blocks still hold what
+    they held before. So first forget all that rests on failed requests, such as prefix-cache entries
+    made when they were planned, and then cut the rest to these counts.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_TOKENS_FIELD_NUMBER: builtins.int
+    HOST_TOKENS_FIELD_NUMBER: builtins.int
+    WHY_NOT_FIELD_NUMBER: builtins.int
+    why_not: builtins.str
+    """For people: why nothing was kept."""
+    @property
+    def device_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each block id, how many of its leading tokens are written (see Step). Both are empty if
+        nothing was kept.
+        """
+
+    @property
+    def host_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        device_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        host_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        why_not: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_tokens", b"device_tokens", "host_tokens", b"host_tokens", "why_not", b"why_not"]) -> None: ...
+
+global___KeptKv = KeptKv
 
 @typing.final
 class Export(google.protobuf.message.Message):
@@ -802,6 +1081,9 @@ class StepResult(google.protobuf.message.Message):
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFT_COUNTS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     wait_ns: builtins.int
     """On the rank that answered: the time from the end of its previous request to the start of this
     one, and the time that this one took. A step that the rank launches while the device still runs
@@ -809,11 +1091,13 @@ class StepResult(google.protobuf.message.Message):
     """
     run_ns: builtins.int
     computed_tokens: builtins.int
-    """Tokens that went through the model, over all rows and iterations."""
+    """Tokens that went through the model, over all rows and iterations, but for rejected drafts."""
+    accepted_tokens: builtins.int
+    """How many of all those were accepted."""
     @property
     def token_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many tokens each row of the step sampled: 0 for an unfinished prompt and for a refused or
-        skipped row, otherwise from 1 to Step.iterations.
+        skipped row, otherwise from 1 to Step.iterations, and one more for each accepted draft.
         """
 
     @property
@@ -839,6 +1123,14 @@ class StepResult(google.protobuf.message.Message):
     def skipped_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Sequences that had stopped or been refused before this step."""
 
+    @property
+    def draft_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many draft tokens each row verified, over all iterations. Empty means none for any row."""
+
+    @property
+    def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PromptLogprobs]:
+        """For each row that computed part of a prompt, if its sequence asked and is not refused."""
+
     def __init__(
         self,
         *,
@@ -851,8 +1143,11 @@ class StepResult(google.protobuf.message.Message):
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
         computed_tokens: builtins.int = ...,
+        draft_counts: collections.abc.Iterable[builtins.int] | None = ...,
+        accepted_tokens: builtins.int = ...,
+        prompt_logprobs: collections.abc.Iterable[global___PromptLogprobs] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "logprobs", b"logprobs", "refused", b"refused", "run_ns", b"run_ns", "skipped_ids", b"skipped_ids", "stopped", b"stopped", "token_counts", b"token_counts", "token_ids", b"token_ids", "wait_ns", b"wait_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "computed_tokens", b"computed_tokens", "draft_counts", b"draft_counts", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "refused", b"refused", "run_ns", b"run_ns", "skipped_ids", b"skipped_ids", "stopped", b"stopped", "token_counts", b"token_counts", "token_ids", b"token_ids", "wait_ns", b"wait_ns"]) -> None: ...
 
 global___StepResult = StepResult
 
@@ -888,6 +1183,35 @@ class Logprobs(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "rank", b"rank", "sequence_id", b"sequence_id", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids"]) -> None: ...
 
 global___Logprobs = Logprobs
+
+@typing.final
+class PromptLogprobs(google.protobuf.message.Message):
+    """Computing a token gives the entry of the one after it. So a prompt's first token has none, and a
+    sequence that is added with computed_tokens n gives those from position n + 1 on.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_ID_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    ENTRIES_FIELD_NUMBER: builtins.int
+    sequence_id: builtins.int
+    position: builtins.int
+    """Of the first entry's token in the prompt, counted from 0."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
+        """For consecutive tokens, each in the sampled token's place. They have no sequence_id."""
+
+    def __init__(
+        self,
+        *,
+        sequence_id: builtins.int = ...,
+        position: builtins.int = ...,
+        entries: collections.abc.Iterable[global___Logprobs] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "position", b"position", "sequence_id", b"sequence_id"]) -> None: ...
+
+global___PromptLogprobs = PromptLogprobs
 
 @typing.final
 class Stopped(google.protobuf.message.Message):
@@ -971,6 +1295,7 @@ class Info(google.protobuf.message.Message):
     ADAPTERS_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
     FILES_STAMP_FIELD_NUMBER: builtins.int
+    SPECULATION_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
@@ -998,6 +1323,10 @@ class Info(google.protobuf.message.Message):
     def parallel(self) -> global___ParallelInfo: ...
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
+    @property
+    def speculation(self) -> global___Speculation:
+        """Unset if the workers make no drafts. See Step.draft_counts."""
+
     def __init__(
         self,
         *,
@@ -1012,11 +1341,38 @@ class Info(google.protobuf.message.Message):
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
         overlap: builtins.bool = ...,
         files_stamp: builtins.str = ...,
+        speculation: global___Speculation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "files_stamp", b"files_stamp", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel", "speculation", b"speculation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "files_stamp", b"files_stamp", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role", "speculation", b"speculation"]) -> None: ...
 
 global___Info = Info
+
+@typing.final
+class Speculation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    LOOKAHEAD_TOKENS_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """"ngram", "mtp", "eagle" or "draft"."""
+    draft_tokens: builtins.int
+    """The most for one row in one pass."""
+    lookahead_tokens: builtins.int
+    """The drafter writes its own KV for this many tokens past a row's end. Where the table does not
+    cover them, the next drafts are worse.
+    """
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        draft_tokens: builtins.int = ...,
+        lookahead_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draft_tokens", b"draft_tokens", "lookahead_tokens", b"lookahead_tokens", "method", b"method"]) -> None: ...
+
+global___Speculation = Speculation
 
 @typing.final
 class ParallelInfo(google.protobuf.message.Message):
@@ -1084,6 +1440,7 @@ class ModelInfo(google.protobuf.message.Message):
     THINKING_FIELD_NUMBER: builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     IDENTITY_PARTS_FIELD_NUMBER: builtins.int
+    WEIGHTS_UPDATES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its --model-name, or else the hub id or the folder that the daemon was given."""
     architecture: builtins.str
@@ -1097,6 +1454,11 @@ class ModelInfo(google.protobuf.message.Message):
     """The model's identity: a hash of every byte of the weights, and of all in the config, the
     tokenizer and the settings that changes a token. A request goes on with the same tokens on
     another daemon, or after a restart, only if this is equal.
+    """
+    weights_updates: builtins.int
+    """How often Admin.UpdateWeights has replaced the weights since the daemon started. If it is above
+    0, the operator has chosen these weights in place of the ones before: the identity has changed,
+    but the config and the tokenizer have not.
     """
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1122,9 +1484,10 @@ class ModelInfo(google.protobuf.message.Message):
         thinking: global___Thinking | None = ...,
         weights_fingerprint: builtins.str = ...,
         identity_parts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        weights_updates: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["thinking", b"thinking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "identity_parts", b"identity_parts", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "identity_parts", b"identity_parts", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "weights_updates", b"weights_updates"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
@@ -1259,6 +1622,12 @@ class Limits(google.protobuf.message.Message):
     MAX_LIVE_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_LOGPROBS_FIELD_NUMBER: builtins.int
     OVERLAPPING_STEPS_FIELD_NUMBER: builtins.int
+    MAX_GRAMMAR_BYTES_FIELD_NUMBER: builtins.int
+    MAX_GRAMMAR_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_GRAMMAR_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    MAX_LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    MAX_BAD_WORD_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_GRAMMAR_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
     max_message_bytes: builtins.int
     """For a message in either direction. Raise the client's receive limit to this."""
     max_step_sequences: builtins.int
@@ -1272,10 +1641,23 @@ class Limits(google.protobuf.message.Message):
     max_live_sequences: builtins.int
     """Of sequences that were added and not yet cleaned up."""
     max_logprobs: builtins.int
-    """Of Sampling.logprobs."""
+    """Of Sampling.logprobs and Sampling.prompt_logprobs."""
     overlapping_steps: builtins.int
     """Up to this many consecutive steps run at the same time if they share no sequence and no block
     that one of them writes. Deal sequences into as many batches to gain from it. 0 means 1.
+    """
+    max_grammar_bytes: builtins.int
+    """Of a Grammar that is not compiled, in its wire form."""
+    max_grammar_seconds: builtins.float
+    """Of the CPU time and the memory that compiling one may take."""
+    max_grammar_memory_bytes: builtins.int
+    max_logit_bias: builtins.int
+    """Of the entries of Sampling.logit_bias."""
+    max_bad_word_tokens: builtins.int
+    """Of the tokens of all Sampling.bad_words together."""
+    max_grammar_token_seconds: builtins.float
+    """Of the CPU time that a sequence's grammar may take for a token, on average. A token may use what
+    the 20 before it have left.
     """
     def __init__(
         self,
@@ -1288,8 +1670,14 @@ class Limits(google.protobuf.message.Message):
         max_live_sequences: builtins.int = ...,
         max_logprobs: builtins.int = ...,
         overlapping_steps: builtins.int = ...,
+        max_grammar_bytes: builtins.int = ...,
+        max_grammar_seconds: builtins.float = ...,
+        max_grammar_memory_bytes: builtins.int = ...,
+        max_logit_bias: builtins.int = ...,
+        max_bad_word_tokens: builtins.int = ...,
+        max_grammar_token_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight", "overlapping_steps", b"overlapping_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_bad_word_tokens", b"max_bad_word_tokens", "max_grammar_bytes", b"max_grammar_bytes", "max_grammar_memory_bytes", b"max_grammar_memory_bytes", "max_grammar_seconds", b"max_grammar_seconds", "max_grammar_token_seconds", b"max_grammar_token_seconds", "max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logit_bias", b"max_logit_bias", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight", "overlapping_steps", b"overlapping_steps"]) -> None: ...
 
 global___Limits = Limits
 
@@ -1499,10 +1887,13 @@ class Event(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     RECOVERING_GROUPS_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    WEIGHTS_UPDATE_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     detail: builtins.str
     time: builtins.float
     """Seconds since 1970."""
+    weights_update: builtins.bool
+    """The streams are being drained for new weights, or those are being loaded. No Open succeeds."""
     @property
     def recovering_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In STATE_RECOVERING, the DP groups that take no steps."""
@@ -1514,8 +1905,9 @@ class Event(google.protobuf.message.Message):
         detail: builtins.str = ...,
         recovering_groups: collections.abc.Iterable[builtins.int] | None = ...,
         time: builtins.float = ...,
+        weights_update: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "recovering_groups", b"recovering_groups", "state", b"state", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "recovering_groups", b"recovering_groups", "state", b"state", "time", b"time", "weights_update", b"weights_update"]) -> None: ...
 
 global___Event = Event
 
@@ -1546,6 +1938,7 @@ class Status(google.protobuf.message.Message):
     INCIDENTS_FIELD_NUMBER: builtins.int
     KV_TRANSFER_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     state: global___State.ValueType
     detail: builtins.str
     """What the daemon is doing, or what went wrong."""
@@ -1576,6 +1969,8 @@ class Status(google.protobuf.message.Message):
 
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LinkStatus]: ...
+    @property
+    def weights(self) -> global___WeightsStatus: ...
     def __init__(
         self,
         *,
@@ -1592,11 +1987,38 @@ class Status(google.protobuf.message.Message):
         incidents: collections.abc.Iterable[global___Incident] | None = ...,
         kv_transfer: global___KvTransferStatus | None = ...,
         links: collections.abc.Iterable[global___LinkStatus] | None = ...,
+        weights: global___WeightsStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info", "kv_transfer", b"kv_transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "incidents", b"incidents", "info", b"info", "kv_transfer", b"kv_transfer", "links", b"links", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "kv_transfer", b"kv_transfer", "weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "epoch", b"epoch", "groups", b"groups", "incidents", b"incidents", "info", b"info", "kv_transfer", b"kv_transfer", "links", b"links", "nodes", b"nodes", "pid", b"pid", "state", b"state", "uptime_seconds", b"uptime_seconds", "version", b"version", "weights", b"weights", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class WeightsStatus(google.protobuf.message.Message):
+    """See Admin.UpdateWeights. Only the master knows it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Of the folder that serves, under --weights-dir. Empty until the first update."""
+    stage: builtins.str
+    """What a running update is doing. Empty if there is none."""
+    failures: builtins.int
+    """Updates since the daemon started that left the old weights serving."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        stage: builtins.str = ...,
+        failures: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failures", b"failures", "path", b"path", "stage", b"stage"]) -> None: ...
+
+global___WeightsStatus = WeightsStatus
 
 @typing.final
 class KvTransferStatus(google.protobuf.message.Message):
@@ -1655,11 +2077,14 @@ class Incident(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     RECOVERY_SECONDS_FIELD_NUMBER: builtins.int
+    KV_LOST_FIELD_NUMBER: builtins.int
     time: builtins.float
     """Seconds since 1970."""
     cause: builtins.str
     recovery_seconds: builtins.float
     """From the fault until its DP groups were ready again; unset until they are."""
+    kv_lost: builtins.str
+    """Once they are: why their KV was not kept. Empty if it was."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankReport]:
         """After a missed deadline: every rank that shares collectives with a late one."""
@@ -1671,9 +2096,10 @@ class Incident(google.protobuf.message.Message):
         cause: builtins.str = ...,
         ranks: collections.abc.Iterable[global___RankReport] | None = ...,
         recovery_seconds: builtins.float | None = ...,
+        kv_lost: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_seconds", b"_recovery_seconds", "recovery_seconds", b"recovery_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_seconds", b"_recovery_seconds", "cause", b"cause", "ranks", b"ranks", "recovery_seconds", b"recovery_seconds", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_seconds", b"_recovery_seconds", "cause", b"cause", "kv_lost", b"kv_lost", "ranks", b"ranks", "recovery_seconds", b"recovery_seconds", "time", b"time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_seconds", b"_recovery_seconds"]) -> typing.Literal["recovery_seconds"] | None: ...
 
 global___Incident = Incident
@@ -1724,7 +2150,7 @@ class NodeStatus(google.protobuf.message.Message):
     """What it is doing."""
     model_change: builtins.str
     """Empty unless the model's files there are no longer those that its workers loaded. It serves on,
-    but exits 1 when it needs a new worker.
+    but exits 1 when a new worker has to read them.
     """
     def __init__(
         self,
@@ -1753,6 +2179,10 @@ class GroupStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     NON_FINITE_SEQUENCES_FIELD_NUMBER: builtins.int
+    CRASH_LOOP_FIELD_NUMBER: builtins.int
+    RECLAIMED_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     dp_group: builtins.int
     scheduler: builtins.str
     """Who holds the lease; empty if no one does."""
@@ -1767,6 +2197,13 @@ class GroupStatus(google.protobuf.message.Message):
     """Exports that have not yet been pulled, released or expired."""
     non_finite_sequences: builtins.int
     """Sequences refused since the daemon started, because their numbers were not finite."""
+    crash_loop: builtins.bool
+    """It has passed --max-recoveries while other groups serve, and is tried again at long intervals."""
+    reclaimed_tokens: builtins.int
+    """Tokens of KV that Reclaims have got back since the daemon started."""
+    drafted_tokens: builtins.int
+    """Draft tokens verified since the daemon started, and those of them that were accepted."""
+    accepted_tokens: builtins.int
     @property
     def epoch(self) -> global___Epoch: ...
     def __init__(
@@ -1782,9 +2219,13 @@ class GroupStatus(google.protobuf.message.Message):
         state: global___State.ValueType = ...,
         leases: builtins.int = ...,
         non_finite_sequences: builtins.int = ...,
+        crash_loop: builtins.bool = ...,
+        reclaimed_tokens: builtins.int = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["epoch", b"epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["computed_tokens", b"computed_tokens", "dp_group", b"dp_group", "epoch", b"epoch", "leases", b"leases", "non_finite_sequences", b"non_finite_sequences", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "computed_tokens", b"computed_tokens", "crash_loop", b"crash_loop", "dp_group", b"dp_group", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "leases", b"leases", "non_finite_sequences", b"non_finite_sequences", "reclaimed_tokens", b"reclaimed_tokens", "requests_in_flight", b"requests_in_flight", "sampled_tokens", b"sampled_tokens", "scheduler", b"scheduler", "state", b"state", "steps", b"steps"]) -> None: ...
 
 global___GroupStatus = GroupStatus
 
@@ -1801,6 +2242,7 @@ class WorkerStatus(google.protobuf.message.Message):
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     DP_GROUP_FIELD_NUMBER: builtins.int
+    NOT_KEPT_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     state: global___WorkerState.ValueType
@@ -1813,6 +2255,8 @@ class WorkerStatus(google.protobuf.message.Message):
     """Time that this rank has spent in steps. Only the master knows it."""
     node: builtins.int
     dp_group: builtins.int
+    not_kept: builtins.str
+    """Why its weights, or they and its KV, would not outlive it. Empty if both would."""
     def __init__(
         self,
         *,
@@ -1825,8 +2269,9 @@ class WorkerStatus(google.protobuf.message.Message):
         busy_seconds: builtins.float = ...,
         node: builtins.int = ...,
         dp_group: builtins.int = ...,
+        not_kept: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "pid", b"pid", "rank", b"rank", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "device_id", b"device_id", "dp_group", b"dp_group", "log_lines_lost", b"log_lines_lost", "node", b"node", "not_kept", b"not_kept", "pid", b"pid", "rank", b"rank", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus
 
@@ -1890,6 +2335,52 @@ class RecoverResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["results", b"results", "state", b"state"]) -> None: ...
 
 global___RecoverResponse = RecoverResponse
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    DRAIN_SECONDS_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """A model's folder under each node's --weights-dir: relative to that, or absolute."""
+    drain_seconds: builtins.float
+    """How long running requests may take to finish. 0 means 600."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        drain_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drain_seconds", b"drain_seconds", "path", b"path"]) -> None: ...
+
+global___UpdateWeightsRequest = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    DRAIN_SECONDS_FIELD_NUMBER: builtins.int
+    SWITCH_SECONDS_FIELD_NUMBER: builtins.int
+    drain_seconds: builtins.float
+    """How long the streams took to end, and how long the ranks then took to change over."""
+    switch_seconds: builtins.float
+    @property
+    def model(self) -> global___ModelInfo:
+        """As GetInfo gives it from now on."""
+
+    def __init__(
+        self,
+        *,
+        model: global___ModelInfo | None = ...,
+        drain_seconds: builtins.float = ...,
+        switch_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drain_seconds", b"drain_seconds", "model", b"model", "switch_seconds", b"switch_seconds"]) -> None: ...
+
+global___UpdateWeightsResponse = UpdateWeightsResponse
 
 @typing.final
 class DeviceResult(google.protobuf.message.Message):

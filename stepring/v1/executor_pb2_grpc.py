@@ -44,6 +44,11 @@ class ExecutorStub(object):
                 request_serializer=stepring_dot_v1_dot_executor__pb2.GetTokenizerRequest.SerializeToString,
                 response_deserializer=stepring_dot_v1_dot_executor__pb2.Tokenizer.FromString,
                 _registered_method=True)
+        self.CompileGrammar = channel.unary_unary(
+                '/stepring.v1.Executor/CompileGrammar',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.Grammar.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/stepring.v1.Executor/Run',
                 request_serializer=stepring_dot_v1_dot_executor__pb2.RunRequest.SerializeToString,
@@ -69,6 +74,18 @@ class ExecutorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompileGrammar(self, request, context):
+        """Gives the compiled form of a grammar, which is the only one that a NewSequence takes. It needs
+        no lease and holds up no step, so go on with the other sequences meanwhile.
+
+        The result is good on any daemon that has the same tokenizer. This call also has the workers
+        prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
+        epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """The step stream. Every request gets exactly one response, in order, and requests run in that
         order. Keep two or more steps in flight, so that the next is there when the device wants it.
@@ -84,7 +101,8 @@ class ExecutorServicer(object):
         could not be parsed
         DEADLINE_EXCEEDED   no Open came within 10 s
         RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-        UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
+        UNAVAILABLE         the DP group is not ready, the daemon has failed or drained, or its
+        weights are being replaced (see Admin.UpdateWeights)
 
         With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
@@ -104,6 +122,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetTokenizer,
                     request_deserializer=stepring_dot_v1_dot_executor__pb2.GetTokenizerRequest.FromString,
                     response_serializer=stepring_dot_v1_dot_executor__pb2.Tokenizer.SerializeToString,
+            ),
+            'CompileGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompileGrammar,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.Grammar.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -176,6 +199,33 @@ class Executor(object):
             _registered_method=True)
 
     @staticmethod
+    def CompileGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepring.v1.Executor/CompileGrammar',
+            stepring_dot_v1_dot_executor__pb2.Grammar.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Run(request_iterator,
             target,
             options=(),
@@ -232,6 +282,11 @@ class AdminStub(object):
                 request_serializer=stepring_dot_v1_dot_executor__pb2.RecoverRequest.SerializeToString,
                 response_deserializer=stepring_dot_v1_dot_executor__pb2.RecoverResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/stepring.v1.Admin/UpdateWeights',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -268,6 +323,29 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Replaces the weights with others of the same architecture, on all ranks of all nodes or on none.
+
+        The weights never change under a step stream. Once the new ones have been checked, every stream
+        is drained: its responses have STATE_DRAINING and weights_update. Finish the requests that have
+        begun, also those that were preempted or lost to a fault, let the others wait, and close the
+        stream. One that has no running sequence, export or pull, and has been idle for a second, is
+        ended with UNAVAILABLE. So is every Open until the update is over. Then open a stream again, and
+        call GetInfo: ModelInfo.weights_updates has risen, unless the update failed.
+
+        The daemon stays in STATE_READY. On any error the old weights serve on:
+
+        FAILED_PRECONDITION  there is no --weights-dir, the daemon is not ready, or an update is running
+        INVALID_ARGUMENT     the folder is not under --weights-dir, is damaged, differs between nodes,
+        or differs from the model in more than its weights
+        DEADLINE_EXCEEDED    a stream had not ended after drain_seconds; the message says whose
+        RESOURCE_EXHAUSTED   a rank has no room for the new weights beside the old
+        ABORTED              a fault, a pause or a stop came between; it may be tried again
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -290,6 +368,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Recover,
                     request_deserializer=stepring_dot_v1_dot_executor__pb2.RecoverRequest.FromString,
                     response_serializer=stepring_dot_v1_dot_executor__pb2.RecoverResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.UpdateWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -400,6 +483,33 @@ class Admin(object):
             '/stepring.v1.Admin/Recover',
             stepring_dot_v1_dot_executor__pb2.RecoverRequest.SerializeToString,
             stepring_dot_v1_dot_executor__pb2.RecoverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepring.v1.Admin/UpdateWeights',
+            stepring_dot_v1_dot_executor__pb2.UpdateWeightsRequest.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,12 +13,14 @@ device. A scheduler needs to do only this:
      carry no tokens, so they can be sent before the earlier steps have been answered.
   5. When a result says that a sequence has stopped, send a Cleanup and reuse its blocks.
 
-When a response carries another epoch, the DP group has lost its KV. Wait until WatchEvents says
-that the group is ready, and add the sequences again with all the tokens that they have so far.
-They go on with the same tokens as if nothing had happened.
+When a response carries another epoch, the DP group has lost its sequences. Wait until WatchEvents
+says that the group is ready, and add them again with all the tokens that they have so far. They
+go on with the same tokens as if nothing had happened. To go on from their KV instead of computing
+it again, send a Reclaim first.
 
 grpc.health.v1 knows the services "", "readiness" and "stepring.v1.Executor", which are SERVING
-in STATE_READY alone, and "liveness", which is SERVING in every state but STATE_FAILED.
+in STATE_READY alone; "any-group", which is also SERVING while only some DP groups are recovering;
+and "liveness", which is SERVING in every state but STATE_FAILED.
 """
 
 import abc
@@ -51,6 +53,18 @@ class ExecutorStub:
     NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
     """
 
+    CompileGrammar: grpc.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.Grammar,
+        stepring.v1.executor_pb2.CompileGrammarResponse,
+    ]
+    """Gives the compiled form of a grammar, which is the only one that a NewSequence takes. It needs
+    no lease and holds up no step, so go on with the other sequences meanwhile.
+
+    The result is good on any daemon that has the same tokenizer. This call also has the workers
+    prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
+    epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+    """
+
     Run: grpc.StreamStreamMultiCallable[
         stepring.v1.executor_pb2.RunRequest,
         stepring.v1.executor_pb2.RunResponse,
@@ -69,7 +83,8 @@ class ExecutorStub:
                           could not be parsed
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-      UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
+      UNAVAILABLE         the DP group is not ready, the daemon has failed or drained, or its
+                          weights are being replaced (see Admin.UpdateWeights)
 
     With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
@@ -87,6 +102,18 @@ class ExecutorAsyncStub:
     ]
     """Returns the model's tokenizer, so that a scheduler needs no access to the model's files.
     NOT_FOUND if the model has none. The reply can pass gRPC's default 4 MB.
+    """
+
+    CompileGrammar: grpc.aio.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.Grammar,
+        stepring.v1.executor_pb2.CompileGrammarResponse,
+    ]
+    """Gives the compiled form of a grammar, which is the only one that a NewSequence takes. It needs
+    no lease and holds up no step, so go on with the other sequences meanwhile.
+
+    The result is good on any daemon that has the same tokenizer. This call also has the workers
+    prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
+    epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
     """
 
     Run: grpc.aio.StreamStreamMultiCallable[
@@ -107,7 +134,8 @@ class ExecutorAsyncStub:
                           could not be parsed
       DEADLINE_EXCEEDED   no Open came within 10 s
       RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-      UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
+      UNAVAILABLE         the DP group is not ready, the daemon has failed or drained, or its
+                          weights are being replaced (see Admin.UpdateWeights)
 
     With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
     """
@@ -132,6 +160,20 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def CompileGrammar(
+        self,
+        request: stepring.v1.executor_pb2.Grammar,
+        context: _ServicerContext,
+    ) -> typing.Union[stepring.v1.executor_pb2.CompileGrammarResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.CompileGrammarResponse]]:
+        """Gives the compiled form of a grammar, which is the only one that a NewSequence takes. It needs
+        no lease and holds up no step, so go on with the other sequences meanwhile.
+
+        The result is good on any daemon that has the same tokenizer. This call also has the workers
+        prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
+        epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+        """
+
+    @abc.abstractmethod
     def Run(
         self,
         request_iterator: _MaybeAsyncIterator[stepring.v1.executor_pb2.RunRequest],
@@ -151,7 +193,8 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
                               could not be parsed
           DEADLINE_EXCEEDED   no Open came within 10 s
           RESOURCE_EXHAUSTED  a message passed Limits.max_message_bytes
-          UNAVAILABLE         the DP group is not ready, or the daemon has failed or drained
+          UNAVAILABLE         the DP group is not ready, the daemon has failed or drained, or its
+                              weights are being replaced (see Admin.UpdateWeights)
 
         With several nodes, call the master: a slave refuses this service with FAILED_PRECONDITION.
         """
@@ -189,6 +232,29 @@ class AdminStub:
     FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
     """
 
+    UpdateWeights: grpc.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.UpdateWeightsRequest,
+        stepring.v1.executor_pb2.UpdateWeightsResponse,
+    ]
+    """Replaces the weights with others of the same architecture, on all ranks of all nodes or on none.
+
+    The weights never change under a step stream. Once the new ones have been checked, every stream
+    is drained: its responses have STATE_DRAINING and weights_update. Finish the requests that have
+    begun, also those that were preempted or lost to a fault, let the others wait, and close the
+    stream. One that has no running sequence, export or pull, and has been idle for a second, is
+    ended with UNAVAILABLE. So is every Open until the update is over. Then open a stream again, and
+    call GetInfo: ModelInfo.weights_updates has risen, unless the update failed.
+
+    The daemon stays in STATE_READY. On any error the old weights serve on:
+
+      FAILED_PRECONDITION  there is no --weights-dir, the daemon is not ready, or an update is running
+      INVALID_ARGUMENT     the folder is not under --weights-dir, is damaged, differs between nodes,
+                           or differs from the model in more than its weights
+      DEADLINE_EXCEEDED    a stream had not ended after drain_seconds; the message says whose
+      RESOURCE_EXHAUSTED   a rank has no room for the new weights beside the old
+      ABORTED              a fault, a pause or a stop came between; it may be tried again
+    """
+
 class AdminAsyncStub:
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         stepring.v1.executor_pb2.GetStatusRequest,
@@ -217,6 +283,29 @@ class AdminAsyncStub:
     ]
     """Sends a recovery command to every rank of every node, and waits for their results.
     FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+    """
+
+    UpdateWeights: grpc.aio.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.UpdateWeightsRequest,
+        stepring.v1.executor_pb2.UpdateWeightsResponse,
+    ]
+    """Replaces the weights with others of the same architecture, on all ranks of all nodes or on none.
+
+    The weights never change under a step stream. Once the new ones have been checked, every stream
+    is drained: its responses have STATE_DRAINING and weights_update. Finish the requests that have
+    begun, also those that were preempted or lost to a fault, let the others wait, and close the
+    stream. One that has no running sequence, export or pull, and has been idle for a second, is
+    ended with UNAVAILABLE. So is every Open until the update is over. Then open a stream again, and
+    call GetInfo: ModelInfo.weights_updates has risen, unless the update failed.
+
+    The daemon stays in STATE_READY. On any error the old weights serve on:
+
+      FAILED_PRECONDITION  there is no --weights-dir, the daemon is not ready, or an update is running
+      INVALID_ARGUMENT     the folder is not under --weights-dir, is damaged, differs between nodes,
+                           or differs from the model in more than its weights
+      DEADLINE_EXCEEDED    a stream had not ended after drain_seconds; the message says whose
+      RESOURCE_EXHAUSTED   a rank has no room for the new weights beside the old
+      ABORTED              a fault, a pause or a stop came between; it may be tried again
     """
 
 class AdminServicer(metaclass=abc.ABCMeta):
@@ -255,6 +344,31 @@ class AdminServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[stepring.v1.executor_pb2.RecoverResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.RecoverResponse]]:
         """Sends a recovery command to every rank of every node, and waits for their results.
         FAILED_PRECONDITION, with the state's name, if the command is wrong for the state.
+        """
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request: stepring.v1.executor_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[stepring.v1.executor_pb2.UpdateWeightsResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.UpdateWeightsResponse]]:
+        """Replaces the weights with others of the same architecture, on all ranks of all nodes or on none.
+
+        The weights never change under a step stream. Once the new ones have been checked, every stream
+        is drained: its responses have STATE_DRAINING and weights_update. Finish the requests that have
+        begun, also those that were preempted or lost to a fault, let the others wait, and close the
+        stream. One that has no running sequence, export or pull, and has been idle for a second, is
+        ended with UNAVAILABLE. So is every Open until the update is over. Then open a stream again, and
+        call GetInfo: ModelInfo.weights_updates has risen, unless the update failed.
+
+        The daemon stays in STATE_READY. On any error the old weights serve on:
+
+          FAILED_PRECONDITION  there is no --weights-dir, the daemon is not ready, or an update is running
+          INVALID_ARGUMENT     the folder is not under --weights-dir, is damaged, differs between nodes,
+                               or differs from the model in more than its weights
+          DEADLINE_EXCEEDED    a stream had not ended after drain_seconds; the message says whose
+          RESOURCE_EXHAUSTED   a rank has no room for the new weights beside the old
+          ABORTED              a fault, a pause or a stop came between; it may be tried again
         """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

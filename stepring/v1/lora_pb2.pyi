@@ -7,7 +7,7 @@ An adapter is a folder as the peft library saves it: adapter_config.json and
 adapter_model.safetensors. It is loaded on every rank of every node, or on none. A sequence then
 names it in NewSequence.adapter, and shares steps with other adapters and with the base model.
 
-Workers that a recovery replaces read the folder again. If it no longer gives the same digest,
+A slave that restarts reads the folder again. If that no longer gives the same digest,
 the adapter is unloaded everywhere and listed as lost. A daemon starts with no adapters.
 """
 

@@ -48,10 +48,16 @@ class Call(google.protobuf.message.Message):
     COUNT_LORA_USERS_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    SURVEY_KV_FIELD_NUMBER: builtins.int
+    COUNT_SEQUENCES_FIELD_NUMBER: builtins.int
+    LOAD_WEIGHTS_FIELD_NUMBER: builtins.int
+    SETTLE_WEIGHTS_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
     STAGE_LORA_FIELD_NUMBER: builtins.int
     UNSTAGE_LORA_FIELD_NUMBER: builtins.int
+    PREPARE_GRAMMAR_FIELD_NUMBER: builtins.int
+    CHECK_WEIGHTS_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     HALT_FIELD_NUMBER: builtins.int
@@ -61,6 +67,10 @@ class Call(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     DIAGNOSE_FIELD_NUMBER: builtins.int
     VERIFY_MODEL_FIELD_NUMBER: builtins.int
+    STAGE_WEIGHTS_FIELD_NUMBER: builtins.int
+    COMMIT_WEIGHTS_FIELD_NUMBER: builtins.int
+    FOLLOW_WEIGHTS_FIELD_NUMBER: builtins.int
+    DISCARD_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used twice, so a late reply cannot answer a newer call."""
     timeout: builtins.float
@@ -73,8 +83,15 @@ class Call(google.protobuf.message.Message):
     """On an edge, in place of run: a Call that has one, and the cloud's answer to a DP group's
     oldest pass. Both give progress.
     """
+    survey_kv: builtins.int
+    """Ends a rebuild. Takes the id of the last run that all ranks answered, and voids what later ones
+    wrote: with 0, everything. Gives counts.
+    """
+    settle_weights: builtins.bool
     unstage_lora: builtins.str
     """Takes its name."""
+    prepare_grammar: builtins.bytes
+    """Takes a Grammar.compiled. Answers once a sequence that has it would not wait for it."""
     @property
     def host_store(self) -> global___Store:
         """Opens a TCPStore on rank 0, for a mesh that spans nodes. Gives rendezvous."""
@@ -112,6 +129,16 @@ class Call(google.protobuf.message.Message):
     @property
     def resume(self) -> global___Resume: ...
     @property
+    def count_sequences(self) -> global___Nothing:
+        """Gives users: how many sequences the rank is running."""
+
+    @property
+    def load_weights(self) -> global___NewWeights:
+        """Puts the new weights in place, and keeps the old aside. The rank is then unfit for any rebuild
+        until settle_weights, which says whether the new ones stay.
+        """
+
+    @property
     def hold(self) -> global___Nothing:
         """-- The control lane.
 
@@ -127,6 +154,10 @@ class Call(google.protobuf.message.Message):
         """Reads an adapter and keeps it aside, in place of any other. With a digest, only if it still
         has that one. Gives staged.
         """
+
+    @property
+    def check_weights(self) -> global___NewWeights:
+        """Fails unless their headers fit the model."""
 
     @property
     def offer(self) -> global___Hosts:
@@ -171,6 +202,28 @@ class Call(google.protobuf.message.Message):
     def verify_model(self) -> global___Nothing:
         """Follows a load. Kills each new worker that may have read other files than the model's."""
 
+    @property
+    def stage_weights(self) -> global___Weights:
+        """Compares a folder with the model, and hashes it. Gives staged_weights. A repeat fails if its
+        files have been touched since.
+        """
+
+    @property
+    def commit_weights(self) -> global___Weights:
+        """Has new workers load these. Follows a load_weights that has succeeded everywhere."""
+
+    @property
+    def follow_weights(self) -> global___Weights:
+        """The same before a rebuild, for a node that may have missed an update, or has outlived the master
+        that made one. Kills the workers that have others.
+        """
+
+    @property
+    def discard(self) -> global___Discard:
+        """Frees what the next worker of each of these ranks would have found. Kill them first: a rank
+        whose worker lives is left alone.
+        """
+
     def __init__(
         self,
         *,
@@ -189,10 +242,16 @@ class Call(google.protobuf.message.Message):
         count_lora_users: builtins.str = ...,
         submit: builtins.bytes = ...,
         resume: global___Resume | None = ...,
+        survey_kv: builtins.int = ...,
+        count_sequences: global___Nothing | None = ...,
+        load_weights: global___NewWeights | None = ...,
+        settle_weights: builtins.bool = ...,
         hold: global___Nothing | None = ...,
         abandon: global___Abandon | None = ...,
         stage_lora: stepring.v1.lora_pb2.LoraAdapter | None = ...,
         unstage_lora: builtins.str = ...,
+        prepare_grammar: builtins.bytes = ...,
+        check_weights: global___NewWeights | None = ...,
         offer: global___Hosts | None = ...,
         fetch: global___Fetch | None = ...,
         halt: global___Halt | None = ...,
@@ -202,10 +261,14 @@ class Call(google.protobuf.message.Message):
         start: global___Nothing | None = ...,
         diagnose: global___Nothing | None = ...,
         verify_model: global___Nothing | None = ...,
+        stage_weights: global___Weights | None = ...,
+        commit_weights: global___Weights | None = ...,
+        follow_weights: global___Weights | None = ...,
+        discard: global___Discard | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "clear_transfers", b"clear_transfers", "count_lora_users", b"count_lora_users", "diagnose", b"diagnose", "discard_trace", b"discard_trace", "fetch", b"fetch", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "offer", b"offer", "probe", b"probe", "resume", b"resume", "run", b"run", "stage_lora", b"stage_lora", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "timeout", b"timeout", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "hold", "abandon", "stage_lora", "unstage_lora", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose", "verify_model"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "timeout", b"timeout", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "survey_kv", "count_sequences", "load_weights", "settle_weights", "hold", "abandon", "stage_lora", "unstage_lora", "prepare_grammar", "check_weights", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose", "verify_model", "stage_weights", "commit_weights", "follow_weights", "discard"] | None: ...
 
 global___Call = Call
 
@@ -228,12 +291,16 @@ class Reply(google.protobuf.message.Message):
     FETCHED_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
     NOT_FINITE_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    STAGED_WEIGHTS_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     SAMPLED_TOKENS_FIELD_NUMBER: builtins.int
     NON_FINITE_SEQUENCES_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     HEALTH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """0 for what the worker says unasked: a failure, or a heartbeat."""
@@ -254,6 +321,8 @@ class Reply(google.protobuf.message.Message):
     computed_tokens: builtins.int
     sampled_tokens: builtins.int
     non_finite_sequences: builtins.int
+    drafted_tokens: builtins.int
+    accepted_tokens: builtins.int
     @property
     def failure(self) -> global___Failure: ...
     @property
@@ -270,6 +339,10 @@ class Reply(google.protobuf.message.Message):
     def fetched(self) -> global___Fetched: ...
     @property
     def heartbeat(self) -> global___Nothing: ...
+    @property
+    def counts(self) -> global___KvCounts: ...
+    @property
+    def staged_weights(self) -> global___StagedWeights: ...
     @property
     def health(self) -> global___RankHealth:
         """After allocate, halt and leave."""
@@ -292,17 +365,21 @@ class Reply(google.protobuf.message.Message):
         fetched: global___Fetched | None = ...,
         heartbeat: global___Nothing | None = ...,
         not_finite: builtins.str = ...,
+        counts: global___KvCounts | None = ...,
+        staged_weights: global___StagedWeights | None = ...,
         stepped: builtins.bool = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
         computed_tokens: builtins.int = ...,
         sampled_tokens: builtins.int = ...,
         non_finite_sequences: builtins.int = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_tokens: builtins.int = ...,
         health: global___RankHealth | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "users", b"users"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "non_finite_sequences", b"non_finite_sequences", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat", "not_finite"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "counts", b"counts", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "counts", b"counts", "drafted_tokens", b"drafted_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "non_finite_sequences", b"non_finite_sequences", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat", "not_finite", "counts", "staged_weights"] | None: ...
 
 global___Reply = Reply
 
@@ -321,6 +398,7 @@ class Round(google.protobuf.message.Message):
         BODY_FIELD_NUMBER: builtins.int
         LOCKS_FIELD_NUMBER: builtins.int
         PULLS_FIELD_NUMBER: builtins.int
+        RECLAIM_FIELD_NUMBER: builtins.int
         group: builtins.int
         """Counts from the mesh's first."""
         epoch: builtins.int
@@ -332,6 +410,10 @@ class Round(google.protobuf.message.Message):
         def pulls(self) -> global___PullNews:
             """Takes effect before the body."""
 
+        @property
+        def reclaim(self) -> global___KvCounts:
+            """In place of the body, for a Reclaim: what the epoch starts with."""
+
         def __init__(
             self,
             *,
@@ -340,9 +422,10 @@ class Round(google.protobuf.message.Message):
             body: builtins.bytes = ...,
             locks: global___Locks | None = ...,
             pulls: global___PullNews | None = ...,
+            reclaim: global___KvCounts | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["locks", b"locks", "pulls", b"pulls"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group", "locks", b"locks", "pulls", b"pulls"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["locks", b"locks", "pulls", b"pulls", "reclaim", b"reclaim"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["body", b"body", "epoch", b"epoch", "group", b"group", "locks", b"locks", "pulls", b"pulls", "reclaim", b"reclaim"]) -> None: ...
 
     REQUESTS_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
@@ -359,6 +442,100 @@ class Round(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["passes", b"passes", "requests", b"requests"]) -> None: ...
 
 global___Round = Round
+
+@typing.final
+class KvCounts(google.protobuf.message.Message):
+    """KeptKv, with each count as a native uint32."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    WHY_NOT_FIELD_NUMBER: builtins.int
+    device: builtins.bytes
+    host: builtins.bytes
+    why_not: builtins.str
+    def __init__(
+        self,
+        *,
+        device: builtins.bytes = ...,
+        host: builtins.bytes = ...,
+        why_not: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "host", b"host", "why_not", b"why_not"]) -> None: ...
+
+global___KvCounts = KvCounts
+
+@typing.final
+class Weights(google.protobuf.message.Message):
+    """With version 0, those that the master was started with. A node that an earlier master has updated
+    to that very hash keeps what it has, and any other takes those that it was started with.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    HASH_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Relative to --weights-dir."""
+    version: builtins.int
+    """Random for each update."""
+    hash: builtins.str
+    """Their part of the identity, once it is known."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        version: builtins.int = ...,
+        hash: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hash", b"hash", "path", b"path", "version", b"version"]) -> None: ...
+
+global___Weights = Weights
+
+@typing.final
+class StagedWeights(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLDER_FIELD_NUMBER: builtins.int
+    HASH_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
+    folder: builtins.str
+    """On the rank's node, with no link left in it."""
+    hash: builtins.str
+    stamp: builtins.str
+    def __init__(
+        self,
+        *,
+        folder: builtins.str = ...,
+        hash: builtins.str = ...,
+        stamp: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "hash", b"hash", "stamp", b"stamp"]) -> None: ...
+
+global___StagedWeights = StagedWeights
+
+@typing.final
+class NewWeights(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLDERS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    @property
+    def folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For each rank of the mesh."""
+
+    def __init__(
+        self,
+        *,
+        folders: collections.abc.Iterable[builtins.str] | None = ...,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folders", b"folders", "version", b"version"]) -> None: ...
+
+global___NewWeights = NewWeights
 
 @typing.final
 class Locks(google.protobuf.message.Message):
@@ -724,6 +901,26 @@ class Ranks(google.protobuf.message.Message):
 global___Ranks = Ranks
 
 @typing.final
+class Discard(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    weights: builtins.bool
+    """The weights too, and not only the KV."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        weights: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "weights", b"weights"]) -> None: ...
+
+global___Discard = Discard
+
+@typing.final
 class ForkServerCall(google.protobuf.message.Message):
     """To the fork server, which answers each with a ForkServerReply."""
 
@@ -863,6 +1060,7 @@ class ResolvedModel(google.protobuf.message.Message):
     NO_TOKENIZER_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    VOCABULARY_FIELD_NUMBER: builtins.int
     config: builtins.str
     """A JSON object: the config with its class's defaults and the overrides. The keys of a nested
     language model are also at the top.
@@ -885,6 +1083,8 @@ class ResolvedModel(google.protobuf.message.Message):
     def thinking(self) -> stepring.v1.executor_pb2.Thinking: ...
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def vocabulary(self) -> global___Vocabulary: ...
     def __init__(
         self,
         *,
@@ -897,11 +1097,69 @@ class ResolvedModel(google.protobuf.message.Message):
         no_tokenizer: builtins.str = ...,
         thinking: stepring.v1.executor_pb2.Thinking | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        vocabulary: global___Vocabulary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "thinking", b"thinking", "tokenizer", b"tokenizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "eos_token_ids", b"eos_token_ids", "failure", b"failure", "length_limit", b"length_limit", "no_tokenizer", b"no_tokenizer", "notes", b"notes", "thinking", b"thinking", "tokenizer", b"tokenizer", "tokenizer_length", b"tokenizer_length"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "thinking", b"thinking", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "eos_token_ids", b"eos_token_ids", "failure", b"failure", "length_limit", b"length_limit", "no_tokenizer", b"no_tokenizer", "notes", b"notes", "thinking", b"thinking", "tokenizer", b"tokenizer", "tokenizer_length", b"tokenizer_length", "vocabulary", b"vocabulary"]) -> None: ...
 
 global___ResolvedModel = ResolvedModel
+
+@typing.final
+class Vocabulary(google.protobuf.message.Message):
+    """The model's tokens, as grammars see them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    SPECIAL_IDS_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    """Of the above."""
+    problem: builtins.str
+    """Why there can be no grammars. If set, nothing else is."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """What each adds to a text. Empty for an id that the tokenizer lacks."""
+
+    @property
+    def special_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """These are never text, and `tokens` has their names."""
+
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[builtins.bytes] | None = ...,
+        special_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        digest: builtins.bytes = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "problem", b"problem", "special_ids", b"special_ids", "tokens", b"tokens"]) -> None: ...
+
+global___Vocabulary = Vocabulary
+
+@typing.final
+class GrammarTrial(google.protobuf.message.Message):
+    """To the grammar compiler, which answers with a CompileGrammarResponse."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
+    cpu_seconds: builtins.float
+    """With fewer than Limits.max_grammar_seconds, a grammar that passes any limit gets no answer."""
+    @property
+    def grammar(self) -> stepring.v1.executor_pb2.Grammar: ...
+    def __init__(
+        self,
+        *,
+        grammar: stepring.v1.executor_pb2.Grammar | None = ...,
+        cpu_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grammar", b"grammar"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "grammar", b"grammar"]) -> None: ...
+
+global___GrammarTrial = GrammarTrial
 
 @typing.final
 class Nothing(google.protobuf.message.Message):
@@ -1019,6 +1277,13 @@ class Spec(google.protobuf.message.Message):
     TRANSFER_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: builtins.int
+    SPECULATION_FIELD_NUMBER: builtins.int
+    DRAFT_MODEL_DIR_FIELD_NUMBER: builtins.int
+    DRAFT_MODEL_CONFIG_FIELD_NUMBER: builtins.int
+    KEEP_MEMORY_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    VOCABULARY_FIELD_NUMBER: builtins.int
+    NO_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     model_config: builtins.str
     """ResolvedModel.config."""
@@ -1062,6 +1327,15 @@ class Spec(google.protobuf.message.Message):
     overlap: builtins.bool
     """Launch each pass before the one before it has finished. Unset leaves it to the check."""
     heartbeat_seconds: builtins.float
+    draft_model_dir: builtins.str
+    """Like model_dir and model_config, if there is a draft model."""
+    draft_model_config: builtins.str
+    keep_memory: builtins.bool
+    """Put the weights and the KV cache in memory that outlives a worker."""
+    weights_version: builtins.int
+    """Of the weights in model_dir. Each update has a new one."""
+    no_prompt_logprobs: builtins.str
+    """Why the backend cannot give the logprobs of a prompt, if its check finds so."""
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""
@@ -1082,6 +1356,14 @@ class Spec(google.protobuf.message.Message):
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def transfer(self) -> global___TransferSpec: ...
+    @property
+    def speculation(self) -> stepring.v1.executor_pb2.Speculation:
+        """Unset leaves the choice to the check, which also fills in the numbers that are 0. From then on
+        draft_tokens is 0 if there is no speculation.
+        """
+
+    @property
+    def vocabulary(self) -> global___Vocabulary: ...
     def __init__(
         self,
         *,
@@ -1120,9 +1402,16 @@ class Spec(google.protobuf.message.Message):
         transfer: global___TransferSpec | None = ...,
         overlap: builtins.bool | None = ...,
         heartbeat_seconds: builtins.float = ...,
+        speculation: stepring.v1.executor_pb2.Speculation | None = ...,
+        draft_model_dir: builtins.str = ...,
+        draft_model_config: builtins.str = ...,
+        keep_memory: builtins.bool = ...,
+        weights_version: builtins.int = ...,
+        vocabulary: global___Vocabulary | None = ...,
+        no_prompt_logprobs: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "split", b"split", "thinking", b"thinking", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
     @typing.overload

@@ -8,10 +8,8 @@ if not vllm.__version__.startswith("0.23."):
 
 from stepring.vllm.executor import RemoteExecutor
 from stepring.vllm.frontend import guard_frontend
-from stepring.vllm.preemption import guard_preemption
 
 __all__ = ["RemoteExecutor"]
 
 # Each of vLLM's processes imports its executor's class before it takes a request.
 guard_frontend()
-guard_preemption()

@@ -1,10 +1,12 @@
 """vLLM's executor interface, answered by a daemon instead of by workers of vLLM's own."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeAlias
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
@@ -12,10 +14,14 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from stepring.client import Client
 from stepring.tls import Tls
-from stepring.vllm.failures import extend_scheduler
+from stepring.vllm.adapters import Adapters
+from stepring.vllm.fit import Fit
+from stepring.vllm.grammars import Grammars
 from stepring.vllm.lease import Lease
-from stepring.vllm.options import check_options, fit_to_daemon
-from stepring.vllm.steps import Translator
+from stepring.vllm.options import check_options
+from stepring.vllm.outputs import to_output
+from stepring.vllm.scheduler import Driver, extend_scheduler
+from stepring.vllm.scheduler_state import SchedulerState
 
 Output: TypeAlias = ModelRunnerOutput | Future[ModelRunnerOutput]
 
@@ -32,34 +38,37 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
     def _init_executor(self) -> None:
         options = check_options(self.vllm_config)
         client = Client(options.target, Tls.from_environ())
-        self._lease = Lease(client, options.dp_group, options.wait)
+        fit = Fit(self.vllm_config, options, client)
+        self._lease = Lease(client, options.dp_group, options.wait, fit.vet)
+        self._grammars, self._adapters = Grammars(client), Adapters(client)
         info = self._lease.info
-        try:
-            fit_to_daemon(self.vllm_config, info, options)
-        except BaseException:
-            self._lease.close()
-            raise
-        self._translator = Translator(info, self.model_config.seed)
-        extend_scheduler(self.scheduler_config, self._translator)
+        self._blocks = info.kv.device_blocks
+        extend_scheduler(self.vllm_config, self._attach)
         # vLLM only counts blocks, so one small layer stands for them all. It is full attention
         # whatever the model, or vLLM would take back the blocks that leave a sliding window.
         self._layer = FullAttentionSpec(
             block_size=info.kv.block_size, num_kv_heads=1, head_size=1, dtype=torch.uint8
         )
 
+    def _attach(self, sched_state: SchedulerState) -> Driver:
+        self._driver = Driver(
+            self.vllm_config, sched_state, self._lease, self._grammars, self._adapters
+        )
+        return self._driver
+
     def get_kv_cache_specs(self) -> list[dict[str, FullAttentionSpec]]:
         return [{"stepring": self._layer}]
 
     def determine_available_memory(self) -> list[int]:
         """Room for the daemon's blocks and for vLLM's null block."""
-        return [(self._lease.info.kv.device_blocks + 1) * self._layer.page_size_bytes]
+        return [(self._blocks + 1) * self._layer.page_size_bytes]
 
     def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
         """The daemon's cache exists already."""
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Output:
-        batch = self._translator.translate(scheduler_output)
-        self._latest = self._lease.submit(batch.messages, batch.output)
+        batch = self._driver.translate(scheduler_output)
+        self._latest = self._lease.submit(batch.messages, functools.partial(to_output, batch))
         return self.sample_tokens(None, non_block)
 
     def sample_tokens(
@@ -67,6 +76,19 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
     ) -> Output:
         """The daemon samples as a part of the step."""
         return self._latest if non_block else self._latest.result()
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        self._adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._adapters.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._adapters.ids()
 
     def reset_mm_cache(self) -> None:
         """There is none, as multimodal input is refused."""
@@ -86,3 +108,4 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self._lease.close()
+        self._grammars.close()

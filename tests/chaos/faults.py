@@ -1,6 +1,7 @@
 """The faults. Each returns once the harness has undone whatever systemd or an operator would."""
 
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,11 +12,14 @@ import psutil
 
 from stepring import StepringError
 from stepring.v1 import executor_pb2 as pb
-from tests.chaos.instance import LAYOUTS, is_alive
-from tests.chaos.leaks import fork_server_of
+from tests.chaos.instance import is_alive
+from tests.chaos.leaks import FORK_SERVER, child_of
 from tests.chaos.load import end
+from tests.chaos.updates import break_worker_in_update, kill_in_update, update
 
 MASTER, SLAVE, PREFILL = 0, 1, 1
+SWAP_SECONDS = 5
+CROWD = 8  # growing requests, which together outgrow a DP group's cache
 
 
 def outage(instance, random):
@@ -58,7 +62,7 @@ def pause_worker(instance, random):
 def kill_fork_server(instance, random):
     """With a worker, whose replacement then has to wait for a new one."""
     for daemon in instance.daemons:
-        send(instance, fork_server_of(daemon), signal.SIGKILL)
+        send(instance, child_of(daemon.process, FORK_SERVER), signal.SIGKILL)
     signal_worker(signal.SIGKILL, instance, random)
 
 
@@ -68,15 +72,45 @@ def raise_in_worker(instance, random, orders=("raise", "raise", "spoil")):
         orders = (*orders, "spoil later", "hang later")
     order, stage = random.choice(orders), random.choice(["forward", "sampled"])
     instance.note(f"{order} at {stage} in {worker.pid}")
+    _order_for_a_pass(instance, worker, order, stage)
+
+
+def kill_in_kv_write(instance, random):
+    instance.note(f"{(worker := pick_worker(instance, random)).pid} dies in the middle of a pass")
+    _order_for_a_pass(instance, worker, "tear", "forward")
+
+
+def _order_for_a_pass(instance, worker, order, stage):
     link = instance.mailbox.post(order, stage, worker.pid)
     instance.wait_until(lambda: not (link.is_symlink() and is_alive(worker)), "a forward pass")
 
 
+def kill_in_kv_move(instance, random):
+    """In a swap or a pull, at either end."""
+    order, stage = random.choice([("tear", "write"), ("tear", "write"), ("die", "read")])
+    instance.note(f"{order} at {stage}")
+    load = instance.load
+    crowd = 0 if instance.prefill else CROWD * instance.layout.settings.get("dp", 1)
+    link = instance.mailbox.post(order, stage)
+
+    def has_moved():
+        if link.is_symlink() and len(load.jobs) < crowd // 2:
+            for _ in range(crowd):
+                load.submit(random.choice(load.growing_requests))
+        return not link.is_symlink()
+
+    soon = time.monotonic() + SWAP_SECONDS
+    instance.wait_until(lambda: has_moved() or time.monotonic() > soon, "a moment")
+    if crowd and link.is_symlink():
+        # With room for drafts, a request may have all its blocks early, and never be preempted.
+        load.kill()
+        load.start(speculate=False, depth=1, iterations=1)
+    instance.wait_until(has_moved, "a swap or a pull")
+
+
 def kill_daemon(node, instance, random):
-    daemon = instance.daemons[node]
-    instance.note(f"SIGKILL to {daemon.process.pid}, and a restart")
-    daemon.kill()
-    daemon.start()
+    instance.kill(instance.daemons[node])
+    instance.start_the_dead()
 
 
 def pause_daemon(node, instance, random):
@@ -95,7 +129,7 @@ def kill_scheduler(instance, random):
     instance.note(f"SIGKILL to {instance.load.process.pid}, and a successor")
     instance.load.kill()
     instance.load.start()
-    _wait_for_a_token(instance)
+    instance.run_for_tokens(1)
 
 
 def pause_scheduler(instance, random):
@@ -109,14 +143,9 @@ def supersede_scheduler(instance, random):
     send(instance, stopped := instance.load.process, signal.SIGSTOP)
     try:
         instance.load.start()
-        _wait_for_a_token(instance)
+        instance.run_for_tokens(1)
     finally:
         end(stopped)
-
-
-def _wait_for_a_token(instance):
-    tokens = instance.load.tokens
-    instance.wait_until(lambda: instance.load.tokens > tokens, "a token from the new scheduler")
 
 
 def cut_link(state, instance, random):
@@ -131,6 +160,7 @@ def cut_link(state, instance, random):
 
 def clear_transfers(instance, random):
     """On both sides, and often, so that some of them meet a pull."""
+    instance.load.trickles = False
     for _ in range(20):
         with suppress(StepringError):  # in the recovery from an earlier fault
             random.choice(instance.daemons).client.recover(pb.RECOVERY_COMMAND_CLEAR_TRANSFERS)
@@ -143,7 +173,8 @@ def strike_twice(instance, random):
     kinds = [kind for kind in SINGLE if kind.needs in instance.layout.parts]
     first, second = (random.choices(e, [k.weight for k in e])[0] for e in (openings, kinds))
     # A worker that is replaced has nothing to leave.
-    stage = random.choice(["join", "allocate"] + ["leave"] * (not first.name.startswith("kill")))
+    leaves = instance.layout.backend == "torch" and not first.name.startswith("kill")
+    stage = random.choice(["join", "allocate"] + ["leave"] * leaves)
     instance.note(f"{first.name}, and at {stage}: {second.name}")
     raises = second.strike is raise_in_worker
     link = instance.mailbox.post("raise" if raises else "linger", stage)
@@ -165,7 +196,7 @@ class Kind:
     name: str
     strike: Callable
     weight: int = 1
-    needs: str | None = None  # "slave" or "prefill"
+    needs: str | None = None  # one of a layout's parts
     may_pass: bool = False  # it can be over before a deadline, and then ends no epoch
 
     @property
@@ -178,10 +209,11 @@ SINGLE = (
     Kind("stop-worker", partial(signal_worker, signal.SIGSTOP), weight=2),
     Kind("stop-worker-continue", pause_worker, may_pass=True),
     Kind("raise", raise_in_worker, weight=3),
-    Kind("kill-fork-server", kill_fork_server),
-    Kind("kill-scheduler", kill_scheduler, weight=2),
+    # The next one imports its backend by itself, and the next `vllm serve` all of vLLM.
+    Kind("kill-fork-server", kill_fork_server, needs="torch"),
+    Kind("kill-scheduler", kill_scheduler, weight=2, needs="reference"),
     Kind("stop-scheduler-continue", pause_scheduler, may_pass=True),
-    Kind("stop-scheduler-replace", supersede_scheduler),
+    Kind("stop-scheduler-replace", supersede_scheduler, needs="reference"),
     Kind("kill-master", partial(kill_daemon, MASTER)),
     Kind("stop-master-continue", partial(pause_daemon, MASTER), may_pass=True),
     Kind("stop-master-restart", partial(stop_and_kill_daemon, MASTER)),
@@ -202,13 +234,25 @@ OPENINGS = (
     Kind("kill-slave", partial(kill_daemon, SLAVE), needs="slave"),
     Kind("reset-link", partial(cut_link, "reset"), weight=3, needs="slave"),
 )
-KINDS = (*SINGLE, Kind("second-fault", strike_twice, weight=7))
+IN_KV_WRITES = (
+    Kind("kill-in-kv-write", kill_in_kv_write, weight=5),
+    Kind("kill-in-kv-move", kill_in_kv_move, weight=3, needs="reference"),
+)
+IN_UPDATES = (
+    Kind("update", update),
+    Kind("kill-worker-in-update", partial(break_worker_in_update, "die"), weight=4, may_pass=True),
+    Kind("raise-in-update", partial(break_worker_in_update, "raise"), may_pass=True),
+    Kind("kill-scheduler-in-update", partial(kill_in_update, None), needs="reference"),
+    Kind("kill-master-in-update", partial(kill_in_update, MASTER)),
+    Kind("kill-slave-in-update", partial(kill_in_update, SLAVE), weight=2, needs="slave"),
+)
+KINDS = (*SINGLE, *IN_KV_WRITES, *IN_UPDATES, Kind("second-fault", strike_twice, weight=7))
 
 
-def plan(random, count, kinds=KINDS):
+def plan(random, count, layouts, kinds):
     """Each layout's faults, by its name. Every kind comes once before the weights count."""
     fitting = {
-        layout.name: [kind for kind in kinds if kind.needs in layout.parts] for layout in LAYOUTS
+        layout.name: [kind for kind in kinds if kind.needs in layout.parts] for layout in layouts
     }
     decks = {name: [] for name, each in fitting.items() if each}
     unused = set(kinds)

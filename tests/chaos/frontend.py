@@ -6,6 +6,7 @@ import sys
 from contextlib import AsyncExitStack
 
 import grpc
+from google.protobuf.json_format import ParseDict
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
 
@@ -18,13 +19,21 @@ def say(**message):
     sys.stdout.flush()
 
 
-async def complete(scheduler, prefill, number, prompt, sampling):
-    outputs = scheduler.generate(prompt, Sampling(**sampling), ignore_eos=True, prefill=prefill)
+async def complete(scheduler, prefill, number, prompt, sampling, generated):
+    sampling = ParseDict(sampling, Sampling())
+    outputs = scheduler.generate(
+        prompt, sampling, ignore_eos=True, generated=generated, prefill=prefill
+    )
     try:
         async for output in outputs:
-            say(number=number, tokens=output.token_ids, finished=bool(output.finish_reason))
+            say(
+                number=number,
+                tokens=output.token_ids,
+                finished=bool(output.finish_reason),
+                prompt_logprobs=[each.logprob for each in output.prompt_logprobs],
+            )
     except StepringError as error:
-        say(number=number, error=f"{error.code.name}: {error}")
+        say(error=f"{error.code.name}: {error}")
 
 
 def blocks_in_use(*schedulers):

@@ -1,80 +1,59 @@
 """One layout's daemons under load, with the harness in systemd's place."""
 
+import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-from executor.process.child import inherit_orphans
 from stepring import Client, StepringError
 from stepring.v1 import executor_pb2 as pb
+from tests import zygote
 from tests.chaos.cable import Cable
 from tests.chaos.errors import Broken
-from tests.chaos.load import Load
+from tests.chaos.load import ReferenceLoad
 from tests.chaos.mailbox import STACKS_SIGNAL, Mailbox
-from tests.daemon import COMMAND, Daemon, as_flags, environment, free_address
+from tests.chaos.workload import WEIGHTS
+from tests.daemon import COMMAND, as_flags, environment, free_address
 
-POLL_SECONDS = 0.02
-SETTINGS = {
-    "backend": "tests.chaos.backend:ChaosBackend",
-    "device": "cpu",
-    # Few enough for preemptions, and room on the host for some of those.
-    "kv_blocks": 24,
-    "swap_gib": 2**-13,
-    "max_model_len": 256,
-    "step_timeout": 2,
-    "fault_grace": 1,
-    "keepalive": 1,
-}
-# The double takes much longer over a pass.
-QUEUED = {"device": "cuda", "dtype": "float32", "step_timeout": 5}
+POLL_SECONDS = 0.05
+START_SECONDS = 600
+WORKING_FOLDER = ".cwd"  # of all its processes, and of no other
 
 
-@dataclass(frozen=True)
-class Layout:
-    name: str
-    family: str
-    sizes: dict
+class Daemon:
+    def __init__(self, name, settings, client, log_file, popen):
+        self.name, self.address, self.client = name, settings["listen"], client
+        self.is_dead = True  # by the harness's hand
+        self._settings, self._log_file, self._popen = settings, log_file, popen
 
-    @property
-    def has_slave(self):
-        return "nodes" in self.sizes
+    def start(self, model):
+        command = [*COMMAND, "serve", *as_flags(self._settings | {"model": model})]
+        with self._log_file.open("a") as log:
+            self.process, self.is_dead = self._popen(command, stderr=log), False
 
-    @property
-    def has_prefill(self):
-        return "role" in self.sizes
-
-    @property
-    def is_queued(self):
-        return "device" in self.sizes
-
-    @property
-    def parts(self):
-        """What it has beside a master, of which some faults need one."""
-        return {None, "slave" * self.has_slave, "prefill" * self.has_prefill}
-
-
-LAYOUTS = (
-    Layout("tp", "llama", {"tp": 2}),
-    Layout("dp", "llama", {"dp": 2}),
-    Layout("dp-ep", "mixtral", {"dp": 2, "ep": 2}),
-    Layout("pd", "llama", {"role": "decode", "tp": 2, "kv_pull_timeout": 1}),
-    Layout("nodes-tp", "llama", {"nodes": 2, "tp": 2}),
-    Layout("nodes-dp", "llama", {"nodes": 2, "dp": 2}),
-)
+    def kill(self):
+        if not self.is_dead:
+            self.process.kill()
+            self.process.wait(15)
+            self.is_dead = True
 
 
 class Instance:
     def __init__(self, layout, folder, patience):
         self.layout = layout
         self.folder = folder
+        self.models = folder.with_name(layout.family)
         self.patience = patience  # seconds after which a wait is a hang
         self.mailbox = Mailbox(folder / "mailbox")
         self.mailbox.folder.mkdir(parents=True)
+        (folder / WORKING_FOLDER).mkdir()
         self.daemons = []
         self.cable = self.load = self.prefill = None
         self.master_may_exit = False
+        self.weights = WEIGHTS[0]  # the name of those that it serves
+        self.fingerprints = {}  # by that name
 
     @property
     def master(self):
@@ -102,6 +81,25 @@ class Instance:
                     found.append(children[worker.pid])
         return list(dict.fromkeys(found))
 
+    def processes(self):
+        """All that it has started, orphans too, by the folder in which they run. And zombies."""
+        ours = self.folder / WORKING_FOLDER
+        found = {each for each in psutil.process_iter() if _folder_of(each) == ours}
+        for parent in list(found):
+            with suppress(psutil.NoSuchProcess):
+                found.update(parent.children())
+        return found
+
+    def kill(self, daemon):
+        self.note(f"SIGKILL to the {daemon.name}, {daemon.process.pid}")
+        daemon.kill()
+
+    def start_the_dead(self):
+        """An operator has put the last update into each one's settings."""
+        for daemon in self.daemons:
+            if daemon.is_dead:
+                daemon.start(self.models / self.weights)
+
     def note(self, text):
         with (self.folder / "harness.log").open("a") as log:
             now = time.time()
@@ -114,27 +112,31 @@ class Instance:
         while (left := deadline - time.monotonic()) > 0:
             self.load.pump(left)
         for daemon in self.daemons:
-            code = daemon.process.poll()
+            code = None if daemon.is_dead else daemon.process.poll()
             if code == 1 and daemon is self.master and self.master_may_exit:
                 self.note("the master has exited with 1; restarting it")
-                self.master_may_exit = False
-                daemon.start()
+                self.master_may_exit, daemon.is_dead = False, True
+                self.start_the_dead()
             elif code is not None:
-                raise Broken(f"the {daemon.log_file.stem} exited by itself, with code {code}")
+                raise Broken(f"the {daemon.name} exited by itself, with code {code}")
 
-    def wait_until(self, condition, what):
-        deadline = time.monotonic() + self.patience
+    def wait_until(self, condition, what, patience=0, poll=POLL_SECONDS):
+        deadline = time.monotonic() + (patience := patience or self.patience)
         while not (result := condition()):
             if time.monotonic() > deadline:
-                raise Broken(f"a hang: waited {self.patience:g} s for {what}")
-            self.run_for(POLL_SECONDS)
+                raise Broken(f"a hang: waited {patience:g} s for {what}")
+            self.run_for(poll)
         return result
 
-    def wait_ready(self):
+    def run_for_tokens(self, count):
+        wanted = self.load.tokens + count
+        self.wait_until(lambda: self.load.tokens >= wanted, f"{count} tokens", poll=0.004)
+
+    def wait_ready(self, patience=0):
         def ready():
             return all(status_of(daemon).state == pb.STATE_READY for daemon in self.daemons)
 
-        self.wait_until(ready, "every node to be ready")
+        self.wait_until(ready, "every node to be ready", patience)
 
     def wait_stepping(self):
         self.wait_ready()
@@ -157,18 +159,18 @@ class Instance:
 
     def stop(self):
         """As a user would: the scheduler, and then the master, which takes the slave with it."""
-        self.load.process.stdin.close()
-        self.load.process.wait(self.patience)
+        if code := self.load.stop(self.patience):
+            raise Broken(f"a clean stop ended in code {code} for the scheduler")
         for daemon in filter(None, (self.master, self.prefill)):
             daemon.process.terminate()
-        for process in (self.load.process, *(daemon.process for daemon in self.daemons)):
-            if code := process.wait(self.patience):
-                raise Broken(f"a clean stop ended in code {code} for {process.args}")
+        for daemon in self.daemons:
+            if code := daemon.process.wait(self.patience):
+                raise Broken(f"a clean stop ended in code {code} for the {daemon.name}")
 
     def record_state(self):
         for daemon in self.daemons:
-            self.note(f"the {daemon.log_file.stem}'s status:\n{status_of(daemon)}")
-        for process in psutil.Process().children(recursive=True):
+            self.note(f"the {daemon.name}'s status:\n{status_of(daemon)}")
+        for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 self.note(f"{process} of {process.ppid()}: {' '.join(process.cmdline())[:100]}")
                 process.send_signal(STACKS_SIGNAL)
@@ -187,55 +189,78 @@ def is_alive(process):
     return False
 
 
-@contextmanager
-def run_instance(layout, model, folder, random, patience):
-    """Whatever outlives its parent becomes this process's child, and so cannot hide."""
-    inherit_orphans()
-    instance = Instance(layout, folder, patience)
+def _folder_of(process):
+    with suppress(psutil.Error):
+        return Path(process.cwd())
+    return None
+
+
+def launcher(layout, folder, forks):
+    """A Popen for this instance. A zygote spares each start, and each restart, its imports."""
     env = environment(
-        TMPDIR=str(folder), CHAOS_MAILBOX=str(instance.mailbox.folder), OMP_NUM_THREADS="1"
+        TMPDIR=str(folder), CHAOS_MAILBOX=str(folder / "mailbox"), OMP_NUM_THREADS="1"
     )
 
-    def start_daemon(name, listen, **own):
-        settings = SETTINGS | layout.sizes | {"model": model, "listen": listen} | own
-        command = [*COMMAND, "serve", *as_flags(settings)]
+    def popen(command, **options):
+        preloads = layout.backend == "vllm" and "serve" in command
+        own = env | {"ZYGOTE_PRELOAD": "tests.chaos.vllm_preload"} if preloads else env
+        start = zygote.Popen if forks else subprocess.Popen
+        return start(command, env=own, cwd=folder / WORKING_FOLDER, **options)
+
+    return popen
+
+
+@contextmanager
+def run_instance(layout, folder, random, patience, forks):
+    """The models are beside the folder, under their family's name."""
+    instance, popen = Instance(layout, folder, patience), launcher(layout, folder, forks)
+
+    def add_daemon(name, listen, **own):
+        settings = layout.settings | {"listen": listen, "weights_dir": instance.models} | own
         client = stack.enter_context(Client(listen))
-        instance.daemons.append(Daemon(command, env, listen, folder / f"{name}.log", client, None))
-        stack.callback(instance.daemons[-1].kill)
+        instance.daemons.append(
+            daemon := Daemon(name, settings, client, folder / f"{name}.log", popen)
+        )
+        stack.callback(daemon.kill)
+        return daemon
 
     with ExitStack() as stack:
-        stack.callback(_end_descendants, set(psutil.Process().children(recursive=True)))
-        start_daemon("master", free_address() if layout.has_slave else f"unix:{folder}/master")
+        stack.callback(_end_all, instance)
+        address = free_address() if layout.has_slave else f"unix:{folder}/master"
+        addresses = [add_daemon("master", address).address]
         if layout.has_slave:
-            instance.cable = Cable(instance.master.address)
+            instance.cable = Cable(address)
             stack.callback(instance.cable.close)
-            master = instance.cable.address
-            start_daemon("slave", f"unix:{folder}/slave", node_rank=1, master=master)
-        addresses = [instance.master.address]
+            add_daemon("slave", f"unix:{folder}/slave", node_rank=1, master=instance.cable.address)
         if layout.has_prefill:
-            start_daemon(
-                "prefill",
-                f"unix:{folder}/prefill",
-                role="prefill",
-                tp=1,
-                block_size=8,
-                kv_blocks=48,
-            )
-            instance.prefill = instance.daemons[-1]
+            own = {"role": "prefill", "tp": 1, "kv_blocks": 48}
+            own |= {"block_size": 4, "kv_blocks": 96} if layout.backend == "torch" else {}
+            instance.prefill = add_daemon("prefill", f"unix:{folder}/prefill", **own)
             addresses.append(instance.prefill.address)
-        instance.load = Load(addresses, folder / "scheduler.log", random)
+        if layout.has_plugin:
+            from tests.chaos.plugin_load import PluginLoad  # which needs vLLM's environment
+
+            instance.load = PluginLoad(address, folder, instance.models / WEIGHTS[0], random)
+        else:
+            instance.load = ReferenceLoad(addresses, folder / "scheduler.log", random, popen)
         instance.load.start()
         stack.callback(instance.load.kill)
         try:
+            instance.start_the_dead()
+            instance.wait_ready(START_SECONDS)
+            if layout.has_plugin:
+                instance.load.wait_ready()
+            instance.fingerprints[instance.weights] = (
+                instance.master.client.info().model.weights_fingerprint
+            )
             yield instance
         except Exception:
             instance.record_state()
             raise
 
 
-def _end_descendants(spared):
-    processes = set(psutil.Process().children(recursive=True)) - spared
+def _end_all(instance):
+    processes = instance.processes()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(processes, 15)

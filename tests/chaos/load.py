@@ -1,4 +1,4 @@
-"""The users: they keep requests open through a scheduler process, and check every token."""
+"""The users: they keep requests open through a scheduler, and check every token."""
 
 import itertools
 import json
@@ -6,118 +6,144 @@ import os
 import select
 import subprocess
 import sys
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tests.chaos.errors import Broken
-from tests.daemon import environment
+from tests.chaos.workload import WEIGHTS, Answer, are_close
 
-if TYPE_CHECKING:
-    from tests.chaos.workload import Request
+# How many users come during an outage, and how often. Or the groups that serve on take all the CPU.
+TRICKLE, TRICKLE_SECONDS = 2, 0.4
 
 
-@dataclass
 class Job:
-    request: "Request"
-    tokens: list[int] = field(default_factory=list)
+    def __init__(self, request, weights):
+        self.request = request
+        self.weights = set(weights)  # any one of which may give all of its answer
+        self.answer = Answer()
 
-    def add(self, tokens, finished):
-        self.tokens += tokens
-        request, count = self.request, len(self.tokens)
-        if request.expected is not None and self.tokens != request.expected[:count]:
-            raise Broken(f"the tokens {self.tokens} differ from the undisturbed run of {request}")
-        stopped = any(token in request.sampling["stop_token_ids"] for token in self.tokens[-1:])
+    def add(self, tokens, finished, prompt_logprobs=()):
+        request, answer = self.request, self.answer
+        answer.tokens += tokens
+        answer.prompt_logprobs += prompt_logprobs
+        count, before = len(answer.tokens), sorted(self.weights)
+        self.weights = set(filter(self._could_be_from, before))
+        if not self.weights:
+            raise Broken(f"{answer} differs from the undisturbed run on {before} of {request}")
+        stopped = any(token in request.sampling["stop_token_ids"] for token in answer.tokens[-1:])
         if finished != (stopped or count == request.sampling["max_tokens"]):
             raise Broken(f"{'an' if finished else 'no'} end came after {count} tokens of {request}")
         if finished:
-            request.expected = self.tokens
+            request.expected.setdefault(min(self.weights), answer)
 
-    def remainder(self):
-        """The prompt and the sampling that go on from here."""
-        sampling = self.request.sampling
-        if "frequency_penalty" in sampling:
-            self.tokens = []  # it counts the output alone, so that must not become the prompt
-        left = sampling["max_tokens"] - len(self.tokens)
-        return self.request.prompt + self.tokens, sampling | {"max_tokens": left}
+    def _could_be_from(self, weights):
+        expected, answer = self.request.expected.get(weights), self.answer
+        return expected is None or (
+            answer.tokens == expected.tokens[: len(answer.tokens)]
+            and are_close(answer.prompt_logprobs, expected.prompt_logprobs)
+        )
 
 
 class Load:
-    def __init__(self, addresses, log_file, random):
+    """A subclass has the scheduler: its `process`, `start`, `stop`, `kill` and `ask_for_blocks`."""
+
+    def __init__(self, random):
         self.jobs = {}  # the open ones
         self.requests = []  # to draw from
+        self.growing_requests = []
+        self.weights = {WEIGHTS[0]}  # that a new job may get
         self.concurrency = 0
+        self.trickles = False
         self.finished = self.tokens = 0
         self.blocks_in_use = None
-        self.process = None
-        self._addresses, self._log_file, self._random = addresses, log_file, random
+        self._random = random
         self._numbers = itertools.count()
+        self._filled_at = 0
 
-    def start(self):
+    def submit(self, request):
+        self.jobs[number := next(self._numbers)] = Job(request, self.weights)
+        self._send_job(number)
+
+    def allow(self, weights):
+        """An update begins. Jobs that have tokens must finish on the weights that gave them."""
+        self.weights.add(weights)
+        for job in self.jobs.values():
+            if not job.answer.tokens:
+                job.weights.add(weights)
+
+    def pump(self, timeout):
+        if not self.trickles or time.monotonic() > self._filled_at + TRICKLE_SECONDS:
+            self._filled_at = time.monotonic()
+            room = self.concurrency - len(self.jobs)
+            for _ in range(min(room, TRICKLE) if self.trickles else room):
+                self.submit(self._random.choice(self.requests))
+        for message in self._receive(timeout):
+            self._hear(**message)
+
+    def _hear(self, number=None, error=None, blocks_in_use=None, **output):
+        if error:
+            raise Broken(f"a request was lost: {error}")
+        if number is None:
+            self.blocks_in_use = blocks_in_use
+            return
+        self.jobs[number].add(**output)
+        self.tokens += len(output["tokens"])
+        if output["finished"]:
+            self.finished += 1
+            del self.jobs[number]
+
+
+class ReferenceLoad(Load):
+    """Through the reference scheduler, in a process of tests/chaos/frontend.py."""
+
+    def __init__(self, addresses, log_file, random, popen):
+        super().__init__(random)
+        self._addresses, self._log_file, self._popen = addresses, log_file, popen
+
+    def start(self, **chosen):
         """A scheduler, which takes over whatever the one before it left unfinished."""
         options = {
             "depth": self._random.randint(1, 3),
             "iterations": self._random.choice([1, 1, 4]),
             "max_step_tokens": self._random.choice([48, 256]),
             "reconnect_timeout": 600,
-        }
+        } | chosen
+        arguments = "tests.chaos.frontend", json.dumps(options), *self._addresses
         with self._log_file.open("a") as log:
             print("starting with", options, file=log, flush=True)
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "tests.chaos.frontend",
-                    json.dumps(options),
-                    *self._addresses,
-                ],
-                env=environment(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-            )
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self.process = self._popen([sys.executable, "-P", "-m", *arguments], bufsize=0, **pipes)
         self._unread = b""
-        for number in self.jobs:
+        for number, job in self.jobs.items():
+            if job.weights != self.weights or len(self.weights) > 1:
+                # The update did not wait for a scheduler that had gone, so the user asks again.
+                self.jobs[number] = Job(job.request, self.weights)
             self._send_job(number)
+
+    def stop(self, timeout):
+        self.process.stdin.close()
+        return self.process.wait(timeout)
 
     def kill(self):
         end(self.process)
-
-    def submit(self, request):
-        self.jobs[number := next(self._numbers)] = Job(request)
-        self._send_job(number)
 
     def ask_for_blocks(self):
         self.blocks_in_use = None
         self._send({})
 
-    def pump(self, timeout):
-        while len(self.jobs) < self.concurrency:
-            self.submit(self._random.choice(self.requests))
-        if select.select([self.process.stdout], [], [], timeout)[0]:
-            data = os.read(self.process.stdout.fileno(), 1 << 16)
-            if not data:
-                raise Broken(f"the scheduler exited by itself, with code {self.process.wait(15)}")
-            *lines, self._unread = (self._unread + data).split(b"\n")
-            for line in lines:
-                self._hear(json.loads(line))
-
-    def _hear(self, message):
-        if "blocks_in_use" in message:
-            self.blocks_in_use = message["blocks_in_use"]
-        elif "error" in message:
-            raise Broken(f"a request was lost: {message['error']}")
-        else:
-            self.jobs[message["number"]].add(message["tokens"], message["finished"])
-            self.tokens += len(message["tokens"])
-            if message["finished"]:
-                self.finished += 1
-                del self.jobs[message["number"]]
+    def _receive(self, timeout):
+        if not select.select([self.process.stdout], [], [], timeout)[0]:
+            return []
+        data = os.read(self.process.stdout.fileno(), 1 << 16)
+        if not data:
+            raise Broken(f"the scheduler exited by itself, with code {self.process.wait(15)}")
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return map(json.loads, lines)
 
     def _send_job(self, number):
-        prompt, sampling = self.jobs[number].remainder()
-        self._send({"number": number, "prompt": prompt, "sampling": sampling})
+        job = self.jobs[number]
+        asked = {"prompt": job.request.prompt, "sampling": job.request.sampling}
+        self._send({"number": number, "generated": job.answer.tokens} | asked)
 
     def _send(self, message):
         with suppress(BrokenPipeError):  # `pump` reports it

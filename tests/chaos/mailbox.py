@@ -1,6 +1,7 @@
 """A folder through which the harness gives workers orders, and sees who holds sequences."""
 
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,15 @@ class Mailbox:
                 link.unlink()
                 return order
         return None
+
+    def close_gate(self):
+        """Gives a file. Until it is gone, a worker that is told to "wait" does."""
+        (gate := self.folder / "gate").touch()
+        return gate
+
+    def wait_at_gate(self):
+        while (self.folder / "gate").exists():
+            time.sleep(0.01)
 
     def set_holding(self, pid, holds):
         file = self.folder / f"holding-{pid}"

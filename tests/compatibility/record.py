@@ -18,7 +18,7 @@ from pathlib import Path
 from stepring import Client
 from tests.checkpoints import tiny_checkpoint
 from tests.compatibility import descriptors, surface
-from tests.daemon import environment, free_address
+from tests.daemon import COMMAND, environment, free_address, popen
 
 TIMEOUT = 240
 
@@ -38,8 +38,8 @@ def serving(checkout, model):
     address, metrics = free_address(), free_address()
     flags = ["--model", model, "--device", "cpu", "--kv-blocks", "32"]
     flags += ["--listen", address, "--metrics-listen", metrics]
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "executor", "serve", *flags],
+    process = popen(
+        [*COMMAND, "serve", *flags],
         env=environment() | {"PYTHONPATH": str(checkout)},
     )
     try:

@@ -61,7 +61,7 @@ def test_prefix_hits(served):
 @pytest.mark.parametrize("host_blocks", [0, 8])
 def test_preemption_by_recompute_and_by_swap(served, host_blocks):
     prompts = [served.prompt(served.block_size - shorter) for shorter in (2, 3)]
-    # With a step always in flight, the younger would wait for a block and keep its own.
-    counters = check(served, [prompts], 8, blocks=(3, host_blocks), depth=1)
+    # With a step always in flight, or room for drafts, the younger would wait for a block.
+    counters = check(served, [prompts], 8, blocks=(3, host_blocks), depth=1, speculate=False)
     assert counters.preemptions > 0
     assert counters.swaps == (counters.preemptions if host_blocks else 0)

@@ -11,7 +11,7 @@ import pytest
 
 from executor.config.load import load_settings
 from executor.errors import ConfigError
-from tests.daemon import EXEC, ROOT
+from tests.daemon import COMMAND, EXEC, ROOT
 
 UNIT = (ROOT / "systemd/stepring@.service").read_text()
 UNITS = ("stepring@example.service", "stepring-nvidia.service")
@@ -72,7 +72,8 @@ def notify_socket(request, tmp_path_factory):
 def test_systemd_hears_status_readiness_the_watchdog_and_the_stop(null, notify_socket):
     name, read_until = notify_socket
     env = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "1500000"}
-    with null(wait=False, env=env, command=EXEC) as daemon:
+    is_exec = name.startswith("@")  # only that shows a process's own environment
+    with null(wait=False, env=env, command=EXEC if is_exec else COMMAND) as daemon:
         lines = read_until("READY=1")
         assert daemon.client.is_healthy()
         assert any(line.startswith("STATUS=starting: ") for line in lines)
@@ -80,7 +81,7 @@ def test_systemd_hears_status_readiness_the_watchdog_and_the_stop(null, notify_s
         for _ in range(2):
             read_until("WATCHDOG=1")
         fork_server = psutil.Process(daemon.process.pid).children()[0]
-        assert "NOTIFY_SOCKET" not in fork_server.environ()
+        assert not is_exec or "NOTIFY_SOCKET" not in fork_server.environ()
         os.kill(daemon.worker_pids[0], signal.SIGKILL)
         assert any("STATUS=recovering: rank 0" in line for line in read_until("READY=1"))
         daemon.process.terminate()

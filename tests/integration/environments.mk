@@ -1,7 +1,7 @@
 # What the integration tests need beside .venv.
-.PHONY: environments models venv-vllm venv-ascend venv-ray lock-vllm
+.PHONY: environments models venv-vllm venv-ascend venv-ray venv-clients lock-vllm
 
-environments: venv venv-vllm venv-ascend venv-ray models
+environments: venv venv-vllm venv-ascend venv-ray venv-clients models
 
 models: venv
 	$(BIN)/python -c 'from tests.checkpoints import granite, smollm2; smollm2(); granite()'
@@ -63,4 +63,13 @@ venv-ray: venv $(RAY_VENV)/.installed
 $(RAY_VENV)/.installed: constraints.txt | venv
 	$(call extend,$(RAY_VENV),$(VENV))
 	$(RAY_VENV)/bin/python -m pip install --quiet --constraint constraints.txt 'ray[serve]'
+	touch $@
+
+CLIENTS_VENV := .venv-clients
+
+venv-clients: venv $(CLIENTS_VENV)/.installed
+
+$(CLIENTS_VENV)/.installed: tests/integration/clients/requirements.txt constraints.txt | venv
+	$(call extend,$(CLIENTS_VENV),$(VENV))
+	$(CLIENTS_VENV)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@

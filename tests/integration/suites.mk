@@ -4,7 +4,7 @@ ASCEND_SUITES := test-ascend-internals test-ascend-conformance
 # The longest come first, so that both cores finish together.
 SUITES := test-ascend-internals test-vllm-layouts test-vllm-recovery test-ray test-install \
 	test-ascend-conformance test-vllm-plugin test-queued test-gateway-vllm test-vllm-in-process \
-	test-granite
+	test-granite test-clients
 JOBS ?= 2
 TOGETHER := --jobs $(JOBS) --output-sync --keep-going --no-print-directory
 
@@ -38,6 +38,10 @@ test-ray: venv-ray
 	$(BIN)/python -c 'from tests.checkpoints import smollm2; smollm2()'
 	$(OFFLINE) $(RAY_VENV)/bin/python -m pytest $(HERE)/test_ray.py
 
+test-clients: venv-clients
+	$(BIN)/python -c 'from tests.checkpoints import smollm2; smollm2()'
+	$(OFFLINE) $(CLIENTS_VENV)/bin/python -m pytest $(HERE)/clients
+
 # The first two share out the conformance suite's models: one runs with overlap, and one without.
 test-vllm-layouts: venv-vllm
 	$(VLLM_PYTEST) tests/conformance --backend vllm --overlap -k 'not (conformance and qwen2)' \
@@ -50,16 +54,18 @@ test-vllm-recovery: venv-vllm
 test-vllm-in-process: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_backend.py $(HERE)/test_vllm_lora_metadata.py \
 		tests/workers/resolver
-	$(VLLM_PYTEST) $(HERE)/test_vllm_weights.py
+	$(VLLM_PYTEST) $(HERE)/test_vllm_weights.py $(HERE)/test_vllm_kept.py
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py
 
 test-vllm-plugin: venv-vllm
-	$(VLLM_PYTEST) $(HERE)/test_vllm_non_finite.py $(HERE)/test_vllm_plugin.py
+	$(VLLM_PYTEST) $(HERE)/test_vllm_non_finite.py $(HERE)/test_vllm_speculation.py \
+		$(HERE)/vllm_plugin
 
 # With the older FastAPI that vLLM and vllm-ascend hold an environment to.
 test-gateway-vllm: venv-vllm
 	$(OFFLINE) $(VLLM_VENV)/bin/python -m pytest tests/stepring/gateway/test_api.py \
 		$(HERE)/test_gateway_bench.py
+	$(OFFLINE) env $(VLLM_PYTEST) tests/stepring/gateway/test_agents.py --backend vllm --overlap
 
 # The double changes torch for good, so these tests get a process of their own.
 test-ascend-internals: venv-ascend
@@ -68,11 +74,14 @@ test-ascend-internals: venv-ascend
 test-ascend-conformance: venv-ascend
 	$(NPU_DOUBLE) $(ASCEND_PYTEST) tests/conformance --backend vllm --device npu -k llama
 	$(NPU_DOUBLE) $(ASCEND_PYTEST) tests/conformance --backend torch --device npu -k 'llama or shrinking'
+	$(NPU_DOUBLE) $(ASCEND_PYTEST) $(HERE)/vllm_plugin/test_contract.py \
+		$(HERE)/vllm_plugin/test_recovery.py -k 'contract or at_random'
 	$(VLLM_PYTEST) $(HERE)/test_install_beside_vllm.py
 
 # The GPU double of tests/queued, whose work finishes later, and overlap forced on for the cpu.
 test-queued: venv
 	$(BIN)/pytest tests/conformance --queued -k mistral
+	$(BIN)/pytest $(HERE)/test_queued_speculation.py
 	$(BIN)/python -m tests.chaos --queued --seed $(SEED) --faults 24 --layout dp-ep
 
 test-queued-all: venv-vllm

@@ -24,6 +24,7 @@ from tests.executor.lora.support import KINDS, make_adapter
 from tests.integration.ray_classes import GreetingIngress
 from tests.reference import Reference
 from tests.stepring.gateway.support import NAME, Api, Model, assert_gives_reference_text
+from tests.stepring.gateway.tool_support import WE
 
 EXAMPLE = ROOT / "examples/ray_pd.yaml"
 ADDRESS = "127.0.0.1:8000"
@@ -254,11 +255,48 @@ def test_replicas_with_different_weights_never_both_serve(cluster, model, tmp_pa
     delete("mixed", "standard")
 
 
+def test_replicas_serve_on_through_a_weights_update(cluster, model, tmp_path):
+    two = config(model.folder) | {
+        "deployment_config": {"num_replicas": 2},
+        "experimental_configs": {"stepring": {"weights_dir": str(tmp_path)}},
+    }
+    serve.run(build_openai_app({"llm_configs": [two]}), name="updated")
+    api, updated = Api(ADDRESS), model.with_other_weights(tmp_path / "updated")
+    old, new = (each.greedy("upon", 8) for each in (model, updated))
+
+    def texts(n):
+        return {each.text for each in api.complete("upon", 8, n=n).choices}
+
+    def update(daemon):
+        with Client(address_of(daemon)) as client:
+            client.update_weights(updated.folder)
+
+    first, second = daemons("standard")
+    assert texts(4) == {old}
+    update(first)
+    for expected in old, new:
+        wait_for(lambda expected=expected: texts(1) == {expected})
+    for _ in range(4):
+        assert texts(4) in ({old}, {new})
+    update(second)
+    assert texts(4) == {new}
+    delete("updated", "standard")
+
+
 def test_the_plain_builder(cluster, model):
     npus = {"runtime_env": {"env_vars": {"ASCEND_RT_VISIBLE_DEVICES": "3,10,0,2"}}}
     serve.run(build_openai_app({"llm_configs": [config(model.folder) | npus]}), name="plain")
     api = Api(ADDRESS)
     assert_gives_reference_text(api, model)
+    ends = {"stop_token_ids": [511]}  # this model has no token of its own for that
+    options = {"tools": [WE], "tool_choice": WE, "extra_body": ends | {"cache_salt": "a"}}
+    [call] = (
+        api.chat([{"role": "user", "content": "Who?"}], 99, **options).choices[0].message.tool_calls
+    )
+    assert call.function.to_dict() == {"name": "we", "arguments": "{}"}
+    echoed = api.complete("upon", 0, echo=True, logprobs=0).choices[0].logprobs
+    assert [each is None for each in echoed.token_logprobs] == [True, False, False, False]
+    assert api.fetch("/tokenize", {"prompt": "upon"})[1]["tokens"] == model.encode("upon")
     status_code, answer = api.fetch("/v1/completions", {"model": NAME, "prompt": [512]})
     assert (status_code, answer["error"]["param"]) == (400, "prompt")
 

@@ -28,7 +28,7 @@ def run(module, **environment):
 
 
 def test_the_interpreted_kernel_draws_the_released_tokens():
-    assert run("triton_interpret", TRITON_INTERPRET="1") == ["74 tokens agree"]
+    assert run("triton_interpret", TRITON_INTERPRET="1") == ["100 tokens agree"]
 
 
 def test_it_compiles_for_an_h100_and_once_for_all_batches(tmp_path):

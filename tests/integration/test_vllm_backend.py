@@ -199,7 +199,7 @@ def test_other_opaque_blocks_are_cleared_only_if_their_shape_tells_the_truth(is_
     runner, blocks = SimpleNamespace(attn_groups=[[group]], **configs), KvBlocks([[cache]], 1)
     tails = TailClearer(runner, blocks, BLOCK)
     first_slot = cache[2, 0] if is_token_major else cache[2, :, :3]
-    tails.try_out(lambda: first_slot.fill_(5))
+    tails.try_out(0, lambda: first_slot.fill_(5))
     assert (tails.works, bool(cache.any())) == (is_token_major, False)
 
     cache.fill_(5)
@@ -284,7 +284,7 @@ def test_a_value_that_vllm_refuses_is_one_line(model):
     [
         ({"enforce_eagre": True}, "no option 'enforce_eagre'; the nearest is 'enforce_eager'"),
         ({"max_model_len": 9}, "'max_model_len': use --max-model-len"),
-        ({"speculative_config": {}}, "'speculative_config': stepring cannot drive speculative"),
+        ({"speculative_config": {}}, "'speculative_config': use --speculate"),
         ({"pipeline_parallel_size": 2}, "'pipeline_parallel_size'"),
         ({"enable_expert_parallel": True}, "'enable_expert_parallel': use --ep"),
         ({"async_scheduling": True}, "'async_scheduling'"),

@@ -1,11 +1,9 @@
-"""Numbers that are not finite on the vllm backend, and under vLLM's scheduler and server."""
+"""Numbers that are not finite on the vllm backend, and under vLLM's scheduler."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
-from vllm.entrypoints.openai.engine.serving import GenerationError, OpenAIServing
 
 from tests.daemon import run_daemon
 from tests.integration.vllm_plugin_support import PRIVATE, run_engine
@@ -78,8 +76,4 @@ def test_vllm_serves_on_also_those_that_shared_the_blocks(
                     assert (output.finish_reason, CAUSE in output.stop_reason) == ("error", True)
                     assert list(output.token_ids) == [POISON] * (TRIGGER in token_ids)
         assert results[-1].num_cached_tokens == 64
-
-        server = SimpleNamespace(input_processor=llm.llm_engine.input_processor)
-        with pytest.raises(GenerationError, match="not finite"):
-            OpenAIServing._raise_if_error(server, "error", "id")
     assert not daemon.client.status().incidents

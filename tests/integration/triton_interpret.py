@@ -4,7 +4,10 @@ import numpy as np
 import torch
 
 from tests.workers.sampling.support import CPU, batch, released, sequence
+from workers.constraints.base import Bias, Ruling
+from workers.constraints.masks import Mask
 from workers.sampling import reference, self_test, triton_kernel
+from workers.sampling.edits import Editor
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
 
@@ -38,6 +41,16 @@ def main():
     tokens = triton_kernel.pick(logits, options, table).tolist()
     assert tokens == reference.pick(logits, options, table).tolist()
     assert [row for row, token in enumerate(tokens) if token < 0] == [1, 5, 7, 9]
+    count += len(tokens)
+
+    # Edited logits: most are ruled out, and their rows are padded.
+    rulings = [Ruling(allowed=Mask.of(range(row, 150, 9 + row), 150)) for row in range(26)]
+    rulings[0].bias = Bias(np.array([9]), np.array([100.0]))
+    edited = Editor(CPU, 150).edited(logits.bfloat16(), rulings)
+    tokens = triton_kernel.pick(edited, options, table).tolist()
+    assert tokens == reference.pick(edited, options, table).tolist()
+    assert tokens[0] == 9
+    assert all(tokens[row] in rulings[row].allowed for row in range(12, 26))
     print(f"{count + len(tokens)} tokens agree")
 
 

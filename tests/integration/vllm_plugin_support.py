@@ -24,7 +24,7 @@ PRIVATE = {
 class Server:
     """`vllm serve` on a Unix socket. It can be started again after it has ended."""
 
-    def __init__(self, folder, model, target):
+    def __init__(self, folder, model, target, flags=()):
         socket = f"{folder}/http"
         self.http = httpx.Client(
             transport=httpx.HTTPTransport(uds=socket), base_url="http://localhost", timeout=120
@@ -33,8 +33,9 @@ class Server:
         self._log = Path(folder, "log")
         self._command = [Path(sys.executable).with_name("vllm"), "serve", model, "--uds", socket]
         self._command += ["--distributed-executor-backend", EXECUTOR]
-        self._command += ["--enable-prompt-tokens-details"]
+        self._command += ["--enable-prompt-tokens-details", *flags]
         self._environment = environment(STEPRING_TARGET=target, HF_HUB_OFFLINE="1", **PRIVATE)
+        self._environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         self.started = []
 
     @property
@@ -66,9 +67,9 @@ class Server:
 
 
 @contextmanager
-def run_server(model, target):
+def run_server(model, target, *flags):
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(folder, model, target)
+        server = Server(folder, model, target, flags)
         try:
             server.start()
             yield server

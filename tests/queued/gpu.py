@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tests.queued import driver
 from tests.queued.attention import flash_attention
 from tests.queued.launches import Launches
 from tests.queued.memory import is_pinned, mark, on_device, poison, tensors_in
@@ -64,6 +65,8 @@ class Gpu(TorchFunctionMode):
                 return answers[attribute]
         if name in _ABOUT_SHAPES:
             return func(*args, **kwargs)
+        if name == "as_tensor" and "__cuda_array_interface__" in getattr(args[0], "__dict__", ()):
+            return driver.from_interface(args[0])
         if name == "is_pinned":
             return is_pinned(args[0])
         if name == "pin_memory":
@@ -228,6 +231,11 @@ class Event:
             self._products = None
 
 
+def _pin_in_place(device, host):
+    if device != "cpu":
+        mark(host, "pinned")
+
+
 @contextmanager
 def doubled_gpu(kernel=flash_attention, lull=LULL):
     """With a `lull` of `math.inf`, no work runs before the host waits for it."""
@@ -264,6 +272,8 @@ def doubled_gpu(kernel=flash_attention, lull=LULL):
             patch(mock.patch.object(torch.cuda, name, autospec=True, side_effect=function))
         patch(mock.patch.multiple(torch.cuda, **frequent))
         patch(mock.patch("torch.distributed.destroy_process_group", destroy_behind_the_stream))
+        patch(mock.patch("workers.platform.tensors.pin", _pin_in_place))
+        patch(mock.patch("workers.platform.cuda.LIBRARY", driver.library()))
         patch(mock.patch.dict("workers.distributed.groups.COLLECTIVES", cuda="gloo"))
         stack.callback(lambda: [queue.close() for queue in gpu.queues])
         yield stack.enter_context(gpu)

@@ -1,7 +1,8 @@
 """Forks `stepring` commands from a zygote: a process that has already done their imports.
 
-A forked command is its caller's own child, with the arguments, environment, folder and streams
-that an exec would have given it. A daemon's first fork server is forked too.
+A forked command has the arguments, environment, folder, streams and network namespace that an exec
+would have given it. It is the zygote's child, and is killed if its caller ends. A daemon's first
+fork server is forked too.
 
 What a zygote imports:
 
@@ -12,25 +13,32 @@ What a zygote imports:
   Importing them must start no thread, no gRPC and no device.
 
 Libraries read their environment as they are imported, so each environment has a zygote of its own.
-Only the variables in READ_LATE may differ among the commands of one zygote.
+Only the variables in READ_LATE may differ among the commands of one zygote. After `share()`, the
+processes that this one starts use the same zygotes.
 
 A forked daemon holds torch, its workers hold gRPC, and neither tears its interpreter down. A test
 of such things needs an exec: see EXEC in tests/daemon.py.
 """
 
-import ctypes
+import fcntl
+import hashlib
 import json
+import os
+import select
 import socket
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
-from tempfile import TemporaryFile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.zygote.forked import MAX_ORDER_BYTES, Forked
 
+# In a command's environment: the pid whose namespaces it joins, and to start as under nohup.
+JOIN, NOHUP = "ZYGOTE_JOIN", "ZYGOTE_NOHUP"
+SHARED = "ZYGOTE_SHARED"
 # Prefixes of names.
 READ_LATE = (
     "CHAOS_",
@@ -38,81 +46,105 @@ READ_LATE = (
     "LORA_SWITCHES",
     "MIES_",
     "NETWORK_FAULTS",
+    "NOTIFY_SOCKET",
     "PYTEST_",
     "QUEUED_",
     "RANK_TABLE_FILE",
     "STEPRING_",
     "TMPDIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "WATCHDOG_USEC",
+    JOIN,
+    NOHUP,
 )
 # What each worker would import as it warms up.
 WARM_UP = "numpy.ma", "numpy.random", "workers.sampling.c_kernel"
-MAX_ZYGOTES = 5
 IMPORT_TIMEOUT = 600
-PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER = 36, 37
 
-_zygotes = {}  # the one that was used last comes last
-_turn = threading.Lock()
+_started = []
 
 
 class Popen(Forked):
-    """For `python -P -m executor ...`."""
+    """For `python -P -m executor ...`. The zygote answers with its pid, and then its exit code."""
 
     def fork(self, arguments, env, cwd, fds):
-        order = json.dumps([arguments, env, cwd]).encode()
-        with _turn:
-            return _zygote_for(arguments, env).fork(order, fds)
+        self._zygote = connect(arguments, env)
+        order = json.dumps([arguments, {JOIN: str(os.getpid())} | env, cwd]).encode()
+        socket.send_fds(self._zygote, [order], list(fds.values()))
+        return int(self._zygote.recv(MAX_ORDER_BYTES))
+
+    def poll(self):
+        return self._await_code(0)
+
+    def wait(self, timeout=None):
+        if (code := self._await_code(timeout)) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return code
+
+    def __del__(self):
+        """There is no child to reap."""
+
+    def _await_code(self, timeout):
+        poller = select.poll()
+        poller.register(self._zygote, select.POLLIN)
+        if poller.poll(None if timeout is None else max(0, 1000 * timeout)):
+            # It stays there for other threads that wait.
+            self.returncode = int(self._zygote.recv(MAX_ORDER_BYTES, socket.MSG_PEEK))
+        return self.returncode
+
+
+def share():
+    os.environ[SHARED] = "{}:{}".format(*_home())
 
 
 def pids():
-    return {zygote.process.pid for zygote in _zygotes.values()}
+    """Of the zygotes that this process has started."""
+    return {zygote.pid for zygote in _started}
 
 
-class _Zygote:
-    """It ends when its socket closes, and so with this process."""
-
-    def __init__(self, imports, env):
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._socket.settimeout(IMPORT_TIMEOUT)
-        with theirs, TemporaryFile("w+") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "tests.zygote", str(theirs.fileno()), *imports],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-            )
-            theirs.close()
-            if not self._socket.recv(MAX_ORDER_BYTES):
-                self.close()
-                output.seek(0)
-                raise RuntimeError(f"the zygote for {imports} did not start:\n{output.read()}")
-
-    def fork(self, order, fds):
-        with _adopting_orphans():
-            socket.send_fds(self._socket, [order], list(fds.values()))
-            return int(self._socket.recv(MAX_ORDER_BYTES))
-
-    def close(self):
-        self._socket.close()
-        self.process.kill()
-        self.process.wait(15)
-
-
-def _zygote_for(arguments, env):
+def connect(arguments, env):
+    """To the zygote for this command, which is started unless it runs."""
     imports = _imports_for(arguments)
     # Without vLLM or an extra module, only the download calls the hub, and that is an exec.
     late = READ_LATE if imports[1:] or "ZYGOTE_PRELOAD" in env else (*READ_LATE, "HF_")
     early = {name: value for name, value in env.items() if not name.startswith(late)}
-    key = imports, frozenset(early.items())
-    zygote = _zygotes.pop(key, None)
-    if zygote and zygote.process.poll() is not None:
-        zygote.close()
-        zygote = None
-    _zygotes[key] = zygote = zygote or _Zygote(imports, early)
-    if len(_zygotes) > MAX_ZYGOTES:
-        _zygotes.pop(next(iter(_zygotes))).close()
-    return zygote
+    key = json.dumps([sys.executable, imports, early], sort_keys=True, default=str)
+    owner, folder = _home()
+    address = Path(folder, hashlib.sha256(key.encode()).hexdigest()[:16])
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with address.with_suffix(".log").open("a+") as output:
+        fcntl.lockf(output, fcntl.LOCK_EX)
+        if connection.connect_ex(str(address)):
+            print(key, file=output, flush=True)
+            _start(imports, early, address, owner, output)
+            connection.connect(str(address))
+    connection.settimeout(IMPORT_TIMEOUT)
+    return connection
+
+
+def _start(imports, env, address, owner, output):
+    networks = {Path(f"/proc/{pid}/ns/net").readlink() for pid in (owner, "self")}
+    assert len(networks) == 1, "a zygote that starts in a namespace could not serve those outside"
+    address.unlink(missing_ok=True)
+    command = [sys.executable, "-u", "-P", "-m", "tests.zygote", address, owner, *imports]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": output}
+    _started.append(zygote := subprocess.Popen(command, env=env, **streams))
+    with zygote.stdout:  # which it closes once it listens
+        assert select.select([zygote.stdout], [], [], IMPORT_TIMEOUT)[0]
+    output.seek(0)
+    assert address.exists(), f"the zygote for {imports} did not start:\n{output.read()}"
+
+
+def _home():
+    """The pid with which the zygotes end, and the folder of their sockets."""
+    if SHARED in os.environ:
+        return os.environ[SHARED].split(":", 1)
+    return str(os.getpid()), _folder_of(os.getpid()).name
+
+
+@cache
+def _folder_of(pid):
+    return TemporaryDirectory(prefix=f"zygotes-{pid}-")
 
 
 def _imports_for(arguments):
@@ -122,14 +154,3 @@ def _imports_for(arguments):
     if after.get("--backend") == "vllm" and find_spec("vllm"):
         return "daemon", after.get("--device", "cpu")
     return ("daemon",)
-
-
-@contextmanager
-def _adopting_orphans():
-    prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
-    assert prctl(PR_GET_CHILD_SUBREAPER, ctypes.byref(before)) == 0
-    assert prctl(PR_SET_CHILD_SUBREAPER, 1) == 0
-    try:
-        yield
-    finally:
-        prctl(PR_SET_CHILD_SUBREAPER, before)

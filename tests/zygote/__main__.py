@@ -1,19 +1,24 @@
-"""The zygote: does the imports, and then forks a command for each order on its socket."""
+"""The zygote: does the imports, and then forks a command for each connection to its socket."""
 
 import ctypes
 import gc
 import json
 import os
 import pkgutil
+import selectors
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, spec_from_loader
+from pathlib import Path
 
 from setproctitle import setproctitle
 
-from tests.zygote import WARM_UP
+from tests.zygote import JOIN, NOHUP, WARM_UP
 from tests.zygote.forked import MAX_ORDER_BYTES, Forked, become
 
 PR_SET_PDEATHSIG = 1
@@ -107,38 +112,89 @@ def fork_the_first_fork_server(set_by_imports):
     subprocess.Popen = Popen
 
 
-def serve(orders, set_by_imports):
-    orders.send(b"ready")
-    while True:
-        order, fds, _, _ = socket.recv_fds(orders, MAX_ORDER_BYTES, 3)
-        if not order:
+def join_namespaces_of(pid):
+    for kind in "user", "net":
+        own, wanted = (Path(f"/proc/{each}/ns/{kind}") for each in ("self", pid))
+        if own.readlink() != wanted.readlink():
+            with wanted.open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+class Server:
+    def __init__(self, address, owner, set_by_imports):
+        self._set_by_imports = set_by_imports
+        self._running = {}  # each command's pid, by its caller's connection
+        self._selector = selectors.PollSelector()
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(address)
+        self._listener.listen()
+        self._watch(self._listener, self._accept)
+        self._watch(os.pidfd_open(owner), self._end)
+
+    def serve(self):
+        while True:
+            key, _ = self._selector.select()[0]  # one may close the descriptor of the next
+            key.data()
+
+    def _watch(self, file, handler):
+        self._selector.register(file, selectors.EVENT_READ, handler)
+
+    def _accept(self):
+        caller, _ = self._listener.accept()
+        self._watch(caller, partial(self._read, caller))
+
+    def _read(self, caller):
+        order = None
+        with suppress(ConnectionError):
+            order, fds, _, _ = socket.recv_fds(caller, MAX_ORDER_BYTES, 3)
+        if order:
+            self._fork(caller, *json.loads(order), fds)
             return
-        # By way of a process that ends at once, so that whoever gave the order adopts the command.
-        reader, writer = os.pipe()
-        if not (middle := os.fork()):
-            if pid := os.fork():
-                os.write(writer, str(pid).encode())
-                os._exit(0)
-            fork_the_first_fork_server(set_by_imports)
-            become(*json.loads(order), dict(enumerate(fds)))
-        for fd in (writer, *fds):
+        if pid := self._running.pop(caller, None):
+            os.kill(pid, signal.SIGKILL)
+        self._selector.unregister(caller)
+        caller.close()
+
+    def _fork(self, caller, arguments, env, cwd, fds):
+        if not (pid := os.fork()):
+            join_namespaces_of(env.pop(JOIN))
+            fork_the_first_fork_server(self._set_by_imports)
+            become(arguments, env, cwd, dict(enumerate(fds)), nohup=NOHUP in env)
+        for fd in fds:
             os.close(fd)
-        os.waitpid(middle, 0)
-        orders.send(os.read(reader, 32))
-        os.close(reader)
+        self._running[caller], exit_fd = pid, os.pidfd_open(pid)
+        self._watch(exit_fd, partial(self._reap, caller, pid, exit_fd))
+        with suppress(OSError):
+            caller.send(str(pid).encode())
+
+    def _reap(self, caller, pid, exit_fd):
+        self._running.pop(caller, None)
+        self._selector.unregister(exit_fd)
+        os.close(exit_fd)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with suppress(OSError):
+            caller.send(str(code).encode())
+
+    def _end(self):
+        for pid in self._running.values():
+            os.kill(pid, signal.SIGKILL)
+        os._exit(0)
 
 
-def main(fd, kind, *options):
+def main(address, owner, kind, *options):
     # Its first call finds the room for a title through the environment, which is still untouched.
     setproctitle(" ".join(["zygote of", kind, *options]))
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # as every command does before it imports gRPC
+    starting = os.dup(1)
+    os.dup2(2, 1)
     before = set(os.environ.items())
     gc.disable()
     {"clients": import_clients, "daemon": import_daemon}[kind](*options)
     gc.freeze()
     gc.enable()
-    serve(socket.socket(fileno=int(fd)), dict(os.environ.items() - before))
-    os._exit(0)
+    server = Server(address, int(owner), dict(os.environ.items() - before))
+    os.close(starting)
+    server.serve()
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ class Forked(subprocess.Popen):
         self._close_pipe_fds(*(given[name] for name in _PIPE_ENDS))
 
 
-def become(arguments, env, cwd, fds):
+def become(arguments, env, cwd, fds, nohup=False):
     """Never returns, so the parent's objects never close a descriptor that has a new owner."""
     code = 1
     try:
@@ -56,7 +56,7 @@ def become(arguments, env, cwd, fds):
         tempfile.tempdir = None
         signal.set_wakeup_fd(-1)
         # Even if the tests ignore them, as under nohup or in a shell's background.
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         setproctitle(" ".join(arguments))
         module, *rest = arguments[arguments.index("-m") + 1 :]

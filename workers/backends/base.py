@@ -1,17 +1,21 @@
 """The interface between a worker's runner and the code that runs a model."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Findings, Spec
+from workers.errors import ConfigError
+from workers.grammars.cache import Grammars
 from workers.lora.slots import LoraSlots
 from workers.placement import Placement
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
 from workers.sequence import NOT_FINITE, Adapter, Row, Sampled, Sequence
+from workers.speculation.drafter import Drafter
 
 
 class Backend(ABC):
@@ -25,15 +29,21 @@ class Backend(ABC):
 
     device: torch.device  # from `load` on
     spare_block: int  # from `allocate` on: an id that no scheduler knows of
+    # After `allocate`: the cache's blocks hold what they held before it, in this worker or in the
+    # rank's last one.
+    kv_found = False
     # Whether `leave` and `rejoin` work. If not, recovering the mesh takes a new process.
     can_rejoin = False
     # From `load` on, if it takes LoRA adapters.
     lora: LoraSlots[Any] | None = None
+    drafter: Drafter | None = None  # from `allocate` on, if the spec has a model draft
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """`spec` is the one from `check`."""
         self.spec = spec
         self.placement = placement
+        self.leads_group = placement.rank % max(1, spec.tp * spec.cp) == 0  # and answers for it
+        self.grammars = Grammars(spec, samples=self.leads_group)
         self.adapters: dict[str, Adapter] = {}  # by name; only the LoraManager changes it
 
     @classmethod
@@ -75,6 +85,21 @@ class Backend(ABC):
         """Joins the mesh at `spec.rendezvous`, where peers are in `load` or here. Keeps weights."""
         raise NotImplementedError
 
+    def check_weights(self, model_dir: Path) -> None:
+        """On any thread. Raises a ConfigError if the files' headers show that they do not fit."""
+        raise ConfigError(f"{type(self).__name__} cannot replace its weights")
+
+    def update_weights(self, model_dir: Path, version: int) -> None:
+        """Puts these in place, and sets the old ones aside. After an error, those are back.
+
+        No pass is running. It enters no collective.
+        """
+        raise NotImplementedError
+
+    def settle_weights(self, version: int) -> None:
+        """Keeps this version, be it the new one or the old, and frees the other."""
+        raise NotImplementedError
+
     def sync_dp(self, tokens: int) -> bool:
         """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.
 
@@ -90,9 +115,19 @@ class Backend(ABC):
         The rows in `feedback` take their token from it, and write no KV if it has stopped them.
         """
 
+    def logits_after(self, offsets: list[int]) -> torch.Tensor:
+        """Between `forward` and `sample`. Those tokens of the pass, when its rows lie end to end.
+
+        It queues the head over no more than `max_step_sequences` of them, collectives included.
+        """
+        raise NotImplementedError(f"{type(self).__name__} gives no logprobs of a prompt")
+
     @abstractmethod
     def sample(self, sequences: list[Sequence]) -> Pending:
-        """Follows each `forward`, with all its rows' sequences. All their tokens are known."""
+        """Follows each `forward`, with all its rows' sequences. All their tokens are known.
+
+        It draws a token for each row, and a further one after each token of the row's draft.
+        """
 
     def run(self, rows: list[Row]) -> Sampled:
         """A whole pass, and the wait for it. Gives the tokens of the rows that sample."""

@@ -7,12 +7,14 @@ from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks as vllm_checks
 from workers.errors import ConfigError
+from workers.speculation import checks as speculation_checks
 
 BUILT_IN = {
     "torch": "workers.backends.torch:TorchBackend",
     "vllm": "workers.backends.vllm:VllmBackend",
 }
 SPLIT = "workers.backends.torch.split:SplitBackend"
+DRAFTING = "workers.backends.torch.drafting:DraftingBackend"
 
 
 def find(name: str) -> type[Backend]:
@@ -25,6 +27,8 @@ def find(name: str) -> type[Backend]:
 
 
 def for_spec(spec: Spec) -> type[Backend]:
+    if (spec.backend, spec.speculation.method) == ("torch", "draft"):
+        return find(DRAFTING)
     return find(SPLIT if spec.HasField("split") else spec.backend)
 
 
@@ -39,6 +43,7 @@ def choose(findings: Findings) -> None:
             f"the {spec.backend} backend cannot run a layerwise "
             f"{'edge' if spec.split.is_edge else 'cloud'}. Use --backend torch, or another --role"
         )
+    speculation_checks.choose(findings)
 
 
 def check(findings: Findings) -> None:

@@ -11,6 +11,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 from stepring.v1.worker_pb2 import Spec
 from workers.errors import ConfigError, WorkerError
 from workers.placement import Placement
+from workers.platform.process import calm_gloo_threads
 
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # A peer may load for an hour. A stuck step is the daemon's to notice, much sooner.
@@ -146,6 +147,7 @@ class Groups:
         # NCCL and HCCL connect, and take their buffers, only when first used.
         for group in self._own.values():
             group.all_reduce(torch.zeros(1, device=device)).item()
+        calm_gloo_threads()
 
 
 def _store(rendezvous: str, mesh: Group) -> Store:

@@ -13,8 +13,8 @@ from workers.sequence import Row, Sequence
 
 
 class BlockTables:
-    def __init__(self, kv: KvInfo) -> None:
-        self.written = WrittenKv(kv)
+    def __init__(self, kv: KvInfo, written: WrittenKv | None = None) -> None:
+        self.written = written or WrittenKv(kv)
         self.pulling: set[int] = set()  # blocks that a pull is writing
         # Blocks that are shared although a holder may yet write them. Most schedulers have none.
         self.contested: set[int] = set()
@@ -103,6 +103,21 @@ class BlockTables:
         for block_id in spoilt:
             self.written.device[block_id] = 0
         self._on_replaced(spoilt)
+
+    def own_until(self, sequence: Sequence, end: int, leased: Collection[int]) -> int:
+        """How far towards `end` its table goes on in blocks that it alone may write."""
+        size, table = self._block_size, sequence.block_ids
+        for index in range(sequence.computed // size, min(len(table), -(-end // size))):
+            if any(table[index] in taken for taken in (self.contested, self.pulling, leased)):
+                return index * size
+        return min(end, len(table) * size)
+
+    def reject(self, row: Row, accepted: int) -> None:
+        """Comes before `advance`, and voids the blocks that only the rest of its draft wrote."""
+        size, end = self._block_size, row.sequence.computed + row.count
+        kept = end - len(row.draft) + accepted
+        for block_id in row.sequence.block_ids[-(-kept // size) : -(-end // size)]:
+            self.written.device[block_id] = 0
 
     def recheck(self, block_ids: Iterable[int]) -> None:
         """Has the next row of each of their holders checked in full."""

@@ -12,6 +12,7 @@ from workers.backends.base import Backend
 from workers.errors import HaltedError
 from workers.sampling.feedback import Drawn, Feedback
 from workers.sampling.pending import Pending
+from workers.sampling.prompt_logprobs import PromptScores, score_prompts
 from workers.sequence import Row, Sampled, Sequence
 
 
@@ -21,11 +22,17 @@ class Launcher:
     def __init__(self, backend: Backend) -> None:
         self.overlaps = backend.spec.overlap
         self.unread: Pending | None = None
+        self.scores: PromptScores | None = None  # of the prompts in the latest pass
         self.lock = threading.RLock()  # held while the callbacks run
         self._backend = backend
         self._callbacks: list[Callable[[Sampled], None]] = []
         self._latest: Drawn | None = None
         self._is_abandoned = False
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether some rank may not yet have read the last pass's tokens."""
+        return self._latest is not None
 
     def launch(self, rows: list[Row]) -> list[Sequence]:
         """Returns those that sample, and has then read all earlier passes. No rows make a dummy."""
@@ -43,13 +50,22 @@ class Launcher:
 
         An unfinished prompt draws too, so that a NaN fails its chunk before anyone shares the KV.
         """
+        backend = self._backend
+        self.scores = score_prompts(rows, backend.logits_after, backend.spec, backend.leads_group)
         self.wait()
         sequences = [row.sequence for row in rows]
         unfinished = {row.sequence for row in rows if not row.samples}
-        self.unread = pending = self._backend.sample(sequences)
+        self.unread = pending = backend.sample(sequences)
         if self.overlaps and pending.tokens is not None:
             self._latest = Drawn(sequences, pending.tokens, unfinished)
         return [each for each in sequences if each not in unfinished] if unfinished else sequences
+
+    def take(self) -> Pending:
+        """Waits for the pass just launched, on every rank. The next takes its tokens as known."""
+        pending, self._latest = self.unread, None
+        self.wait()
+        assert pending
+        return pending
 
     def mark(self) -> None:
         """Treats what else has been queued, such as block moves, as a pass with no tokens."""

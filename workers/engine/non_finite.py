@@ -1,4 +1,6 @@
-"""Says why a sequence's numbers are not finite, and probes the model for such numbers."""
+"""Says why a sequence's numbers are not finite, probes for such numbers, and clears them."""
+
+import torch
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
@@ -7,6 +9,7 @@ from workers.sequence import Adapter, Row, Sequence
 
 PROBE_TOKENS = 8
 _PROBE_ID = -1  # a scheduler's are not negative
+_CHUNK_BYTES = 16 << 20  # bounds the temporaries on the device
 
 
 def refusal(sequence: Sequence, dtype: str) -> pb.Error:
@@ -29,6 +32,20 @@ def probe(backend: Backend, dp_sync: DpSync, block_size: int) -> str:
         if not backend.is_finite(Row(sequence, count)):
             causes.append(_cause(adapter, spec.dtype))
     return causes[0] if causes else ""
+
+
+def make_finite(backend: Backend, kv: pb.KvInfo, block_ids: list[int]) -> None:
+    """A pass that was broken off can leave NaN behind a block's tokens, where vLLM reads too."""
+    dtype = getattr(torch, kv.layout.dtype, torch.uint8)
+    each = max(1, _CHUNK_BYTES // kv.layout.block_bytes)
+    for start in range(0, len(block_ids) if dtype.is_floating_point else 0, each):
+        some = block_ids[start : start + each]
+        data = backend.read_blocks(some).cpu()
+        values = data.view(dtype)
+        # torch has no such test for the 8-bit types.
+        if not (is_finite := (values.float() if dtype.itemsize == 1 else values).isfinite()).all():
+            data.view(len(some), -1, dtype.itemsize)[~is_finite] = 0
+            backend.write_blocks(some, data)
 
 
 def _cause(adapter: Adapter | None, dtype: str) -> str:

@@ -3,7 +3,7 @@
 With overlap, a stop token is seen only after the next pass has been launched, so that pass may have
 a row too many: an overrun. It writes no KV, and its result shows it as skipped. A rank that is idle
 sees the token sooner, but launches the overrun all the same, or the ranks' batches would differ.
-NOT_FINITE ends a sequence in the same way, and also after a chunk of its prompt.
+DEAD_END ends a sequence in the same way. So does NOT_FINITE, and also after a chunk of its prompt.
 """
 
 import math
@@ -20,10 +20,12 @@ from workers.engine import non_finite
 from workers.engine.block_tables import BlockTables
 from workers.engine.dp_sync import DpSync
 from workers.engine.launcher import Launcher
+from workers.engine.speculator import Speculator
 from workers.engine.step_result import StepResultBuilder
 from workers.engine.swap import BlockMover
 from workers.engine.validation import Refusal, StepValidator, has_moves
-from workers.sequence import NOT_FINITE, PLACEHOLDER, Row, Sampled, Sequence
+from workers.engine.written_kv import WrittenKv
+from workers.sequence import DEAD_END, NOT_FINITE, PLACEHOLDER, Row, Sampled, Sequence
 
 # Yields the rows of each forward pass, none for a dummy one, and is sent the sequences that sample.
 Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
@@ -31,7 +33,12 @@ Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
 
 class Runner:
     def __init__(
-        self, backend: Backend, mover: BlockMover, kv: pb.KvInfo, leased: Collection[int] = ()
+        self,
+        backend: Backend,
+        mover: BlockMover,
+        kv: pb.KvInfo,
+        leased: Collection[int] = (),
+        written: WrittenKv | None = None,
     ) -> None:
         """`leased` is a live view of the exported blocks, which no step may write."""
         self.dp_sync = DpSync(backend)
@@ -39,8 +46,11 @@ class Runner:
         self._backend = backend
         self._mover = mover
         self._block_size = kv.block_size
-        self.tables = BlockTables(kv)
-        self.validator = StepValidator(backend.spec, kv, backend.adapters, self.tables, leased)
+        self.tables = BlockTables(kv, written)
+        self.validator = StepValidator(
+            backend.spec, kv, backend.adapters, self.tables, leased, backend.grammars
+        )
+        self._speculator = Speculator(backend, kv, self.launcher, self.tables, leased)
         self._max_sequences = backend.spec.limits.max_live_sequences
         # Each sequence is kept in the row that decodes it, which every such pass uses again.
         self._running: dict[int, Row] = {}
@@ -51,6 +61,10 @@ class Runner:
         self._ended: set[int] = set()
         self._idle_since = perf_counter_ns()
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def start(self, request: pb.RunRequest) -> pb.RunResponse:
         """Launches all of its passes. The response is complete once the launcher has read them."""
         passes = self.begin(request)
@@ -59,6 +73,7 @@ class Runner:
             while True:
                 if self.dp_sync.is_needed:
                     self.dp_sync.announce(sum(row.count for row in rows) or 1)
+                self.tables.written.announce(rows)
                 rows = passes.send(self.launcher.launch(rows))
         except StopIteration as end:
             response: pb.RunResponse = end.value
@@ -99,6 +114,7 @@ class Runner:
         self.drain()
         self._forget([*self._running, *self._ended])
         self.tables.clear()
+        self._speculator.drafter.reset()
 
     def find(self, id_: int) -> Sequence | None:
         return row.sequence if (row := self._running.get(id_)) else None
@@ -137,16 +153,26 @@ class Runner:
             yield []
             self._end_stopping()
         for iteration in range(iterations if rows else 0):
-            sampling = yield rows
+            drafted = self._speculator.add_drafts(rows, step, iteration, self._stopping)
+            verified = None
+            sampling = yield drafted or rows
+            if drafted and not (verified := self._speculator.verify(drafted, builder)):
+                sampling = yield rows
             late = [row for row in rows if row.sequence in self._stopping] if self._stopping else []
             overran = {row.sequence for row in late}
             if not iteration:
+                builder.scores = self.launcher.scores
                 builder.skipped.update(sequence.id for sequence in overran)
             builder.response.result.computed_tokens += tokens - sum(row.count for row in late)
             self._end_stopping()
-            self._advance(rows, sampling, overran)
-            self.launcher.then(partial(self._append_tokens, rows, sampling, overran, builder))
-            if not self.launcher.overlaps:
+            if verified:
+                rows, sampled = verified
+                self._advance(rows, sampling, overran)
+                self._append_tokens(rows, sampling, overran, builder, sampled)
+            else:
+                self._advance(rows, sampling, overran)
+                self.launcher.then(partial(self._append_tokens, rows, sampling, overran, builder))
+            if verified or not self.launcher.overlaps:
                 self._end_stopping()
             if iteration + 1 == iterations:
                 break
@@ -252,11 +278,12 @@ class Runner:
         sampled: Sampled,
     ) -> None:
         """`sequences` are those of the rows that sample."""
-        if overran or len(sequences) < len(rows) or NOT_FINITE in sampled.token_ids:
+        if overran or len(sequences) < len(rows) or min(sampled.token_ids, default=0) < 0:
             dropped = {row.sequence for row in rows}.difference(sequences) | overran
             for row, token in zip(rows, sampled.token_ids, strict=True):
-                if token == NOT_FINITE and row.sequence not in overran:
-                    self._fail(row, builder)
+                is_dead_end = token == DEAD_END and row.sequence not in dropped
+                if is_dead_end or (token == NOT_FINITE and row.sequence not in overran):
+                    self._fail(row, token, builder)
                     dropped.add(row.sequence)
             sampled = sampled.without([row.sequence for row in rows], dropped)
             sequences = [sequence for sequence in sequences if sequence not in dropped]
@@ -270,11 +297,15 @@ class Runner:
                 stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
         builder.passes.append((sequences, sampled))
 
-    def _fail(self, row: Row, builder: StepResultBuilder) -> None:
+    def _fail(self, row: Row, mark: int, builder: StepResultBuilder) -> None:
         sequence, size, result = row.sequence, self._block_size, builder.response.result
-        first, last = (sequence.computed - row.count) // size, (sequence.computed - 1) // size
-        self._spoilt += sequence.block_ids[first : last + 1]
-        result.refused.append(non_finite.refusal(sequence, self._backend.spec.dtype))
+        if mark == DEAD_END:
+            assert sequence.constraints
+            result.refused.append(sequence.constraints.dead_end.error(sequence.id))
+        else:
+            first, last = (sequence.computed - row.count) // size, (sequence.computed - 1) // size
+            self._spoilt += sequence.block_ids[first : last + 1]
+            result.refused.append(non_finite.refusal(sequence, self._backend.spec.dtype))
         builder.failed.add(sequence.id)
         self._stopping.add(sequence)
         if sequence.token_ids[-1] == PLACEHOLDER:
@@ -312,3 +343,4 @@ class Runner:
                 released.append(id_)
         if released:
             self._backend.release(released)
+            self._speculator.drafter.release(released)

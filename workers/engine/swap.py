@@ -16,10 +16,14 @@ CHUNK_BYTES = 64 << 20
 
 class BlockMover:
     def __init__(self, backend: Backend, kv: KvInfo) -> None:
-        self.host_blocks = kv.host_blocks
         self._backend = backend
         self._block_bytes = kv.layout.block_bytes
-        self._slabs = tensors.host_slabs(backend.spec.device, kv.host_blocks * self._block_bytes)
+        size = kv.host_blocks * self._block_bytes
+        # `found` says whether the swap space holds what the rank's last worker left there.
+        memory, self.found = backend.placement.store.segment("kv/swap", size)
+        self._swap = torch.frombuffer(memory, dtype=torch.uint8)
+        if size:
+            tensors.pin(backend.spec.device, self._swap)
         self._chunk = max(1, CHUNK_BYTES // self._block_bytes)
 
     def move(self, step: Step) -> None:
@@ -51,9 +55,6 @@ class BlockMover:
         data, done = data.view(-1), 0
         for _, run in groupby(enumerate(host_ids), lambda entry: entry[1] - entry[0]):
             ids = [host_id for _, host_id in run]
-            start, end = ids[0] * self._block_bytes, (ids[-1] + 1) * self._block_bytes
-            for slab in self._slabs:
-                if (size := min(end, len(slab)) - max(start, 0)) > 0:
-                    yield slab.narrow(0, max(start, 0), size), data.narrow(0, done, size)
-                    done += size
-                start, end = start - len(slab), end - len(slab)
+            start, size = ids[0] * self._block_bytes, len(ids) * self._block_bytes
+            yield self._swap.narrow(0, start, size), data.narrow(0, done, size)
+            done += size

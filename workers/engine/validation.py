@@ -6,31 +6,12 @@ from collections.abc import Sequence as Ids
 
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
+from workers.constraints.build import constraints_of, stop_ids_of
 from workers.engine.block_tables import BlockTables
+from workers.engine.sampling_checks import check_limit, check_sampling, check_tokens
+from workers.errors import Refusal as Refusal
+from workers.grammars.cache import Grammars
 from workers.sequence import Adapter, Row, Sequence
-from workers.thinking_budget import ThinkingBudget
-
-FLOAT_RANGES = {
-    "temperature": (0, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0, math.inf),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-}
-
-
-class Refusal(Exception):
-    def __init__(self, field: str, why: str, code: pb.Code.ValueType = pb.CODE_INVALID_ARGUMENT):
-        super().__init__(f"{field}: {why}")
-        self.field = field
-        self.code = code
-
-    def error(self, sequence_id: int | None = None, request: str = "step") -> pb.Error:
-        subject = request if sequence_id is None else f"sequence {sequence_id}"
-        return pb.Error(
-            code=self.code, message=f"{subject}: {self}", sequence_id=sequence_id, field=self.field
-        )
 
 
 class StepValidator:
@@ -43,13 +24,13 @@ class StepValidator:
         adapters: Mapping[str, Adapter],
         tables: BlockTables,
         leased: Collection[int],
+        grammars: Grammars,
     ) -> None:
+        self._grammars = grammars
         self._adapters = adapters
         self._tables = tables
         self.leased = leased
         self._spec = spec
-        self._limits = spec.limits
-        self._vocab_size = spec.vocab_size
         self._max_model_len = spec.max_model_len
         self._block_size = kv.block_size
         self._device_blocks = kv.device_blocks
@@ -64,6 +45,7 @@ class StepValidator:
         for field, counts in (
             ("token_counts", step.token_counts),
             ("new_block_counts", block_counts),
+            ("draft_counts", step.draft_counts),
         ):
             if len(counts) not in (0, rows):
                 raise Refusal(field, f"has {len(counts)} entries for {rows} sequence_ids")
@@ -87,8 +69,7 @@ class StepValidator:
         self._check_writable("copy.targets", step.copy.targets)
 
     def check_limit(self, field: str, amount: int, limit: str) -> None:
-        if amount > (most := getattr(self._limits, limit)):
-            raise Refusal(field, f"{amount} is over {limit}, {most}", pb.CODE_RESOURCE_EXHAUSTED)
+        check_limit(field, amount, limit, self._spec)
 
     def check_written(self, field: str, table: Ids[int], tokens: int) -> None:
         """The table must cover the tokens."""
@@ -112,7 +93,7 @@ class StepValidator:
                 f"{length} tokens leave no room for output within the model's limit of "
                 f"{self._max_model_len}",
             )
-        self._check_tokens("token_ids", new.token_ids)
+        check_tokens("token_ids", new.token_ids, self._spec)
         if new.prompt_length > length:
             raise Refusal("prompt_length", f"{new.prompt_length} is more than the {length} tokens")
         if new.computed_tokens >= length:
@@ -123,7 +104,7 @@ class StepValidator:
         _check_blocks("block_ids", new.block_ids, self._device_blocks)
         check_distinct("block_ids", new.block_ids)
         self._check_covers(len(new.block_ids), new.computed_tokens)
-        self._check_sampling(new.sampling)
+        check_sampling(new.sampling, self._spec)
         self.check_written("computed_tokens", new.block_ids, new.computed_tokens)
 
         prompt_length = new.prompt_length or length
@@ -141,8 +122,10 @@ class StepValidator:
             block_ids=[],
             sampling=sampling,
             max_length=min(max_length, self._max_model_len),
-            stop_ids=frozenset(sampling.stop_token_ids),
-            thinking_budget=self._thinking_budget(new, prompt_length),
+            stop_ids=stop_ids_of(sampling, self._spec),
+            constraints=constraints_of(
+                sampling, self._spec, new.token_ids, prompt_length, self._grammars
+            ),
             adapter=self._find_adapter(new.adapter),
         )
 
@@ -188,20 +171,6 @@ class StepValidator:
             raise Refusal("adapter", f"{wanted.name!r} has other weights than that digest's")
         return adapter
 
-    def _thinking_budget(self, new: pb.NewSequence, prompt_length: int) -> ThinkingBudget | None:
-        if not new.sampling.HasField("thinking_budget"):
-            return None
-        if not self._spec.HasField("thinking"):
-            raise Refusal(
-                "sampling.thinking_budget",
-                "the model has no known thinking tokens; name them with the daemon's "
-                "--thinking-start and --thinking-stop",
-            )
-        spec, prompt = self._spec, new.token_ids[:prompt_length]
-        return ThinkingBudget(
-            new.sampling.thinking_budget, spec.thinking, spec.eos_token_ids, prompt
-        )
-
     def _check_covers(self, blocks: int, tokens: int) -> None:
         if blocks * self._block_size < tokens:
             raise Refusal(
@@ -209,20 +178,6 @@ class StepValidator:
                 f"the table is too short: {tokens} tokens need "
                 f"{math.ceil(tokens / self._block_size)} blocks, and it has {blocks}",
             )
-
-    def _check_tokens(self, field: str, token_ids: Ids[int]) -> None:
-        if (highest := max(token_ids, default=0)) >= self._vocab_size:
-            raise Refusal(field, f"token {highest} is outside the vocabulary of {self._vocab_size}")
-
-    def _check_sampling(self, sampling: pb.Sampling) -> None:
-        for name, (low, high) in FLOAT_RANGES.items():
-            value = getattr(sampling, name)
-            if not (math.isfinite(value) and low <= value <= high):
-                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise Refusal(f"sampling.{name}", f"must be finite and {bounds}, not {value:g}")
-        if sampling.logprobs > (most := self._limits.max_logprobs):
-            raise Refusal("sampling.logprobs", f"{sampling.logprobs} is over max_logprobs, {most}")
-        self._check_tokens("sampling.stop_token_ids", sampling.stop_token_ids)
 
 
 def has_moves(step: pb.Step) -> bool:

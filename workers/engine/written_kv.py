@@ -1,12 +1,9 @@
 """How much of each KV block has been written in this epoch."""
 
-from array import array
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from stepring.v1.executor_pb2 import KvInfo, Step
-
-Counts: TypeAlias = "array[int]"
+from workers.sequence import Row
 
 
 class WrittenKv:
@@ -21,13 +18,16 @@ class WrittenKv:
         self._block_size = kv.block_size
 
     def clear(self) -> None:
-        self.restore((_zeros(len(self.device)), _zeros(len(self.host))))
+        self.restore((bytes(self.device.nbytes), bytes(self.host.nbytes)))
 
-    def snapshot(self) -> tuple[Counts, Counts]:
-        return self.device[:], self.host[:]
+    def snapshot(self) -> tuple[bytes, bytes]:
+        return self.device.tobytes(), self.host.tobytes()
 
-    def restore(self, snapshot: tuple[Counts, Counts]) -> None:
-        self.device[:], self.host[:] = snapshot
+    def restore(self, snapshot: tuple[bytes, bytes]) -> None:
+        self.device[:], self.host[:] = (memoryview(counts).cast("I") for counts in snapshot)
+
+    def announce(self, rows: list[Row]) -> None:
+        """Comes before each pass, for counts that must hold wherever that is broken off."""
 
     def leading_tokens(self, table: Iterable[int]) -> int:
         """How many tokens a block table holds before its first gap."""
@@ -55,5 +55,5 @@ class WrittenKv:
                 targets[target] = sources[source]
 
 
-def _zeros(length: int) -> Counts:
-    return array("I", [0]) * length
+def _zeros(length: int) -> memoryview:
+    return memoryview(bytearray(4 * length)).cast("I")

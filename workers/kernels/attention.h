@@ -1,247 +1,172 @@
-/* Attention over the pages where they lie. Keys come in chunks, and the softmax is kept up to date
- * as they do, so no memory grows with the context. No slot is read that no query sees. */
+/* Attention over the pages where they lie. No memory grows with the context, and no slot is read
+ * that no query sees.
+ *
+ * Chunks of keys begin at fixed positions, and are dealt in turn to STRANDS strands. A query keeps
+ * a softmax along each strand, and merges those in order. So threads can share the keys of a small
+ * pass, and yet a token's result is the same in any batch, in any tile and on any threads. */
+#include "chunk.h"
 
-enum { CHUNK = 16, WIDE = 2 * LANES, AT_ONCE = 4 };
-
-/* One sequence's keys, from one KV head on. */
-struct pages {
-    const float *head;
-    const int32_t *table;
-    int64_t block_size, slot_size;
+/* A tile's queries for one KV head, and the keys that any of them sees. */
+struct task {
+    struct tile tile;
+    int64_t kv_head;
+    struct range seen;
 };
 
-/* Attention of all heads to some of the keys, not yet divided by `total`. */
-struct partial {
-    float *outs, *best, *total;
-};
+INLINE int64_t sharing(const struct attend *op) { return op->heads / op->kv_heads; }
 
-INLINE void find_keys(const struct pages *pages, int64_t first, int count, const float **keys) {
-    int64_t block = first / pages->block_size, offset = first % pages->block_size;
-    for (int i = 0; i < count; i++) {
-        int64_t slot = pages->table[block] * pages->block_size + offset;
-        keys[i] = pages->head + slot * pages->slot_size;
-        if (++offset == pages->block_size) block++, offset = 0;
+INLINE struct range seen_by(const struct attend *op, int64_t token) {
+    int64_t end = op->positions[token] + 1;
+    return (struct range){op->window && end > op->window ? end - op->window : 0, end};
+}
+
+INLINE struct task task_of(const struct attend *op, int64_t index) {
+    struct tile tile = op->tiles[index / op->kv_heads];
+    int64_t start = seen_by(op, tile.first_token).start;
+    int64_t end = seen_by(op, tile.first_token + tile.tokens - 1).end;
+    return (struct task){tile, index % op->kv_heads, {start, end}};
+}
+
+/* Where a task's query lies in rows of `stride`. */
+INLINE int64_t place_of(const struct attend *op, const struct task *task, int64_t query,
+                        int64_t stride) {
+    int64_t head = task->kv_head * sharing(op) + query % sharing(op);
+    return (task->tile.first_token + query / sharing(op)) * stride + head * op->size;
+}
+
+INLINE int64_t strand_of(int64_t key) { return key / CHUNK % STRANDS; }
+
+/* Where the task's first chunk in these strands begins. Negative if there is none. */
+INLINE int64_t first_chunk(const struct task *task, struct range strands) {
+    int64_t earliest = task->seen.start / CHUNK * CHUNK;
+    for (int64_t strand = strands.start; strand < strands.end; strand++) {
+        int64_t key = earliest + (strand - strand_of(earliest) + STRANDS) % STRANDS * CHUNK;
+        if (key < task->seen.end) return key;
+    }
+    return -1;
+}
+
+INLINE int64_t next_chunk(const struct task *task, int64_t key, struct range strands) {
+    if (key + STRANDS * CHUNK < task->seen.end) return key + STRANDS * CHUNK;
+    return first_chunk(task, (struct range){strand_of(key) + 1, strands.end});
+}
+
+/* Keys that the task does not see repeat one that it does. */
+INLINE void find_keys(const struct attend *op, const struct task *task, int64_t first_key,
+                      struct chunk *chunk) {
+    chunk->first_key = first_key;
+    chunk->seen = first_key < 0 ? (struct range){0, 0} : clipped(task->seen, first_key);
+    if (first_key < 0) return;
+    const int32_t *table = op->tables + task->tile.table * op->table_stride;
+    const char *head = (const char *)op->cache + task->kv_head * head_bytes(op);
+    int64_t start = first_key + chunk->seen.start, slot_bytes = 2 * op->kv_heads * head_bytes(op);
+    int64_t block = start / op->block_size, offset = start % op->block_size;
+    for (int key = 0; key < CHUNK; key++) {
+        chunk->keys[key] = head + (table[block] * op->block_size + offset) * slot_bytes;
+        bool moves = key >= chunk->seen.start && key + 1 < chunk->seen.end;
+        if (moves && ++offset == op->block_size) block++, offset = 0;
     }
 }
 
-INLINE int64_t first_seen(const struct attend *op, int64_t position) {
-    return op->window && position >= op->window ? position + 1 - op->window : 0;
+INLINE void clear_states(const struct attend *op, float *states, int64_t count) {
+    memset(states, 0, count * state_size(op) * sizeof(float));
+    /* Finite, so that merging with a state that has seen no key changes nothing. */
+    for (int64_t at = 0; at < count; at++)
+        states[at * state_size(op) + padded_size(op) + BEST] = -3e38f;
 }
 
-/* Into the second-level cache, which lets more requests be under way than the first does. */
-INLINE void prefetch(const struct pages *pages, const float *slot) {
-    for (int64_t i = 0; i < pages->slot_size; i += LINE_BYTES / sizeof(float))
-        __builtin_prefetch(slot + i, 0, 2);
+INLINE void merge_states(const struct attend *op, float *into, const float *from, int64_t count) {
+    int64_t width = padded_size(op);
+    for (; count; count--, into += state_size(op), from += state_size(op)) {
+        float *tally = into + width;
+        const float *other = from + width;
+        bool is_better = other[BEST] > tally[BEST];
+        vec lesser = exponential(splat(-fabsf(other[BEST] - tally[BEST])));
+        vec kept = is_better ? lesser : splat(1), taken = is_better ? splat(1) : lesser;
+        for (int64_t i = 0; i < width; i += LANES)
+            save(into + i, mul_add(load(from + i), taken, load(into + i) * kept));
+        tally[TOTAL] = fmaf(other[TOTAL], taken[0], tally[TOTAL] * kept[0]);
+        if (is_better) tally[BEST] = other[BEST];
+    }
 }
 
-INLINE struct partial partial_of(const struct attend *op, int64_t task) {
-    float *outs = op->partial + task * op->heads * (op->size + 2);
-    return (struct partial){outs, outs + op->heads * op->size, outs + op->heads * (op->size + 1)};
-}
+/* Leaves the merged `states` of the task's queries along these strands. */
+static TARGET void attend_strands(const struct attend *op, const struct task *task,
+                                  struct range strands, float *states) {
+    int64_t count = task->tile.tokens * sharing(op), size = op->size;
+    clear_states(op, states, count);
+    struct chunk chunks[2], *chunk = chunks, *next = chunks + 1;
+    find_keys(op, task, first_chunk(task, strands), chunk);
+    prefetch_slots(op, chunk, 0, 0, CHUNK);
 
-/* out = out * kept + the values by their weights, for `vectors` of a head's elements from `at`. */
-INLINE void mix_values(float *out, float kept, const float **keys, const float *weights, int count,
-                       int64_t at, int vectors, int64_t left) {
-    vec sums[AT_ONCE];
-    UNROLLED for (int v = 0; v < vectors; v++) sums[v] = load_some(out + v * LANES, left) * kept;
-    for (int key = 0; key < count; key++)
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            vec value = load_some(keys[key] + at + v * LANES, left);
-            sums[v] = mul_add(splat(weights[key]), value, sums[v]);
+    _Alignas(LINE_BYTES) float elements[count][size], later[count * state_size(op)];
+    struct range seen[count];
+    for (int64_t at = 0; at < count; at++) {
+        const float *query = op->queries + place_of(op, task, at, op->query_stride);
+        for (int64_t i = 0; i < size; i++) elements[at][i] = query[i] * op->scale;
+        seen[at] = seen_by(op, task->tile.first_token + at / sharing(op));
+    }
+    struct queries queries = {count, elements[0], seen};
+
+    for (float *strand = states; chunk->first_key >= 0;) {
+        find_keys(op, task, next_chunk(task, chunk->first_key, strands), next);
+        attend_chunk(op, &queries, chunk, next, strand);
+        if (next->first_key != chunk->first_key + STRANDS * CHUNK) {
+            if (strand == later) merge_states(op, states, later, count);
+            if (next->first_key >= 0) clear_states(op, strand = later, count);
         }
-    UNROLLED for (int v = 0; v < vectors; v++) save_some(out + v * LANES, sums[v], left);
+        struct chunk *done = chunk;
+        chunk = next, next = done;
+    }
 }
 
-/* Decode: one token and the keys from `start` to `end`, with a head's elements along the lanes. */
-INLINE void attend_one(const struct attend *op, const struct pages *pages, const float *queries,
-                       int64_t start, int64_t end, struct partial into, int64_t size) {
-    int64_t heads = op->heads;
-    float *outs = into.outs, *best = into.best, *total = into.total;
-    for (int64_t head = 0; head < heads; head++) best[head] = -INFINITY, total[head] = 0;
-    memset(outs, 0, heads * size * sizeof(float));
+INLINE void save_outputs(const struct attend *op, const struct task *task, const float *states) {
+    for (int64_t at = 0; at < task->tile.tokens * sharing(op); at++, states += state_size(op)) {
+        float *out = op->out + place_of(op, task, at, op->heads * op->size);
+        float factor = 1 / states[padded_size(op) + TOTAL];
+        for (int64_t i = 0; i < op->size; i += LANES)
+            save_some(out + i, load(states + i) * factor, op->size - i);
+    }
+}
 
-    for (int64_t first = start; first < end; first += CHUNK) {
-        int known = least(2 * CHUNK, end - first), count = least(CHUNK, known);
-        const float *keys[2 * CHUNK];
-        find_keys(pages, first, known, keys);
-        for (int key = 0; first == start && key < count; key++) prefetch(pages, keys[key]);
-        /* The next chunk is asked for in memory's order, evenly while this one is worked on. */
-        int coming = CHUNK, pause = 0;
-        for (int64_t head = 0; head < heads; head++) {
-            int64_t at = head / (op->heads / op->kv_heads) * size;
-            float weights[CHUNK], top = best[head], *out = outs + head * size;
-            for (int key = 0; key < count; key++) {
-                if (!pause-- && coming < known) prefetch(pages, keys[coming++]), pause = heads - 1;
-                weights[key] = dot(queries + head * size, keys[key] + at, size) * op->scale;
-                top = weights[key] > top ? weights[key] : top;
-            }
-            for (int key = count; key < CHUNK; key++) weights[key] = -INFINITY;
-            vec sum = splat(0);
-            for (int key = 0; key < CHUNK; key += LANES) {
-                save(weights + key, exponential(load(weights + key) - top));
-                sum += load(weights + key);
-            }
-            float kept = exponential(splat(best[head] - top))[0];
-            best[head] = top, total[head] = total[head] * kept + lane_sum(sum);
+static TARGET void attend_whole(const struct attend *op, const struct task *task) {
+    _Alignas(LINE_BYTES) float states[task->tile.tokens * sharing(op) * state_size(op)];
+    attend_strands(op, task, (struct range){0, STRANDS}, states);
+    save_outputs(op, task, states);
+}
 
-            int64_t i = 0, value = at + pages->slot_size / 2;
-            for (; i + AT_ONCE * LANES <= size; i += AT_ONCE * LANES)
-                mix_values(out + i, kept, keys, weights, count, value + i, AT_ONCE, LANES);
-            for (; i < size; i += LANES)
-                mix_values(out + i, kept, keys, weights, count, value + i, 1, size - i);
+INLINE float *shared_states(const struct attend *op, int64_t tokens, const struct task *task,
+                            int64_t strand) {
+    int64_t token = (strand * op->kv_heads + task->kv_head) * tokens + task->tile.first_token;
+    return op->scratch + token * sharing(op) * state_size(op);
+}
+
+static TARGET void attend(const struct attend *op, int64_t tokens, struct member *self) {
+    int64_t tasks = 0, strands = 1;
+    for (int64_t token = 0, tile = 0; token < tokens; tile++, tasks += op->kv_heads) {
+        token += op->tiles[tile].tokens;
+        int64_t chunks = pieces(seen_by(op, token - 1).end, CHUNK);
+        if (chunks > strands) strands = least(chunks, STRANDS);
+    }
+    /* With a few tasks for each thread, none is left idle for long. */
+    if (tokens > MOST_SPLIT_TOKENS || tasks >= 4 * (self->threads - 1)) {
+        FOR_OWN(index, self, tasks) {
+            struct task task = task_of(op, index);
+            attend_whole(op, &task);
         }
-    }
-}
-
-INLINE void merge_parts(const struct attend *op, int64_t first_task, float *outs) {
-    for (int64_t head = 0; head < op->heads; head++) {
-        float top = -INFINITY, total = 0, shares[op->parts];
-        for (int64_t part = 0; part < op->parts; part++) {
-            shares[part] = partial_of(op, first_task + part).best[head];
-            top = shares[part] > top ? shares[part] : top;
-        }
-        for (int64_t part = 0; part < op->parts; part++) {
-            shares[part] = exponential(splat(shares[part] - top))[0];
-            total += shares[part] * partial_of(op, first_task + part).total[head];
-        }
-        for (int64_t i = head * op->size, left = op->size; left > 0; i += LANES, left -= LANES) {
-            vec sum = splat(0);
-            for (int64_t part = 0; part < op->parts; part++) {
-                vec out = load_some(partial_of(op, first_task + part).outs + i, left);
-                sum = mul_add(splat(shares[part]), out, sum);
-            }
-            save_some(outs + i, sum / total, left);
-        }
-    }
-}
-
-/* Up to WIDE queries, one in each lane. A key's or a value's elements are then spread over the
- * lanes straight from the page, and nothing is summed across lanes. */
-struct lanes {
-    vec first[2], last[2]; /* the keys that each sees, counted from the first that any does */
-    vec best[2], total[2];
-    vec (*queries)[2], (*outs)[2]; /* by element */
-};
-
-INLINE void score_keys(const struct lanes *lanes, const float **keys, int64_t first, int64_t size,
-                       vec scores[][2]) {
-    vec sums[AT_ONCE][2];
-    UNROLLED for (int key = 0; key < AT_ONCE; key++) sums[key][0] = sums[key][1] = splat(0);
-    for (int64_t i = 0; i < size; i++)
-        UNROLLED for (int key = 0; key < AT_ONCE; key++)
-            UNROLLED for (int h = 0; h < 2; h++)
-                sums[key][h] = mul_add(splat(keys[key][i]), lanes->queries[i][h], sums[key][h]);
-    UNROLLED for (int key = 0; key < AT_ONCE; key++)
-        UNROLLED for (int h = 0; h < 2; h++) {
-            vec number = splat(first + key);
-            bits seen = (bits)(number >= lanes->first[h]) & (bits)(number <= lanes->last[h]);
-            scores[key][h] = where(seen, sums[key][h], splat(-INFINITY));
-        }
-}
-
-INLINE void mix_elements(vec outs[][2], const vec kept[2], const float **keys, vec weights[][2],
-                         int count, int64_t at, int elements) {
-    vec sums[AT_ONCE][2];
-    UNROLLED for (int i = 0; i < elements; i++)
-        UNROLLED for (int h = 0; h < 2; h++) sums[i][h] = outs[i][h] * kept[h];
-    for (int key = 0; key < count; key++)
-        UNROLLED for (int i = 0; i < elements; i++)
-            UNROLLED for (int h = 0; h < 2; h++)
-                sums[i][h] = mul_add(splat(keys[key][at + i]), weights[key][h], sums[i][h]);
-    UNROLLED for (int i = 0; i < elements; i++)
-        UNROLLED for (int h = 0; h < 2; h++) outs[i][h] = sums[i][h];
-}
-
-INLINE void attend_chunk(struct lanes *lanes, const float **keys, int64_t first, int count,
-                         int64_t size, int64_t to_value) {
-    vec weights[CHUNK][2], kept[2];
-    for (int key = count; key % AT_ONCE; key++) keys[key] = keys[0];
-    for (int key = 0; key < count; key += AT_ONCE)
-        score_keys(lanes, keys + key, first + key, size, weights + key);
-    for (int h = 0; h < 2; h++) {
-        vec top = lanes->best[h], sum = splat(0);
-        for (int key = 0; key < count; key++) top = larger(top, weights[key][h]);
-        for (int key = 0; key < count; key++)
-            sum += weights[key][h] = exponential(weights[key][h] - top);
-        kept[h] = exponential(lanes->best[h] - top);
-        lanes->best[h] = top, lanes->total[h] = mul_add(lanes->total[h], kept[h], sum);
-    }
-    int64_t i = 0;
-    for (; i + AT_ONCE <= size; i += AT_ONCE)
-        mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, AT_ONCE);
-    for (; i < size; i++)
-        mix_elements(lanes->outs + i, kept, keys, weights, count, to_value + i, 1);
-}
-
-/* Prefill: `count` of a tile's queries from `from` on, numbered by token and then by head. */
-static TARGET void attend_many(const struct attend *op, const struct pages *pages, int64_t position,
-                               const float *queries, float *outs, int64_t from, int count) {
-    int64_t size = op->size, sharing = op->heads / op->kv_heads;
-    int64_t start = first_seen(op, position + from / sharing);
-    int64_t end = position + (from + count - 1) / sharing + 1;
-    vec by_element[2][size][2];
-    struct lanes lanes = {.queries = by_element[0], .outs = by_element[1]};
-    memset(by_element, 0, sizeof by_element);
-    /* Finite, since a query may see no key of the first chunk. */
-    lanes.best[0] = lanes.best[1] = splat(-3e38f);
-    for (int lane = 0; lane < count; lane++) {
-        int64_t token = (from + lane) / sharing, head = (from + lane) % sharing;
-        const float *query = queries + token * op->query_stride + head * size;
-        int h = lane / LANES, at = lane % LANES;
-        lanes.first[h][at] = first_seen(op, position + token) - start;
-        lanes.last[h][at] = position + token - start;
-        for (int64_t i = 0; i < size; i++) ((float *)lanes.queries[i])[lane] = query[i] * op->scale;
-    }
-    for (int64_t first = start; first < end; first += CHUNK) {
-        const float *keys[CHUNK];
-        int found = least(CHUNK, end - first);
-        find_keys(pages, first, found, keys);
-        attend_chunk(&lanes, keys, first - start, found, size, pages->slot_size / 2);
-    }
-    for (int lane = 0; lane < count; lane++) {
-        int64_t token = (from + lane) / sharing, head = (from + lane) % sharing;
-        float *out = outs + (token * op->heads + head) * size;
-        float factor = 1 / lanes.total[lane / LANES][lane % LANES];
-        for (int64_t i = 0; i < size; i++) out[i] = ((float *)lanes.outs[i])[lane] * factor;
-    }
-}
-
-INLINE void attend_part(const struct attend *op, int64_t task) {
-    struct tile tile = op->tiles[task / op->parts];
-    int64_t part = task % op->parts, size = op->size, position = op->positions[tile.first_token];
-    const float *queries = op->queries + tile.first_token * op->query_stride;
-    const int32_t *table = op->tables + tile.table * op->table_stride;
-    struct pages pages = {op->cache, table, op->block_size, 2 * op->kv_heads * size};
-
-    if (tile.tokens == 1) {
-        int64_t first = first_seen(op, position), keys = position + 1 - first;
-        int64_t start = first + keys * part / op->parts;
-        int64_t end = first + keys * (part + 1) / op->parts;
-        if (size == 64) /* the usual sizes get loops of their own, unrolled */
-            attend_one(op, &pages, queries, start, end, partial_of(op, task), 64);
-        else if (size == 128)
-            attend_one(op, &pages, queries, start, end, partial_of(op, task), 128);
-        else
-            attend_one(op, &pages, queries, start, end, partial_of(op, task), size);
         return;
     }
-    int64_t sharing = op->heads / op->kv_heads, all = tile.tokens * sharing;
-    float *outs = op->out + tile.first_token * op->heads * size;
-    for (int64_t kv_head = part; kv_head < op->kv_heads; kv_head += op->parts) {
-        int64_t at = kv_head * sharing * size;
-        pages.head = op->cache + kv_head * size;
-        for (int64_t from = 0; from < all; from += WIDE) {
-            int count = least(WIDE, all - from);
-            attend_many(op, &pages, position, queries + at, outs + at, from, count);
-        }
+    FOR_OWN(index, self, tasks * strands) {
+        struct task task = task_of(op, index / strands);
+        struct range one = {index % strands, index % strands + 1};
+        attend_strands(op, &task, one, shared_states(op, tokens, &task, one.start));
     }
-}
-
-static TARGET void attend(const struct attend *op, int64_t tiles, struct member *self) {
-    FOR_OWN(task, self, tiles * op->parts) attend_part(op, task);
-    FOR_OWN(index, self, tiles) {
-        struct tile tile = op->tiles[index];
-        if (tile.tokens == 1)
-            merge_parts(op, index * op->parts, op->out + tile.first_token * op->heads * op->size);
+    FOR_OWN(index, self, tasks) {
+        struct task task = task_of(op, index);
+        float *states = shared_states(op, tokens, &task, 0);
+        for (int64_t strand = 1; strand < strands; strand++)
+            merge_states(op, states, shared_states(op, tokens, &task, strand),
+                         task.tile.tokens * sharing(op));
+        save_outputs(op, &task, states);
     }
 }

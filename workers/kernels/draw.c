@@ -20,6 +20,7 @@ struct row {
     int size, blocks;
     struct options asked;
     const float *deductions; /* NULL without penalties */
+    const uint32_t *mask;    /* NULL if every token is allowed */
     float *peaks, best;
 };
 
@@ -61,7 +62,19 @@ INLINE float from_half(uint16_t half) {
 
 INLINE float nan_as_inf(float x) { return x < INFINITY ? x : INFINITY; }
 
-/* A block's logits. Those past the vocabulary's end are the worst. */
+/* It leaves +inf, so that no mask hides a logit that is not finite. */
+INLINE void rule_out(const uint32_t *words, int count, float *restrict scores) {
+    uint32_t bits[32];
+    for (int i = 0; i < 32; i++) bits[i] = 1u << i;
+    for (int start = 0; start < count; start += 32) {
+        uint32_t word = words[start / 32];
+        float *some = scores + start;
+        for (int i = 0; i < 32; i++)
+            some[i] = ((word & bits[i]) != 0) | (some[i] == INFINITY) ? some[i] : -INFINITY;
+    }
+}
+
+/* A block's logits. Those past the vocabulary's end are the worst, as are those ruled out. */
 INLINE void read_logits(const struct row *row, int block, float *restrict scores) {
     int start = block * BLOCK, count = smaller(BLOCK, row->size - start);
     const float *wide = (const float *)row->logits + start;
@@ -73,6 +86,7 @@ INLINE void read_logits(const struct row *row, int block, float *restrict scores
     else
         for (int i = 0; i < count; i++) scores[i] = nan_as_inf(from_half(narrow[i]));
     for (int i = count; i < BLOCK; i++) scores[i] = -INFINITY;
+    if (row->mask) rule_out(row->mask + start / 32, count, scores);
 }
 
 INLINE void penalize(const struct row *row, int block, float *restrict scores) {
@@ -276,8 +290,8 @@ __attribute__((target("avx2")))
 static int draw_with_avx2(struct row row) { return draw(row); }
 
 void draw_tokens(int64_t *tokens, const void *logits, enum number type, int rows, int vocab_size,
-                 int64_t stride, const struct options *options, const float *table, bool has_avx2,
-                 int threads) {
+                 int64_t stride, const struct options *options, const float *table,
+                 const uint32_t *masks, bool has_avx2, int threads) {
     /* These are torch's threads. A team of another size would make OpenMP end or start some. */
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (rows > 1)
     for (int i = 0; i < rows; i++) {
@@ -287,6 +301,7 @@ void draw_tokens(int64_t *tokens, const void *logits, enum number type, int rows
             .size = vocab_size,
             .blocks = (vocab_size + BLOCK - 1) / BLOCK,
             .asked = options[i],
+            .mask = masks ? masks + (int64_t)i * ((vocab_size + 31) / 32) : NULL,
             .deductions = options[i].slot < 0 ? NULL : table + (int64_t)options[i].slot * vocab_size,
         };
         tokens[i] = has_avx2 ? draw_with_avx2(row) : draw_anywhere(row);

@@ -15,9 +15,10 @@ struct options {
     float top_p, log_min_p, temperature, repetition;
 };
 
-/* `stride` counts the elements between rows of logits. `table` is the penalties'. */
+/* `stride` counts the elements between rows of logits. `table` is the penalties'. `masks` is NULL,
+ * or has a bit for each token that a row may draw, in whole words. */
 void draw_tokens(int64_t *tokens, const void *logits, enum number type, int rows, int vocab_size,
-                 int64_t stride, const struct options *options, const float *table, bool has_avx2,
-                 int threads);
+                 int64_t stride, const struct options *options, const float *table,
+                 const uint32_t *masks, bool has_avx2, int threads);
 
 #endif

@@ -1,48 +1,48 @@
-/* The matrix product. Weights stay in their stored width and are widened in registers.
+/* The matrix product in vector registers. Its step, `add_pair`, comes from the file that includes
+ * this: it adds the terms of one or two `inputs` to a tile's sums.
  *
  * Each output is summed over the inputs in order, so a row's result is the same in any batch and
  * on any number of threads. */
 
 enum {
-    PANEL = TILE_VECTORS * LANES,
     BLOCK_ROWS = 8 * TILE_ROWS, /* stay in the cache while the panels pass */
-    AHEAD_BYTES = 2048,         /* decode waits for memory unless it asks this early */
+    /* In each stream. Decode waits for memory unless it asks this early. */
+    AHEAD_BYTES = STREAMS == 1 ? 2048 : 512,
 };
 
-/* Of two consecutive inputs, for one vector of a panel's outputs. */
-INLINE vec weights_of(const char *pair, enum stored stored, int input, int v) {
-    if (stored == STORED_FLOAT32) return load((const float *)pair + input * PANEL + v * LANES);
-    if (stored == STORED_FLOAT16) return load_half(pair + 2 * (input * PANEL + v * LANES));
-    bits both = (bits)load((const float *)pair + v * LANES);
-    return (vec)(input ? both & 0xffff0000u : both << 16);
-}
+/* A panel's first tile brings it from memory. The others would leave memory idle, so they ask for
+ * the next panel, `step` bytes further in each stream at each turn. */
+struct next_panel {
+    const char *at;
+    int64_t step;
+};
 
-INLINE void accumulate(vec sums[][TILE_VECTORS], const float *in, int64_t stride, int rows,
-                       const char *pair, enum stored stored, int input) {
-    vec weights[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) weights[v] = weights_of(pair, stored, input, v);
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            sums[row][v] = mul_add(splat(in[row * stride + input]), weights[v], sums[row][v]);
+INLINE int64_t pair_bytes(enum stored stored) { return 2 * PANEL * stored_bytes(stored); }
+
+/* In the first stream. */
+INLINE const char *panel_at(const struct linear *op, int64_t panel, enum stored stored) {
+    return (const char *)op->weights + panel * pieces(op->inputs, 2 * STREAMS) * pair_bytes(stored);
 }
 
 /* `rows` and `stored` are constants wherever this is inlined. */
 INLINE void linear_tile(const struct linear *op, int64_t first_row, int rows, int64_t panel,
-                        enum stored stored) {
-    const int64_t pair_bytes = 2 * PANEL * (stored == STORED_FLOAT32 ? 4 : 2);
-    const char *pair = (const char *)op->weights + panel * pieces(op->inputs, 2) * pair_bytes;
-    const float *in = op->in + first_row * op->in_stride;
+                        enum stored stored, struct next_panel *next) {
     vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[row][v] = splat(0);
 
-    for (const float *end = in + (op->inputs & ~1); in < end; in += 2, pair += pair_bytes) {
-        UNROLLED for (int line = 0; line < pair_bytes; line += LINE_BYTES)
-            __builtin_prefetch(pair + AHEAD_BYTES + line);
-        accumulate(sums, in, op->in_stride, rows, pair, stored, 0);
-        accumulate(sums, in, op->in_stride, rows, pair, stored, 1);
+    const char *turn = panel_at(op, panel, stored);
+    for (int64_t input = 0; input < op->inputs; turn += pair_bytes(stored)) {
+        int64_t end = least(input + 2 * STREAMS, op->inputs), stream = 0;
+        for (; input + 1 < end; input += 2, stream += op->stream_bytes) {
+            UNROLLED for (int line = 0; line < pair_bytes(stored); line += LINE_BYTES)
+                __builtin_prefetch(turn + stream + AHEAD_BYTES + line);
+            if (next->step) prefetch_far(next->at + stream);
+            add_pair(sums, op, first_row, rows, input, turn + stream, stored, 2);
+        }
+        if (input < end) add_pair(sums, op, first_row, rows, input++, turn + stream, stored, 1);
+        next->at += next->step;
     }
-    if (op->inputs % 2) accumulate(sums, in, op->in_stride, rows, pair, stored, 0);
 
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         int64_t column = panel * PANEL + v * LANES, left = op->outputs - column;
@@ -55,22 +55,23 @@ INLINE void linear_tile(const struct linear *op, int64_t first_row, int rows, in
 }
 
 INLINE void linear_rows(const struct linear *op, int64_t row, int64_t end, int64_t panel,
-                        enum stored stored) {
-    for (; end - row >= TILE_ROWS; row += TILE_ROWS) linear_tile(op, row, TILE_ROWS, panel, stored);
-    UNROLLED for (int rows = 1; rows < TILE_ROWS; rows++)
-        if (end - row == rows) linear_tile(op, row, rows, panel, stored);
+                        enum stored stored, bool owns_next) {
+    int64_t tiles = pieces(end - row, TILE_ROWS), step = 0;
+    if (owns_next && tiles > 1) step = least(LINE_BYTES, pair_bytes(stored) / (tiles - 1));
+    struct next_panel next = {panel_at(op, panel + 1, stored), 0};
+    /* Of even height, since one of few rows would mostly widen weights. */
+    for (; tiles; tiles--, next.step = step) {
+        int height = pieces(end - row, tiles);
+        UNROLLED for (int rows = 1; rows <= TILE_ROWS; rows++)
+            if (rows == height) linear_tile(op, row, rows, panel, stored, &next);
+        row += height;
+    }
 }
 
-static TARGET void linear(const struct linear *op, int64_t rows, struct member *self) {
+INLINE void linear(const struct linear *op, int64_t rows, enum stored stored, struct member *self) {
     int64_t panels = pieces(op->outputs, PANEL), tasks = panels * pieces(rows, BLOCK_ROWS);
     FOR_OWN(task, self, tasks) {
-        int64_t panel = task % panels, row = task / panels * BLOCK_ROWS;
-        int64_t end = least(row + BLOCK_ROWS, rows);
-        if (op->stored == STORED_BFLOAT16)
-            linear_rows(op, row, end, panel, STORED_BFLOAT16);
-        else if (op->stored == STORED_FLOAT16)
-            linear_rows(op, row, end, panel, STORED_FLOAT16);
-        else
-            linear_rows(op, row, end, panel, STORED_FLOAT32);
+        int64_t row = task / panels * BLOCK_ROWS, end = least(row + BLOCK_ROWS, rows);
+        linear_rows(op, row, end, task % panels, stored, task + 1 < self->last);
     }
 }

@@ -1,50 +1,24 @@
-"""A weight matrix laid out for linear.h, in the checkpoint's own width."""
+"""The matrix product, on weights from `pack`."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from workers.kernels import launch
-from workers.kernels.buffers import huge_pages
 
-_ARENA_BYTES = 256 << 20
-_LINE_BYTES = 64
-
-
-class _Arena:
-    """Lays matrices end to end on huge pages, which most are too small to get by themselves.
-
-    Decode reads all weights in every step, and on small pages it waits for address translation.
-    """
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, size: int) -> Tensor:
-        if size > len(self._free):
-            self._free = torch.from_numpy(huge_pages(max(size, _ARENA_BYTES)))
-        taken = self._free[:size]
-        self._free = self._free[math.ceil(size / _LINE_BYTES) * _LINE_BYTES :]
-        return taken
-
-
-_arena = _Arena()
+_TILE_HEIGHT = 16
 
 
 class Matrix:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        """`weight` is float32, float16 or bfloat16. Widening it is exact."""
-        self._outputs, self._inputs = weight.shape
-        self._stored = launch.constant(f"STORED_{str(weight.dtype).removeprefix('torch.')}")
-        width = launch.panel_width()
-        if any(missing := (0, self._inputs % 2, 0, -self._outputs % width)):
-            weight = functional.pad(weight, missing)
-        if weight.dtype == torch.bfloat16:  # a lane holds two inputs' weights
-            weight = weight.contiguous().view(torch.int32)
-        panels = weight.reshape(-1, width, weight.shape[1]).mT
-        packed = _arena.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
+    def __init__(
+        self, packed: Tensor, shape: Sequence[int], bias: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        """`shape` is the weight's before packing, and `dtype` the model's."""
+        self._outputs, self._inputs = shape
+        self._stored, self._terms = launch.stored(packed), _terms(packed.dtype, dtype)
+        self._stream_bytes = packed.stride(0) * packed.itemsize
         self._tensors = {"weights": packed} | ({} if bias is None else {"bias": bias.float()})
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -56,10 +30,29 @@ class Matrix:
         launch.launch(
             "linear",
             len(rows),
-            self._tensors | {"in": rows, "out": out},
+            self._tensors | {"in": rows, "out": out} | self._scratch(len(rows)),
+            terms=self._terms,
+            stream_bytes=self._stream_bytes,
             stored=self._stored,
             inputs=self._inputs,
             outputs=self._outputs,
             in_stride=rows.stride(0),
         )
         return out
+
+    def _scratch(self, rows: int) -> dict[str, Tensor]:
+        if not self._terms:
+            return {}
+        lines = math.ceil(rows / (_TILE_HEIGHT // self._terms)) * _TILE_HEIGHT
+        lines, depth = min(lines, launch.constant("SCRATCH_ROWS")), launch.constant("TERMS_AT_ONCE")
+        terms = lines * math.ceil(self._inputs / depth) * depth
+        return {"scratch": launch.scratch(rows, terms // 2)}
+
+
+def _terms(stored: torch.dtype, dtype: torch.dtype) -> int:
+    """How many bfloat16 each input becomes. Three hold a float32 exactly, and pay only on AMX."""
+    if stored != torch.bfloat16 or launch.isa not in ("AVX512_BF16", "AMX"):
+        return 0
+    if dtype == torch.bfloat16:
+        return 1
+    return 3 if launch.isa == "AMX" else 0

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workers.kernels.launch import empty, launch
+from workers.kernels.launch import constant, empty, launch, scratch, stored
 
-TILE_QUERIES = 32  # tokens times the heads that share a KV head; they fill whole vectors
+DTYPES = (torch.float32, torch.bfloat16)  # of a model, and so of its gains and KV
+TILE_QUERIES = 48  # tokens times the heads that share a KV head; they read its keys together
 
 
 class Pages(NamedTuple):
@@ -26,6 +27,7 @@ def norm(rows: Tensor, gain: Tensor, epsilon: float, out: Tensor | None = None) 
         "norm",
         len(rows),
         {"in": rows, "gain": gain, "out": out},
+        stored=_stored(gain),
         parts=size // rows.shape[-1],
         size=rows.shape[-1],
         in_stride=rows.stride(0),
@@ -57,7 +59,8 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 def store(cache: Tensor, slots: Tensor, kv: Tensor) -> None:
     tensors = {"in": kv, "slots": slots, "out": cache}
-    launch("store", len(kv), tensors, size=_row_size(kv, like=cache[0]), in_stride=kv.stride(0))
+    size = _row_size(kv, like=cache[0])
+    launch("store", len(kv), tensors, stored=_stored(cache), size=size, in_stride=kv.stride(0))
 
 
 def attend(
@@ -65,13 +68,14 @@ def attend(
 ) -> Tensor:
     tokens, heads, size = queries.shape
     out = empty(tokens, _row_size(queries))
-    parts = -(-torch.get_num_threads() // len(pages.tiles))  # so that no thread is left idle
-    partial = empty(len(pages.tiles), parts, heads, size + 2)
+    states = min(tokens, constant("MOST_SPLIT_TOKENS")) * constant("STRANDS") * heads
+    shared = scratch(tokens, states * (size + 32))
     tensors = {"tiles": pages.tiles, "positions": pages.positions, "tables": pages.tables}
     launch(
         "attend",
-        len(pages.tiles),
-        tensors | {"queries": queries, "cache": cache, "out": out, "partial": partial},
+        tokens,
+        tensors | {"queries": queries, "cache": cache, "out": out, "scratch": shared},
+        stored=_stored(cache),
         heads=heads,
         kv_heads=cache.shape[1] // 2,
         size=size,
@@ -79,10 +83,15 @@ def attend(
         table_stride=pages.tables.stride(0),
         block_size=pages.block_size,
         window=window or 0,
-        parts=parts,
         scale=scale,
     )
     return out
+
+
+def _stored(tensor: Tensor) -> int:
+    if tensor.dtype not in DTYPES:
+        raise ValueError(f"no kernel takes {tensor.dtype} here")
+    return stored(tensor)
 
 
 def _row_size(rows: Tensor, like: Tensor | None = None) -> int:

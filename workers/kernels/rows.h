@@ -3,11 +3,13 @@
 INLINE void norm(const struct norm *op, int64_t row) {
     int64_t size = op->size;
     for (int64_t at = 0; at < op->parts * size; at += size) {
-        const float *in = op->in + row * op->in_stride + at, *gain = op->gain + at;
+        const float *in = op->in + row * op->in_stride + at;
         float *out = op->out + row * op->out_stride + at;
         vec factor = splat(1 / sqrtf(dot(in, in, size) / size + op->epsilon));
-        for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES)
-            save_some(out + i, load_some(in + i, left) * factor * load_some(gain + i, left), left);
+        for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES) {
+            vec gain = load_stored(op->gain, op->stored, at + i, left);
+            save_some(out + i, load_some(in + i, left) * factor * gain, left);
+        }
     }
 }
 
@@ -45,7 +47,18 @@ INLINE void rotate(const struct rotate *op, int64_t row) {
     }
 }
 
+/* To the nearest, and ties to even. */
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t word;
+    memcpy(&word, &x, sizeof word);
+    return x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+}
+
 INLINE void store(const struct store *op, int64_t row) {
-    float *slot = op->out + op->slots[row] * op->size;
-    memcpy(slot, op->in + row * op->in_stride, op->size * sizeof(float));
+    const float *in = op->in + row * op->in_stride;
+    void *slot = (char *)op->out + op->slots[row] * op->size * stored_bytes(op->stored);
+    if (op->stored == STORED_FLOAT32)
+        memcpy(slot, in, op->size * sizeof(float));
+    else
+        for (int64_t i = 0; i < op->size; i++) ((uint16_t *)slot)[i] = to_bfloat16(in[i]);
 }

@@ -7,7 +7,7 @@
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
-enum { LINE_BYTES = 64 };
+enum { LINE_BYTES = 64, PANEL = TILE_VECTORS * LANES };
 typedef uint32_t bits __attribute__((vector_size(sizeof(vec))));
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -23,6 +23,43 @@ INLINE void save_some(float *to, vec x, int64_t left) {
         save(to, x);
     else
         save_first(to, x, left);
+}
+
+INLINE int64_t stored_bytes(enum stored stored) { return stored == STORED_FLOAT32 ? 4 : 2; }
+
+/* Of float32 or bfloat16, from element `at` on. */
+INLINE vec load_stored(const void *from, enum stored stored, int64_t at, int64_t left) {
+    if (stored == STORED_FLOAT32) return load_some((const float *)from + at, left);
+    if (left >= LANES) return load_bfloat16((const uint16_t *)from + at);
+    uint16_t some[LANES] = {0};
+    for (int i = 0; i < left; i++) some[i] = ((const uint16_t *)from)[at + i];
+    return load_bfloat16(some);
+}
+
+/* Of each lane's two bfloat16. The upper one is also a float32's first 8 bits of precision. */
+INLINE vec lower_halves(vec pairs) { return (vec)((bits)pairs << 16); }
+INLINE vec upper_halves(vec pairs) { return (vec)((bits)pairs & 0xffff0000u); }
+
+/* Into the second-level cache, which lets more requests be under way than the first does. */
+INLINE void prefetch_far(const void *line) { __builtin_prefetch(line, 0, 2); }
+
+INLINE struct linear rows_from(const struct linear *op, int64_t row) {
+    struct linear rest = *op;
+    rest.in += row * op->in_stride, rest.out += row * op->outputs;
+    return rest;
+}
+
+/* First each square of four by four, and then those squares' places. */
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED for (vec *four = rows; four < rows + LANES; four += 4) {
+        vec a = zip_low(four[0], four[2]), b = zip_low(four[1], four[3]);
+        vec c = zip_high(four[0], four[2]), d = zip_high(four[1], four[3]);
+        four[0] = zip_low(a, b), four[1] = zip_high(a, b);
+        four[2] = zip_low(c, d), four[3] = zip_high(c, d);
+    }
+    UNROLLED for (int apart = 4; apart < LANES; apart *= 2)
+        UNROLLED for (int i = 0; i < LANES; i++)
+            if (!(i & apart)) unzip_groups(&rows[i], &rows[i | apart]);
 }
 
 INLINE vec where(bits mask, vec yes, vec no) {

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from stepring.v1.executor_pb2 import RunRequest
 from stepring.v1.worker_pb2 import Call, Progress, Reply, Resume
 from workers.backends.torch.split import SplitBackend
 from workers.layerwise.pipeline import Pipeline
 from workers.layerwise.stage_sync import StageSync
-from workers.rpc.handlers import SKIPPED, Handlers
+from workers.rpc.handlers import Handlers
+from workers.rpc.step_handler import SKIPPED
 
 
 class EdgeHandlers(Handlers):
-    _backend: SplitBackend
     # From `allocate` on.
     _stage_sync: StageSync
     _pipeline: Pipeline
 
     def allocate(self, call: Call) -> Reply:
         reply = super().allocate(call)
-        self._stage_sync = StageSync(self._backend)
+        backend = cast(SplitBackend, self.rank.backend)
+        self._stage_sync = StageSync(backend)
         block_size = reply.capacity.block_size
         self._pipeline = Pipeline(
-            self._runner, self._backend, self._stage_sync, self._profiler, block_size
+            self.rank.runner, backend, self._stage_sync, self._profiler, block_size
         )
         return reply
 
@@ -34,9 +36,9 @@ class EdgeHandlers(Handlers):
 
     def _submit(self, run: Call, ended_epoch: int) -> None:
         pipeline = self._pipeline
-        own = next((each for each in run.run.requests if each.group == self._group), None)
-        if own and (own.epoch != self._epoch or not own.body):
-            self._epoch = own.epoch
+        own = next((each for each in run.run.requests if each.group == self.rank.group), None)
+        if own and (own.epoch != self.rank.epoch or not own.body):
+            self.rank.epoch = own.epoch
             pipeline.end_epoch(SKIPPED)
         if own and own.body and own.epoch > ended_epoch:
             pipeline.submit(run.id, RunRequest.FromString(own.body))
@@ -44,24 +46,19 @@ class EdgeHandlers(Handlers):
             pipeline.finished[run.id] = SKIPPED
 
     def _resume(self, answer: Resume, _ended_epoch: int) -> None:
-        if answer.group == self._group:
+        if answer.group == self.rank.group:
             self._pipeline.resume(answer.hidden)
 
     def _progress(self, call: Call, work: Callable[[int], None]) -> Reply:
-        ended_epoch = self._control.enter(call.id)
-        try:
+        with self.rank.stepping(call.id) as ended_epoch:
             work(ended_epoch)
             self._stage_sync.finish()
-        except Exception as error:
-            self._fail_step(error)
-            raise
-        self._control.abortable = False
 
         pipeline, progress = self._pipeline, Progress()
-        if not self._rank_in_group:
+        if not self.rank.rank_in_group:
             progress.passes.extend(pipeline.outgoing)
             for id_, response in pipeline.finished.items():
-                progress.finished.add(id=id_).MergeFrom(self._reply_with(response))
+                progress.finished.add(id=id_).MergeFrom(self._steps.reply_with(response))
         pipeline.outgoing.clear()
         pipeline.finished.clear()
         return Reply(progress=progress)

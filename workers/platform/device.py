@@ -58,12 +58,17 @@ def restart(device_id: int) -> None:
     recovery.restart(device_id)
 
 
+def release_cached(device: torch.device) -> None:
+    """Hands the memory that torch's allocator holds in reserve back to the driver."""
+    if device.type != "cpu":
+        torch.get_device_module(device.type).empty_cache()
+
+
 def memory_info(device: torch.device) -> tuple[int, int]:
     """The bytes that are free, and those that --memory-fraction is a share of."""
     if device.type == "cpu":
         available = memory.available_host_bytes()
         return available, available
-    module = torch.get_device_module(device.type)
-    module.empty_cache()
-    free, total = module.mem_get_info(device.index)
+    release_cached(device)
+    free, total = torch.get_device_module(device.type).mem_get_info(device.index)
     return free, total

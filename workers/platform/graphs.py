@@ -9,6 +9,9 @@ import torch
 from stepring.v1.worker_pb2 import Spec
 from workers.platform.ascend import graphs as npu
 
+# A replacement first gets tokens flowing again, and then captures its graphs between passes.
+PASSES_BEFORE_CAPTURE = 8
+
 
 def copies_for(spec: Spec) -> int:
     """An NPU's graph gets its lengths from the host, which must not change them under a replay.

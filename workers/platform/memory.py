@@ -1,5 +1,6 @@
 """How much of the host's memory this process may use, cgroup limits included."""
 
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,11 @@ def available_host_bytes(process: Path = cgroups.SELF) -> int:
                 cache = sum(int(stat.get(f"{prefix}{s}_file", 0)) for s in ("active", "inactive"))
                 available = min(available, int(limit[0]) - max(0, int(usage[0]) - cache))
     return max(0, available)
+
+
+def release_freed() -> None:
+    """malloc keeps what is freed below a block that is still in use."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(count: float) -> str:

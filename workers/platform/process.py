@@ -1,8 +1,10 @@
-"""What the fork server and its workers each do first."""
+"""How the fork server and its workers set up their processes."""
 
 import faulthandler
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 from stepring._shared.die_with_parent import die_with
 
@@ -22,3 +24,14 @@ def prepare(parent_pid: int) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     if not os.environ.keys() & {"OMP_WAIT_POLICY", *SHORT_SPIN}:
         os.environ.update(SHORT_SPIN)
+
+
+def calm_gloo_threads() -> None:
+    """Keeps gloo's socket threads from taking the core of the thread that woke them.
+
+    That one may hold a connection's lock, on which they would spin for their whole time slice.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

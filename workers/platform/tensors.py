@@ -8,6 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
+from workers.errors import OutOfMemoryError
+from workers.platform.ascend import acl
+from workers.platform.shareable import cuda
+
 
 def buffer(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Uninitialised. On the cpu, a page takes memory only once it has been written."""
@@ -18,13 +22,14 @@ def buffer(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> to
     return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
 
 
-def host_slabs(device: str, size: int) -> list[torch.Tensor]:
-    """`size` bytes on the host in all, pinned if an accelerator copies to and from them."""
+def pin(device: str, host: torch.Tensor) -> None:
+    """In place and for good, so that an accelerator's copies to and from it do not wait."""
     if device == "cpu":
-        return [buffer(torch.device("cpu"), [size], torch.uint8)]
-    # torch and torch_npu round each pinned allocation up to a power of two.
-    powers = (1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1)
-    return [torch.empty(power, dtype=torch.uint8, pin_memory=True) for power in powers]
+        return
+    try:
+        (cuda if device == "cuda" else acl).pin(host.data_ptr(), host.nbytes)
+    except (OSError, AttributeError, RuntimeError, OutOfMemoryError) as error:
+        print(f"warning: swaps wait for the device, as their memory is not pinned: {error}")
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stepring.v1.worker_pb2 import Failure, Resolve, ResolvedModel
 from workers.errors import WorkerError
-from workers.resolver import config, generation, tokenizer
+from workers.resolver import config, generation, tokenizer, vocabulary
 from workers.resolver.files import readable
 from workers.resolver.thinking import find_thinking
 
@@ -29,7 +29,9 @@ def resolve(call: Resolve) -> ResolvedModel:
                 model.tokenizer.defaults.CopyFrom(generation.defaults(settings, model.notes))
                 model.eos_token_ids.extend(generation.token_ids(found.eos_token_id))
                 model.tokenizer_length = tokenizer.length_limit(found)
-            if thinking := find_thinking(found, call, loaded.get_text_config().vocab_size):
+            size = loaded.get_text_config().vocab_size
+            model.vocabulary.CopyFrom(vocabulary.describe(found, size, model.eos_token_ids))
+            if thinking := find_thinking(found, call, size):
                 model.thinking.CopyFrom(thinking)
             return model
     except WorkerError as error:

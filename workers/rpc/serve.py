@@ -34,10 +34,10 @@ class Lane:
                 except TimeoutError:
                     continue
                 if is_step_lane and not call.HasField("run"):
-                    handlers.drain()
+                    handlers.rank.drain()  # so that no other call meets a running pass
                 reply = _answer(handlers, call)
                 if isinstance(reply, Future):
-                    reply.add_done_callback(partial(self._send_late, call))
+                    reply.add_done_callback(partial(self._send_late, handlers, call))
                 else:
                     reply.id = call.id
                     self.send(reply, call.timeout)
@@ -48,12 +48,12 @@ class Lane:
         with self._replying:
             self._replies.send(reply.SerializeToString(), timeout)
 
-    def _send_late(self, call: Call, done: Future[Reply]) -> None:
+    def _send_late(self, handlers: Handlers, call: Call, done: Future[Reply]) -> None:
         """A handler that would hold up its lane returns a future, and works on another thread."""
         try:
             reply = done.result()
         except Exception as error:
-            reply = Reply(failure=_describe(error))
+            reply = _failure(handlers, error)
         reply.id = call.id
         with suppress(PeerGone):
             self.send(reply, call.timeout)
@@ -62,7 +62,7 @@ class Lane:
 def serve(handlers: Handlers, lanes: dict[str, Lane], heartbeat_seconds: float) -> None:
     def report_unasked(crash: threading.ExceptHookArgs) -> None:
         if isinstance(crash.exc_value, Exception):
-            lanes["control"].send(Reply(failure=_describe(crash.exc_value)), REPORT_TIMEOUT)
+            lanes["control"].send(_failure(handlers, crash.exc_value), REPORT_TIMEOUT)
 
     threading.excepthook = report_unasked
 
@@ -87,14 +87,16 @@ def _answer(handlers: Handlers, call: Call) -> Reply | Future[Reply]:
     try:
         reply: Reply | Future[Reply] = getattr(handlers, call.WhichOneof("body") or "")(call)
     except Exception as error:
-        return Reply(failure=_describe(error))
+        return _failure(handlers, error)
     return reply
 
 
-def _describe(error: Exception) -> Failure:
+def _failure(handlers: Handlers, error: Exception) -> Reply:
+    handlers.rank.control.note(error)
     message = str(error)
     if not isinstance(error, WorkerError):
         traceback.print_exception(error)
         message = f"{type(error).__name__}: {message}"
     # A path that is not UTF-8 leaves surrogates in the text, which protobuf refuses.
-    return Failure(kind=failure_kind(error), message=message.encode(errors="replace").decode())
+    message = message.encode(errors="replace").decode()
+    return Reply(failure=Failure(kind=failure_kind(error), message=message))

@@ -3,18 +3,21 @@
 import signal
 import threading
 
+from stepring._shared.kept_names import KV, WEIGHTS
 from stepring.v1.worker_pb2 import Failure
 from workers.errors import HaltedError
 from workers.platform.failures import failure_kind
+from workers.store import Store
 
 HOLD_TIMEOUT = 60.0
 ABORT_SIGNAL = signal.SIGUSR2
 
 
 class StepControl:
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.broken = False  # a pass did not finish, so KV and collectives are in doubt
-        self.device_faulted = False  # that stays with the process, and may have hurt the weights
+        self.device_faulted = False  # that stays with the process
         self.abortable = False  # the main thread clears it when its step has ended
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -68,7 +71,13 @@ class StepControl:
     def fail(self, error: Exception) -> None:
         """On any thread. No further step starts."""
         self.broken = True
-        self.device_faulted |= failure_kind(error) == Failure.KIND_DEVICE
+        self.note(error)
+
+    def note(self, error: Exception) -> None:
+        """On any thread. The next worker must find nothing that a failing device has held."""
+        if failure_kind(error) == Failure.KIND_DEVICE:
+            self.device_faulted = True
+            self._store.drop(*self._store.names(KV), *self._store.names(WEIGHTS))
 
     def _may_go_on(self) -> bool:
         return self._halted or not self._held

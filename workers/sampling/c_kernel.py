@@ -11,7 +11,10 @@ _TYPES = {torch.float32: lib.FLOAT32, torch.float16: lib.FLOAT16, torch.bfloat16
 _HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
+def pick(
+    logits: Tensor, options: np.ndarray, table: Tensor, masks: np.ndarray | None = None
+) -> Tensor:
+    """It applies masks itself, since a copy of the logits would take longer than the draw."""
     tokens = np.empty(len(options), np.int64)
     lib.draw_tokens(
         ffi.from_buffer("int64_t[]", tokens),
@@ -21,6 +24,7 @@ def pick(logits: Tensor, options: np.ndarray, table: Tensor) -> Tensor:
         logits.stride(0),
         ffi.from_buffer("struct options[]", options),
         ffi.cast("float *", table.data_ptr()),
+        ffi.NULL if masks is None else ffi.from_buffer("uint32_t[]", masks),
         _HAS_AVX2,
         torch.get_num_threads(),
     )

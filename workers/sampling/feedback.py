@@ -64,7 +64,7 @@ class Feedback:
     def _conditions(self, offsets: np.ndarray) -> np.ndarray:
         """Columns of a slot's place, a token's place, and a value of it that voids the slot."""
         decoding = self.sequences[: self._decodes]
-        counts = np.array([len(sequence.stop_ids) + 1 for sequence in decoding], np.int64)
+        counts = np.array([len(sequence.packed_stop_ids) // 8 for sequence in decoding], np.int64)
         stop_ids = np.frombuffer(b"".join([each.packed_stop_ids for each in decoding]), np.int64)
         pairs = np.repeat([offsets[: self._decodes], self._sources], counts, axis=1)
         parts = [np.vstack([pairs, stop_ids])]

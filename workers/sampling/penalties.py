@@ -1,6 +1,8 @@
 """What the penalties take from each token's score, kept up to date on the device."""
 
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +46,27 @@ class Penalties:
             self._histories, self._free = {}, list(reversed(range(self._slots)))
             raise
         return [history.slot if history else -1 for history in map(self._histories.get, sequences)]
+
+    @contextmanager
+    def assuming(self, drafts: Mapping[Sequence, tuple[int, ...]]) -> Iterator[None]:
+        """After `update`. Meanwhile the table is as if those tokens had been added to them."""
+        changes: dict[int, float] = {}
+        for sequence, draft in drafts.items():
+            history, asked = self._histories[sequence], sequence.sampling
+            for token in draft:
+                count = history.counts.get(token, 0) + draft.count(token)
+                deduction = count * asked.frequency_penalty + asked.presence_penalty
+                changes[history.slot * self._vocab_size + token] = deduction
+        if not changes:
+            yield
+            return
+        index, flat = upload(list(changes), self._device), self.table.view(-1)
+        before = flat.index_select(0, index)
+        flat.index_copy_(0, index, upload(list(changes.values()), self._device, np.float32))
+        try:
+            yield
+        finally:
+            flat.index_copy_(0, index, before)
 
     def release(self, sequence_ids: list[int]) -> None:
         ids = set(sequence_ids)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepring.v1.executor_pb2 import Logprobs
 from workers.sampling.sampler import Draw
 from workers.sequence import Sampled
 
@@ -28,7 +29,7 @@ class Pending:
         self.tokens = tokens  # on the device, where the next pass reads them
         self._draw = draw
         tensors = [] if tokens is None else [tokens, *(draw.columns if draw else ())]
-        self._on_host = tensors if device.type == "cpu" else list(map(_download, tensors))
+        self._on_host = list(map(download, tensors))
         self._event = record_event(device)
 
     def wait(self) -> None:
@@ -41,14 +42,21 @@ class Pending:
         self.wait()
         return self._on_host[0].tolist() if self._on_host else []
 
-    def result(self) -> Sampled:
+    def logprobs(self) -> dict[int, Logprobs]:
+        """By the place of their token."""
         self.wait()
-        if not self._on_host:
-            return Sampled([])
-        token_ids, *columns = (tensor.tolist() for tensor in self._on_host)
-        return Sampled(token_ids, self._draw.logprobs(columns) if self._draw else {})
+        if not (self._draw and self._draw.asking):
+            return {}
+        return self._draw.logprobs([column.tolist() for column in self._on_host[1:]])
+
+    def result(self) -> Sampled:
+        entries = self.logprobs().values()
+        return Sampled(self.token_ids(), {entry.sequence_id: entry for entry in entries})
 
 
-def _download(tensor: Tensor) -> Tensor:
+def download(tensor: Tensor) -> Tensor:
+    """Queues a copy to the host, which is good once a later Pending is."""
+    if tensor.device.type == "cpu":
+        return tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     return pinned.copy_(tensor, non_blocking=True)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from stepring.v1.executor_pb2 import Sampling
+from workers.constraints.masks import Mask
 from workers.platform.tensors import upload
 from workers.sampling import reference
-from workers.sampling.options import Kernel, pack
+from workers.sampling.options import Kernel, MaskingKernel, pack
 from workers.sampling.penalties import Penalties
 from workers.sequence import Sequence
 
@@ -59,3 +60,14 @@ def check(
         found, expected = kernel(*arguments).tolist(), reference.pick(*arguments).tolist()
         if found != expected:
             raise ArithmeticError(f"it draws {found} where torch draws {expected}")
+
+
+def check_masks(kernel: MaskingKernel) -> None:
+    """On the cpu. Raises unless each row draws the best token that its mask leaves."""
+    size, expected = _CPU_VOCAB_SIZE, [0, 31, 32, 777, _CPU_VOCAB_SIZE - 2]
+    logits = torch.arange(size, dtype=torch.float32).expand(len(expected), size)
+    masks = np.concatenate([Mask.of([0, best], size).bits for best in expected])
+    sequences = [Sequence(0, [0], 1, 0, [], Sampling(), 0)] * len(expected)
+    options = pack(sequences, [-1] * len(expected), size)
+    if (found := kernel(logits, options, torch.empty(1, 1), masks).tolist()) != expected:
+        raise ArithmeticError(f"under masks it draws {found}, and not {expected}")

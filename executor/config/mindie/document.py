@@ -69,7 +69,7 @@ class Section:
         return f"{prefix}{name} in {self.file.path}"
 
     def raw(self, name: str) -> Any:
-        self.file.read.add(self._key(name))
+        self.file.read.add(self.key(name))
         if name in self.content.repeated:
             raise ConfigError(f"{self.origin(name)} occurs twice with different values; keep one")
         value = self.content[name] if self.has(name) else None
@@ -114,14 +114,14 @@ class Section:
 
     def entry(self, name: str, key: str, value: object) -> Entry:
         """Our setting `key`, as told by this section's `name`."""
-        place = (self.file, self._key(name))
+        place = (self.file, self.key(name))
         return Entry(key, value, self.origin(name), Source.FILE, place, translated=True)
 
     def override(self, name: str, by: str) -> None:
         if name in self.content:
-            self.file.overridden[self._key(name)] = by
+            self.file.overridden[self.key(name)] = by
 
-    def _key(self, name: str) -> str:
+    def key(self, name: str) -> str:
         return re.sub(r"\[\d+]", "[]", self.prefix) + name
 
 

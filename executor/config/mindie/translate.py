@@ -5,6 +5,7 @@ from pathlib import Path
 
 from executor.config.mindie import config_json, flat_map, keys, network, rank_table, roles, sizes
 from executor.config.mindie.document import Section, parse
+from executor.config.mindie.plugins import offer_speculation
 from executor.config.sources import LAYOUT, Sources
 from executor.errors import ConfigError
 
@@ -38,6 +39,7 @@ def translate(sources: Sources, root: Section | None, environ: Mapping[str, str]
         found = (flat_map if flat else config_json).read(sources, root)
         keys.offer_all(sources, found, environ)
         roles.offer_timeouts(sources, found.sizes)
+        offer_speculation(sources, found.sizes)
         section = found.network
     elif not table:
         return

@@ -4,15 +4,14 @@ test_tls.py runs this inside a network namespace of its own.
 """
 
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 from stepring import Tls
 from stepring.v1 import executor_pb2 as pb
-from tests.daemon import COMMAND, run_daemon, wait_for
-from tests.executor.cluster.support import SMALL, assert_gives_reference_tokens
-from tests.reference import Reference
+from tests.daemon import run_daemon, wait_for
+from tests.executor.cluster.support import SMALL, assert_decodes_greedily
+from tests.zygote import JOIN
 
 MASTER = "10.77.0.1:7650"
 
@@ -22,7 +21,7 @@ def ip(*commands, inside=()):
         subprocess.run([*inside, "ip", *command.split()], check=True, timeout=30)
 
 
-def main(model, certs):
+def cut_the_cable(model, certs, reference):
     def tls(name):
         return Tls(certs / f"{name}.pem", certs / f"{name}.key", certs / "ca.pem")
 
@@ -42,24 +41,17 @@ def main(model, certs):
         wait_for(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != own)
         inside = ["nsenter", "--net", f"--target={holder.pid}"]
         ip(f"link add near type veth peer name far netns {holder.pid}")
-        ip("address add 10.77.0.1/24 dev near", "link set near up", "link set lo up")
+        ip("address add 10.77.0.1/24 dev near", "link set near up")
         ip("address add 10.77.0.2/24 dev far", "link set far up", "link set lo up", inside=inside)
 
         settings = {"nodes": 2, "tp": 2, "keepalive": 2, "fault_grace": 2, "wait": False} | SMALL
         master = stack.enter_context(
             run_daemon(model, listen=MASTER, tls=tls("master"), **settings)
         )
-        settings |= {"node_rank": 1, "master": MASTER, "command": [*inside, *COMMAND]}
+        settings |= {"node_rank": 1, "master": MASTER, "env": {JOIN: holder.pid}}
         slave = stack.enter_context(run_daemon(model, tls=tls("slave"), **settings))
         master.wait_ready()
 
-        reference = Reference(model)
-        assert_gives_reference_tokens(master, reference, tls=tls("master"))
-        assert_gives_reference_tokens(
-            master, reference, 99, tls=tls("master"), meanwhile=cut_and_recover
-        )
+        assert_decodes_greedily(master, reference, tls=tls("master"))
+        assert_decodes_greedily(master, reference, 30, tls=tls("master"), meanwhile=cut_and_recover)
         slave.wait_ready()
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

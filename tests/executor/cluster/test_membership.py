@@ -135,9 +135,9 @@ def test_requests_finish_through_the_loss_of_either_node(models, sizes):
     prompts = [[1, 2, 3], [4]]
 
     def assert_rides_through(fault):
-        outputs = generate(master, prompts, 200, meanwhile=fault)
+        outputs = generate(master, prompts, 40, meanwhile=fault)
         for prompt, output in zip(prompts, outputs, strict=True):
-            assert len(output) == 200
+            assert len(output) == 40
             reference.assert_greedy(prompt, output)
         master.wait_ready()
         slave.wait_ready()

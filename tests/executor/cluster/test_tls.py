@@ -1,13 +1,13 @@
-import subprocess
-import sys
-
 import grpc
 import pytest
 
 from stepring import Client, StepringError, Tls
-from tests.daemon import cli, environment, free_address, run_daemon, run_nodes, wait_for
+from tests.daemon import cli, free_address, run_daemon, run_nodes, wait_for
+from tests.executor.cluster.namespaces import cut_the_cable
 from tests.executor.cluster.support import make_cert
 from tests.executor.support import NULL
+from tests.namespace import run_in_namespace
+from tests.reference import Reference
 
 METHODS = [
     "/grpc.health.v1.Health/Check",
@@ -110,9 +110,6 @@ def test_files_that_cannot_work_are_named(certs, tmp_path):
 
 
 def test_two_network_namespaces(tiny_llama, tmp_path):
-    """In a user namespace, which lets anyone make networks that touch nothing else."""
     for name, address in ("master", "10.77.0.1"), ("slave", "10.77.0.2"):
         make_cert(tmp_path, name, address)
-    command = [sys.executable, "-m", "tests.executor.cluster.namespaces", tiny_llama, tmp_path]
-    unshare = ["unshare", "--map-root-user", "--net"]
-    subprocess.run([*unshare, *command], env=environment(), check=True, timeout=280)
+    run_in_namespace(cut_the_cable, tiny_llama, tmp_path, reference=Reference(tiny_llama))

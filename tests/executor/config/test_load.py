@@ -114,3 +114,15 @@ def test_the_manual_has_every_default():
     for key, field in Settings.model_fields.items():
         if isinstance(field.default, int | float | str):
             assert rows[f"| `{key}`"] == f"`{str(field.default).lower()}`", key
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ({"speculate": "eagle"}, "set --draft-model"),
+        ({"draft_model": "d"}, "only --speculate eagle and --speculate draft take a model"),
+        ({"speculate": "ngram", "role": "cloud"}, "--role cloud does not support speculation"),
+    ],
+)
+def test_speculation_that_lacks_something_is_refused(flags, text):
+    assert text in problems_of(flags)

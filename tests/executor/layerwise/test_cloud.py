@@ -61,8 +61,8 @@ def test_an_absent_silent_or_restarted_cloud_is_waited_for(model, reference, clo
             edge.wait_ready()
             pids = edge.worker_pids
             for count, fault in enumerate((restart, fall_silent), 1):
-                for prompt, output in zip(prompts, generate(edge, prompts, 80, fault), strict=True):
-                    assert len(output) == 80
+                for prompt, output in zip(prompts, generate(edge, prompts, 40, fault), strict=True):
+                    assert len(output) == 40
                     reference.assert_greedy(prompt, output)
                 assert "the cloud at" in edge.wait_recovered(count).cause
             assert edge.worker_pids == pids

@@ -23,7 +23,8 @@ def test_two_nodes_with_a_dp_group_each(model, made, tmp_path):
     homes = tmp_path / "master", tmp_path / "slave"
     shutil.copytree(made["wide"].folder, homes[0] / "adapter")
     homes[1].mkdir()
-    with run_nodes(model, dp=2, cwd=homes[0], slave={"cwd": homes[1]}, **SMALL) as (master, _):
+    with run_nodes(model, dp=2, cwd=homes[0], slave={"cwd": homes[1]}, **SMALL) as nodes:
+        master, slave = nodes
         result = master.client.load_lora("a", PATH)
         assert result.outcome == lora.LORA_OUTCOME_BAD_PATH
         assert result.message.startswith(f"on node 1: {PATH} is no folder")
@@ -48,8 +49,12 @@ def test_two_nodes_with_a_dp_group_each(model, made, tmp_path):
         assert_on_neither(master)
 
         load(master, "a", PATH)
-        shutil.rmtree(homes[1] / "adapter")
-        os.kill(master.worker_pids[1], signal.SIGKILL)
+        # Only a node's restart makes it read the files again.
+        shutil.copytree(made["late"].folder, homes[1] / "adapter", dirs_exist_ok=True)
+        slave.kill()
+        slave.start()
         master.wait_recovered()
         assert "on node 1" in master.client.list_loras().lost[0].cause
+        assert "adapter has changed since it was loaded" in master.cli("lora", "list").stdout
+        assert master.logged("lost an adapter")
         assert_on_neither(master)

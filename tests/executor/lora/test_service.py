@@ -256,19 +256,15 @@ def test_a_rank_that_cannot_add_it_makes_the_others_drop_it(daemon, made, switch
     assert_mixed_batch(daemon, {"a": made["late"].reference})
 
 
-def test_a_new_worker_gets_the_adapters_but_for_one_that_has_changed(daemon, made, tmp_path):
+def test_a_new_worker_gets_the_adapters_without_their_files(daemon, made, tmp_path):
     for name, each in made.items():
         load(daemon, name, shutil.copytree(each.folder, tmp_path / name))
     variant(made["wide"].folder, tmp_path / "wide", lora_alpha=17)
+    shutil.rmtree(tmp_path / "late")
     kill_rank(daemon, 1)
 
-    assert names(daemon) == ["uneven", "late"]
-    assert_mixed_batch(daemon, {name: made[name].reference for name in names(daemon)})
-    assert "not loaded" in refusal(daemon, "wide")  # also on rank 0, which still had it
-    assert daemon.logged("lost an adapter")
-    assert "wide has changed since it was loaded" in daemon.cli("lora", "list").stdout
-    load(daemon, "wide", tmp_path / "wide")
-    assert not daemon.client.list_loras().lost
+    assert names(daemon) == list(made)
+    assert_mixed_batch(daemon, {name: each.reference for name, each in made.items()})
 
 
 def test_a_pause_allows_forced_unloads_but_no_loads_and_needs_no_file(daemon, made, tmp_path):

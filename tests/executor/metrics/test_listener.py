@@ -1,10 +1,7 @@
 import http.client
 import socket
 import ssl
-import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -12,10 +9,11 @@ from executor.address import Address
 from executor.config.load import load_settings
 from executor.errors import ConfigError
 from executor.metrics.listener import MAX_CLIENTS
-from tests.daemon import cli, environment, run_daemon, wait_for
+from tests.daemon import cli, run_daemon, wait_for
 from tests.executor.cluster.support import make_cert
 from tests.executor.metrics.support import Scrape, get, metrics_address, scrape
 from tests.executor.support import NULL
+from tests.namespace import run_in_namespace
 
 
 def connect(daemon):
@@ -74,16 +72,11 @@ def test_a_unix_socket_answers_before_the_model_is_loaded(tiny_llama, tmp_path_f
 
 
 def test_an_open_address_takes_only_clients_with_a_certificate(tiny_llama, tmp_path):
-    """In a network namespace that has only loopback."""
-    script = f"import {__name__} as test, sys; test.check_tls(*sys.argv[1:])"
-    shell = 'ip link set lo up && exec "$@"'
-    command = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", shell, "sh"]
-    command += [sys.executable, "-c", script, tiny_llama, tmp_path]
-    subprocess.run(command, env=environment(), check=True, timeout=120)
+    run_in_namespace(check_tls, tiny_llama, tmp_path)
 
 
 def check_tls(model, folder):
-    node, client = make_cert(Path(folder), "node", "127.0.0.1"), make_cert(Path(folder), "client")
+    node, client = make_cert(folder, "node", "127.0.0.1"), make_cert(folder, "client")
     context = ssl.create_default_context(cafile=client.ca)
     with run_daemon(model, wait=False, backend=NULL, tls=node, metrics_listen="0.0.0.0:7651") as d:
         wait_for(lambda: d.logged("serving metrics"))

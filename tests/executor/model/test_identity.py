@@ -14,7 +14,6 @@ from safetensors.numpy import load_file, save_file
 from executor.config.settings import Settings
 from executor.model.files import ModelChanged, ModelFiles
 from executor.model.identity import parts_of
-from executor.tasks import background_tasks
 from stepring.identity import folder as folders
 from stepring.identity import weights
 from stepring.identity.folder import Loader, ModelFolder
@@ -206,10 +205,9 @@ def watching(folder, test, before_open=lambda: None):
         files = ModelFiles(Settings(model=str(folder)))
         await files.read_ahead()
         before_open()
-        async with background_tasks() as spawn:
-            files.open(described(folder), Spec(backend="torch"), spawn)
-            await files.identified()
-            await test(files)
+        files.open(described(folder), Spec(backend="torch"))
+        await files.identify()
+        await test(files)
 
     asyncio.run(run())
 

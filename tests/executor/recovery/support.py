@@ -1,6 +1,8 @@
 """Waits for recoveries, and asks for them."""
 
 import json
+import os
+import signal
 
 from stepring.v1 import executor_pb2 as pb
 from tests.daemon import wait_for
@@ -23,3 +25,20 @@ def recover(daemon, command):
     done = daemon.cli("recover", command, "--json")
     answer = json.loads(done.stdout)
     return done.returncode, answer["state"], [result["ok"] for result in answer["results"]]
+
+
+def kill(daemon, rank, how=signal.SIGKILL):
+    recovered = next_incident(daemon)
+    os.kill(daemon.worker_pids[rank], how)
+    return recovered()
+
+
+def reclaim(stream):
+    """As an idle scheduler, which first has to learn of the new epoch."""
+    for _ in range(2):
+        stream.send(pb.Reclaim())
+        response = stream.receive()
+        if response.error.code != pb.CODE_ABORTED:
+            break
+    assert response.HasField("kept"), response
+    return response.kept

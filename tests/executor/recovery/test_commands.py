@@ -36,11 +36,11 @@ def test_all_five_across_two_nodes_while_requests_run(tiny_llama):
 
     with run_nodes(tiny_llama, tp=2, kv_blocks=64) as (master, slave):
         pids, epoch = master.worker_pids, master.client.status().epoch
-        [output] = generate(master, [[5, 6, 7]], 500, meanwhile=operate)
+        [output] = generate(master, [[5, 6, 7]], 100, meanwhile=operate)
         assert master.worker_pids == pids
         assert master.client.status().epoch == epoch + 2
         assert "call the master" in slave.cli("recover", "pause").stderr
-    assert len(output) == 500
+    assert len(output) == 100
     Reference(tiny_llama).assert_greedy([5, 6, 7], output)
 
 

@@ -11,6 +11,7 @@ from stepring import StepringError
 from stepring.v1.executor_pb2 import STATE_RECOVERING
 from tests.daemon import generate, run_daemon, run_nodes, wait_for
 from tests.executor.model.support import edit_json
+from tests.executor.recovery.support import kill
 from tests.executor.support import NULL
 
 GATED = "tests.executor.recovery.gated:GatedBackend"
@@ -39,20 +40,20 @@ def test_overwritten_weights_are_reported_and_never_loaded(folder, tiny_llama):
         expected = generate(daemon, [[500, 2]], 8)
         tune(folder)
         wait_for(lambda: "the weights' hash is" in change_on(daemon))
-        assert "node 0 cannot replace a worker" in daemon.cli("status").stdout
+        assert "node 0 cannot load the model again" in daemon.cli("status").stdout
+        kill(daemon, 1)  # its replacement reads no file
         assert generate(daemon, [[500, 2]], 8) == expected
 
         shutil.copyfile(tiny_llama / "model.safetensors", folder / "model.safetensors")
-        os.kill(daemon.worker_pids[1], signal.SIGKILL)
-        daemon.wait_recovered()
+        kill(daemon, 1, signal.SIGSEGV)  # which may have spoilt its weights
         assert not change_on(daemon)
         assert generate(daemon, [[500, 2]], 8) == expected
 
         pid = daemon.worker_pids[1]
         tune(folder)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, signal.SIGSEGV)
         assert daemon.exit_code() == 1
-        assert "SIGKILL; cannot replace rank 1: the model in" in daemon.errors[0]
+        assert "SIGSEGV; cannot replace rank 1: the model in" in daemon.errors[0]
         assert not daemon.logged("try 1 failed")
 
 

@@ -235,6 +235,33 @@ def test_a_crash_loop_backs_off_and_ends_in_exit_1(tiny_llama, tmp_path):
     assert "giving up after 4 recoveries in a row" in error
 
 
+def test_a_crash_loop_ends_the_daemon_only_once_no_group_can_serve(tiny_llama, tmp_path):
+    at_load = tmp_path / "at_load"
+    options = {"backend_options": {"at_load": str(at_load)}, "dp": 2, "max_recoveries": 1}
+
+    def start_a_crash_loop():
+        at_load.write_text("die")
+        os.kill(daemon.worker_pids[1], signal.SIGKILL)
+        wait_for(lambda: daemon.client.status().groups[1].crash_loop)
+
+    with run_daemon(tiny_llama, backend=FAULTY, **options) as daemon:
+        with daemon.client.open(dp_group=0) as stream:
+            start_a_crash_loop()
+            assert_serves(stream)
+            assert not daemon.client.is_healthy()
+            assert daemon.cli("health", "--any-group").stdout == "serving\n"
+            assert "DP group 1 is in a crash loop" in daemon.cli("status").stdout
+            at_load.unlink()
+            daemon.wait_recovered()
+            assert not daemon.client.status().groups[1].crash_loop
+            assert_serves(stream)
+
+        start_a_crash_loop()
+        os.kill(daemon.worker_pids[0], signal.SIGKILL)
+        assert daemon.exit_code() == 1
+        assert "recoveries in a row" in daemon.errors[-1]
+
+
 def test_recovery_can_be_left_to_systemd(tiny_llama):
     with run_daemon(tiny_llama, backend=NULL, on_fault="exit") as daemon:
         [pid] = daemon.worker_pids

@@ -1,6 +1,7 @@
 """Leases and pulls through the bare contract, and what the reference scheduler makes of faults."""
 
 import asyncio
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
@@ -16,6 +17,7 @@ from stepring.v1 import transfer_pb2
 from stepring.v1.transfer_pb2 import PullItem
 from tests.daemon import free_address, freeze, wait_for
 from tests.daemon import prefill as prefill_step
+from tests.executor.recovery.support import kill, reclaim
 from tests.executor.transfer.support import (
     PROMPTS,
     assert_same_tokens,
@@ -25,6 +27,7 @@ from tests.executor.transfer.support import (
     schedulers,
     until,
 )
+from tests.workers.kept.support import changed, retrain
 
 PROMPT, OTHER = PROMPTS[2], list(range(100, 133))  # three blocks each
 BLOCKS = [5, 3, 9]
@@ -39,7 +42,7 @@ def running(model, tmp_path_factory):
     }
     decode = {"role": "decode", "tp": 2, "kv_pull_timeout": 3, "step_timeout": 5, "fault_grace": 2}
     decode["freeze_timeout"] = 60  # so that the pull's own deadline comes first
-    sides = bad | {"role": "prefill"}, bad | decode, {"role": "prefill"}
+    sides = bad | {"role": "prefill", "weights_dir": folder}, bad | decode, {"role": "prefill"}
     with run_all(model, *sides) as daemons:
         yield *daemons, folder
 
@@ -291,6 +294,27 @@ def test_handles_end_with_their_epoch(pair):
     with pair.streams():
         assert pair.export(OTHER)[0], "its blocks are free again"
         assert "in an epoch that is over" in pair.pull(handle).message
+
+
+def test_pulled_kv_outlives_a_fault_once_the_ranks_have_heard_of_it(bare, reference):
+    handle, token = bare.export()
+    assert not bare.pull(handle).code
+    bare.target.run(prefill_step(pb.NewSequence(id=9, token_ids=OTHER, block_ids=[3, 4, 5])))
+    assert not bare.pull(bare.export()[0], block_ids=[3, 4, 6]).code
+    kill(bare.decode, 1)
+    assert reclaim(bare.target).device_tokens[:7] == [16, 16, 1, 0, 0, 1, 0]
+    reference.assert_greedy(PROMPT, [token, *bare.decode_on([*PROMPT, token], len(PROMPT))])
+
+
+def test_no_kv_of_other_weights_is_pulled_after_an_update(pair, model):
+    pair.prefill.client.update_weights(changed(model, pair.faults / "new", retrain))
+    try:
+        with pair.streams():
+            assert "the weights' hash is" in pair.pull(pair.export()[0]).message
+    finally:
+        pair.prefill.client.update_weights(shutil.copytree(model, pair.faults / "old"))
+    with pair.streams():
+        assert not pair.pull(pair.export()[0]).code
 
 
 def test_a_frozen_rank_holds_back_the_answer_until_its_epoch_has_ended(bare):

@@ -1,7 +1,6 @@
 """What is refused at link time, and the two ways that KV can travel."""
 
 import subprocess
-import sys
 from ctypes.util import find_library
 
 import grpc
@@ -13,8 +12,10 @@ from executor.errors import ConfigError
 from stepring import StepringError, Tls
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import tiny_checkpoint
-from tests.daemon import ROOT, environment, wait_for
+from tests.daemon import ROOT, wait_for
+from tests.executor.transfer.mooncake_run import pull_over_mooncake
 from tests.executor.transfer.support import assert_same_tokens, run_all
+from tests.namespace import run_in_namespace
 
 
 def test_a_link_says_why_it_has_failed(model, tmp_path):
@@ -78,17 +79,9 @@ def test_the_ranks_ports_are_under_mutual_tls_too(model, reference, tmp_path):
     not all(map(find_library, ("ibverbs", "rdmacm"))),
     reason="Mooncake needs libibverbs1 and librdmacm1",
 )
-def test_mooncake_carries_kv_over_tcp(model):
+def test_mooncake_carries_kv_over_tcp(model, reference):
     """In a network namespace, since Mooncake listens on every interface."""
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        sys.executable,
-        "-m",
-        "tests.executor.transfer.mooncake_run",
-    ]
-    subprocess.run([*command, model], check=True, env=environment(), timeout=280)
+    run_in_namespace(pull_over_mooncake, model, reference=reference)
 
 
 @pytest.mark.parametrize(

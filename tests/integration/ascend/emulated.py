@@ -35,7 +35,7 @@ def install_double():
     """For good, and for the subprocess in which vLLM inspects a model too."""
     assert "torch_npu" not in sys.modules
     sys.path.insert(0, str(DOUBLE))
-    os.environ["PYTHONPATH"] = str(DOUBLE)
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(DOUBLE), str(DOUBLE.parents[3])])
     import torch_npu  # noqa: F401
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import openai
+from safetensors.numpy import load_file, save_file
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -39,6 +40,15 @@ class Model:
             chr(byte) if byte < 128 else f"bytes:\\x{byte:02x}": vocab[letter]
             for byte, letter in bytes_to_unicode().items()
         }
+
+    def with_other_weights(self, folder):
+        other = Model(folder)
+        tensors = load_file(self.folder / "model.safetensors")
+        reversed_ = {name: tensor[::-1].copy() for name, tensor in tensors.items()}
+        save_file(reversed_, folder / "new", metadata={"format": "pt"})
+        (folder / "new").rename(folder / "model.safetensors")
+        other.reference = Reference(folder)
+        return other
 
     def encode(self, prompt, **variables):
         if not isinstance(prompt, str):

@@ -17,6 +17,7 @@ import pytest
 
 from tests.daemon import ROOT, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, Api, assert_gives_reference_text, run_gateway
+from tests.stepring.gateway.tool_support import WE, WEATHER
 from tests.thinking import TEXT, reasoning_checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -145,6 +146,51 @@ def test_logprobs_are_transformers(api, model):
     assert [len(each) for each in legacy.top_logprobs] == [3] * 20
 
 
+def test_token_rules(api, model):
+    def ids(max_tokens=12, **extra):
+        choice = api.complete("rule", max_tokens, logprobs=0, extra_body=extra).choices[0]
+        return model.ids(choice.logprobs.tokens)
+
+    free, [a, b] = ids(), model.encode("ab")
+    assert ids(logit_bias={a: 100}) == [a] * 12
+    assert ids(logit_bias={free[0]: -100})[0] != free[0]
+    assert set(ids(allowed_token_ids=[a, b])) <= {a, b}
+    assert ids(logit_bias={a: 100, b: 50}, bad_words=["aaa"]) == [a, a, b] * 4
+    assert ids(logit_bias={a: 100}, stop_token_ids=[a], min_tokens=5)[5:] == [a]
+    answer = api.complete("rule", 12, logit_bias={a: 100}, stop="a", extra_body={"min_tokens": 5})
+    assert (answer.choices[0].text, answer.choices[0].finish_reason) == ("aaaaa", "stop")
+
+
+def test_a_cached_prefix_serves_only_its_own_salt(api, daemon):
+    def computed(salt):
+        before = daemon.client.status().groups[0].computed_tokens
+        api.complete("salted " * 10, 1, extra_body={"cache_salt": salt})
+        return daemon.client.status().groups[0].computed_tokens - before
+
+    assert [computed(salt) for salt in ("a", "a", "b", None)] == [70, 6, 70, 70]
+
+
+def test_tokenize_and_detokenize(api, model):
+    text = 'Grüße, "世界"\n' * 300
+    status, answer = api.fetch("/tokenize", {"prompt": text, "return_token_strs": True})
+    assert (status, answer["tokens"]) == (200, ids := model.encode(text))
+    assert answer["count"] == len(ids) > answer["max_model_len"] == 4096
+    assert model.ids(answer["token_strs"]) == ids
+    assert api.fetch("/detokenize", {"model": NAME, "tokens": ids}) == (200, {"prompt": text})
+
+    chat = {"model": NAME, "messages": HELLO}
+    assert api.fetch("/tokenize", chat)[1]["tokens"] == model.encode(HELLO)
+    with_tools = api.fetch("/tokenize", chat | {"tools": [WEATHER]})[1]["tokens"]
+    assert "Today's weather." in api.fetch("/detokenize", {"tokens": with_tools})[1]["prompt"]
+    for path, body, status in (
+        ("/tokenize", {}, 400),
+        ("/tokenize", {"prompt": "a", "model": "other"}, 404),
+        ("/detokenize", {"tokens": [512]}, 400),
+    ):
+        assert api.fetch(path, body)[0] == status
+    assert Api(api.address, "sesam").fetch("/tokenize", chat)[0] == 401
+
+
 def test_a_long_answer_that_is_sent_in_pieces_has_what_its_stream_has(api):
     options = {"n": 3, "temperature": 1, "seed": 1, "logprobs": True, "top_logprobs": 20}
     whole = api.chat(HELLO, 30, **options).choices
@@ -164,8 +210,12 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
 @pytest.mark.parametrize(
     ("body", "param", "message"),
     [
-        ({"prompt": "a", "echo": True}, "echo", "does not support"),
-        ({"prompt": "a", "logit_bias": {"1": 5}}, "logit_bias", "does not support"),
+        ({"prompt": "a", "suffix": "b"}, "suffix", "does not support"),
+        ({"prompt": "a", "logit_bias": {"512": 5}}, "logit_bias", "512"),
+        ({"prompt": "a", "logit_bias": {"1": 101}}, "logit_bias.1", "less than or equal to 100"),
+        ({"prompt": "a", "logit_bias": dict.fromkeys(range(1025))}, "logit_bias", "at most 1024"),
+        ({"prompt": "a", "min_tokens": 17}, "min_tokens", "over the 16 of max_tokens"),
+        ({"prompt": "a", "structured_outputs": {}}, "structured_outputs", "exactly one of"),
         ({"prompt": "a", "temprature": 0}, "temprature", "does not support"),
         ({"prompt": "a", "temperature": "hot"}, "temperature", "valid number"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
@@ -183,8 +233,13 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         ({"prompt": "\ud800"}, None, "Invalid JSON"),
         ({}, "prompt", "required"),
         ({"messages": []}, "messages", "at least 1 item"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "does not support"),
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format", "not"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools.0.function", "required"),
+        ({"messages": HELLO, "tools": [WE, WE]}, "tools", "the same name"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"messages": HELLO, "tool_choice": "any"}, "tool_choice", 'must be "none"'),
+        ({"messages": HELLO, "tools": [WEATHER], "tool_choice": WE}, "tool_choice", "not among"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages.0", "needs content"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages.0", "tool_call_id"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"messages": [{"role": "user", "content": IMAGE}]}, "messages.0.content.0.type", "text"),
     ],

@@ -7,15 +7,19 @@ import threading
 from contextlib import ExitStack
 
 import jinja2
+import pydantic
 import pytest
 from starlette.requests import Request
 
 from stepring import StepringError, TextCodec
 from stepring.chat_template import ChatTemplates
-from stepring.gateway import body, input_threads, prompts, protocol
+from stepring.gateway import body, input_threads, prompts
+from stepring.gateway.fields import refused
 from stepring.gateway.http import MAX_MESSAGE_CHARACTERS, error_response
-from stepring.gateway.input_threads import SMALL_BODY_BYTES, InputThreads
+from stepring.gateway.input_threads import SMALL_BODY_BYTES, GilShare, InputThreads
+from stepring.gateway.names import ModelCard
 from stepring.gateway.protocol import ChatCompletionRequest, CompletionRequest
+from stepring.gateway.tokenizing import MAX_TOKENS, DetokenizeRequest, TokenizeRequest
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.executor_pb2 import Tokenizer
 
@@ -54,6 +58,17 @@ def test_a_prompt_that_is_counted_in_pieces_still_fits_to_the_last_token(codec, 
     assert prompts.tokenize([text], codec, len(ids), "prompt") == [ids]
     with pytest.raises(StepringError, match=f"asks for {len(ids)} in the prompt"):
         prompts.tokenize([text], codec, len(ids) - 1, "prompt")
+
+
+def test_the_tokenizer_s_routes_have_a_limit_too(codec):
+    card, share = ModelCard("m", "m", 4096, 4096, "", 0, vocab_size=512), GilShare(60)
+    for shape, fields in (
+        (TokenizeRequest, {"prompt": "a" * 4_000_000}),
+        (DetokenizeRequest, {"tokens": [0] * (MAX_TOKENS + 1)}),
+    ):
+        with pytest.raises(StepringError, match=f"more than the limit of {MAX_TOKENS} tokens"):
+            shape.parse(json.dumps(fields).encode()).answer(codec, card, share)
+    assert codec.characters < 2 * MAX_TOKENS
 
 
 def test_more_messages_than_tokens_are_refused_unread():
@@ -109,13 +124,13 @@ def test_a_chat_is_not_rendered_past_the_limit():
 
 def test_many_wrong_fields_make_one_error():
     fields = {f"k{number}": 1 for number in range(1000)} | {"stop": [0] * 16}
-    with pytest.raises(protocol.ValidationError) as caught:
+    with pytest.raises(pydantic.ValidationError) as caught:
         CompletionRequest.model_validate({"model": "m", "prompt": "a"} | fields)
     assert [each["loc"] for each in caught.value.errors()] == [("stop", 0), ("k0",)]
 
 
 def test_an_error_quotes_little():
-    answer = json.loads(error_response(protocol.invalid("a" * 4_000_000, "messages")).body)
+    answer = json.loads(error_response(refused("messages", "a" * 4_000_000)).body)
     assert len(answer["error"]["message"]) == MAX_MESSAGE_CHARACTERS
 
 
@@ -130,8 +145,11 @@ def test_fields_that_change_nothing_are_taken():
         "metadata": {"a": "b"},
         "skip_special_tokens": True,
     }
-    assert ChatCompletionRequest.parse(chat(**fields)) == ChatCompletionRequest.parse(chat())
-    for name, value in ("tool_choice", "required"), ("store", True), ("min_tokens", 5):
+    fields |= {"response_format": {"type": "text"}, "logit_bias": {}, "min_tokens": 0}
+    assert dict(ChatCompletionRequest.parse(chat(**fields))) == dict(
+        ChatCompletionRequest.parse(chat())
+    )
+    for name, value in ("functions", [{}]), ("store", True), ("echo", True):
         with pytest.raises(StepringError, match=f"{name}: stepring does not support it"):
             ChatCompletionRequest.parse(chat(**{name: value}))
 
@@ -151,7 +169,7 @@ def test_python_that_never_ends_is_stopped(monkeypatch):
 
 
 def test_python_that_is_stopped_leaves_no_lock_held():
-    lock, share = threading.Lock(), input_threads.GilShare(60)
+    lock, share = threading.Lock(), GilShare(60)
 
     def work():
         with lock:

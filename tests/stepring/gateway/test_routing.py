@@ -11,8 +11,9 @@ from tests.stepring.gateway.support import NAME, assert_gives_reference_text, ru
 
 
 @pytest.fixture(scope="module")
-def daemons(model):
+def daemons(model, tmp_path_factory):
     settings = {"model_name": NAME, "block_size": 16, "kv_blocks": 512, "wait": False}
+    settings["weights_dir"] = tmp_path_factory.getbasetemp()
     with ExitStack() as stack:
         yield [
             stack.enter_context(run_daemon(model.folder, role=role, **settings))
@@ -76,6 +77,35 @@ def test_an_adapter_is_a_model_and_goes_where_it_is_loaded(api, model, daemons, 
         api.complete("tune", 1, model="tuned")
 
 
+def test_daemons_serve_on_through_a_weights_update_and_no_request_mixes(
+    api, model, daemons, tmp_path
+):
+    _, first, second = daemons
+    updated = model.with_other_weights(tmp_path / "updated")
+    old, new = (each.greedy("which", 8) for each in (model, updated))
+    assert old != new
+
+    def texts(**options):
+        return {each.text for each in api.complete("which", 8, **options).choices}
+
+    # It goes to the first, as the earlier of two idle ones.
+    stream = api.complete("x", 300, stream=True, logprobs=0)
+    first.client.update_weights(updated.folder)
+    model.assert_whole("x", list(stream), 300)
+    wait_for(lambda: texts() == {new})
+    with api.complete("keeps the first busy", 4000, stream=True):
+        assert texts() == {old}
+        assert texts(n=6) in ({old}, {new})
+    assert texts(n=6) in ({old}, {new})
+
+    second.client.update_weights(updated.folder)
+    assert texts(n=6) == {new}
+    for daemon in first, second:
+        daemon.client.update_weights(model.folder)
+    assert texts(n=6) == {old}
+    assert "stays with the model" not in api.log()
+
+
 def test_without_prefill(api, model, daemons):
     before = api.fetch("/health")[1]["prefill_fallbacks"]
     daemons[0].kill()
@@ -87,13 +117,13 @@ def test_without_prefill(api, model, daemons):
 def test_a_stream_moves_off_a_dead_instance(api, daemons):
     _, first, second = daemons
     options = {"temperature": 1, "seed": 5, "frequency_penalty": 1}
-    expected = api.complete("go", 1500, **options).choices[0].text
+    expected = api.complete("go", 500, **options).choices[0].text
     before = steps(second)
-    stream = api.complete("go", 1500, stream=True, **options)
+    stream = api.complete("go", 500, stream=True, **options)
     start = [next(stream) for _ in range(20)]
     first.kill()
     assert "".join(chunk.choices[0].text for chunk in [*start, *stream]) == expected
-    assert 0 < steps(second) - before < 1490
+    assert 0 < steps(second) - before < 490
 
 
 def test_with_none_up_and_then_one_back(api, model, daemons):

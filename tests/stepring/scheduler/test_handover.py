@@ -94,8 +94,8 @@ class Job:
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.lists(requests, min_size=1, max_size=8),
-    st.builds(make_info, st.integers(4, 10)),
-    st.builds(make_info, st.integers(6, 12), st.integers(0, 4)),
+    st.builds(make_info, st.integers(4, 10), st.just(0), st.just(3)),
+    st.builds(make_info, st.integers(6, 12), st.integers(0, 4), st.sampled_from([0, 3])),
     st.integers(1, 3),
     st.dictionaries(st.integers(0, 40), st.sampled_from(["prefill", "decode", "pull"]), max_size=4),
     st.integers(1, 5),
@@ -146,6 +146,15 @@ def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
             assert job.outputs[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
     for side in prefill, decode:
         assert side.planner.kv_cache.device.num_free == side.info.kv.device_blocks
+
+
+def test_a_handover_of_other_weights_is_computed_again():
+    decode, outputs = Side(make_info(8)), []
+    stale = Handover(handle="1", token_ids=[0], weights_fingerprint="others")
+    decode.planner.add([1, 2], pb.Sampling(max_tokens=1), outputs.append, handover=stale)
+    decode.tick()
+    assert [each.token_ids for each in outputs] == [expected_output([1, 2], 1, None)] != [[0]]
+    assert (decode.planner.counters.pull_fallbacks, decode.planner.pulls) == (1, {})
 
 
 def test_overlapping_batches_share_no_sequence():

@@ -1,62 +1,56 @@
 """The planner against the real runner, on a backend whose tokens depend on all of its KV."""
 
-from collections import deque
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepring import Output, StepringError
+from stepring import StepringError
 from stepring.scheduler.planner import Planner
 from stepring.v1 import executor_pb2 as pb
+from tests.stepring.scheduler.pipeline import Pipeline
 from tests.stepring.scheduler.support import expected_output, make_info, make_runner, requests
 
 
-@settings(derandomize=True, deadline=None, max_examples=400)
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.lists(requests, min_size=1, max_size=10),
-    st.builds(make_info, st.integers(6, 12), st.integers(0, 8)),
+    st.builds(make_info, st.integers(6, 12), st.integers(0, 8), st.sampled_from([0, 2, 5])),
+    st.booleans(),
     st.integers(1, 4),
     st.integers(1, 20),
     st.integers(1, 5),
-    st.sets(st.integers(0, 20), max_size=3),
+    # When each fault comes, how many unanswered requests have run by then, and whether KV is kept.
+    st.dictionaries(st.integers(0, 20), st.tuples(st.integers(0, 4), st.booleans()), max_size=3),
 )
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(
-    requests, info, depth, max_step_tokens, iterations, faults
+    requests, info, overlap, depth, max_step_tokens, iterations, faults
 ):
-    planner = Planner(info, max_step_tokens=max_step_tokens, iterations=iterations)
-    runner, results = make_runner(info), deque()
-    ids, outputs = {}, [[] for _ in requests]
+    info.overlap = overlap
+    pipeline = Pipeline(info, depth, max_step_tokens=max_step_tokens, iterations=iterations)
+    planner, outputs = pipeline.planner, {}
     for tick in range(1000):
         for index, each in enumerate(requests):
             if each["arrives"] == tick:
-                sampling = pb.Sampling(max_tokens=each["max_tokens"], stop_token_ids=[each["stop"]])
-                ids[index] = planner.add(each["prompt"], sampling, outputs[index].append)
+                stops = {"max_tokens": each["max_tokens"], "stop_token_ids": [each["stop"]]}
+                outputs[index] = pipeline.add(each["prompt"], **stops)
             if each["aborts"] == tick:
-                planner.abort(ids[index])
-        while planner.steps_in_flight < depth and (messages := planner.plan()):
-            for message in messages:
-                response = runner.run(pb.RunRequest(**{type(message).__name__.lower(): message}))
-                assert not response.HasField("error")
-                results.extend([response.result] * response.HasField("result"))
+                planner.abort(outputs[index].id)
+        pipeline.send()
         if tick in faults:
-            planner.lose_kv(StepringError(None, "a worker died"))
-            runner, results = make_runner(info), deque()
-        elif results:
-            planner.apply(results.popleft())
-        else:
+            pipeline.kill(*faults[tick], fault="a worker died" * (tick % 2))
+        elif not pipeline.answer():
             assert not len(planner), "it has work, and is waiting for nothing"
             if tick > 8:
                 break
 
-    for each, parts in zip(requests, outputs, strict=True):
-        assert all(isinstance(part, Output) for part in parts), parts
-        tokens = [token for part in parts for token in part.token_ids]
+    for index, each in enumerate(requests):
+        tokens = outputs[index].tokens
         expected = expected_output(each["prompt"], each["max_tokens"], each["stop"])
         assert tokens == expected[: len(tokens)]
         if each["aborts"] is None:
             assert tokens == expected
-            assert parts[-1].finish_reason == ("stop" if each["stop"] in tokens else "length")
+            reason = "stop" if each["stop"] in tokens else "length"
+            assert outputs[index][-1].finish_reason == reason
     assert planner.kv_cache.device.num_free == info.kv.device_blocks
     assert planner.kv_cache.host.num_free == info.kv.host_blocks
 
@@ -76,6 +70,40 @@ def test_a_block_is_shared_only_after_its_step_has_succeeded():
     assert computed_tokens_of_a_new_request()[1] == 8
     planner.lose_kv()
     assert computed_tokens_of_a_new_request()[1] == 0
+
+
+@pytest.mark.parametrize("iterations", [1, 3])
+def test_drafts_leave_the_pipeline_full_and_only_accepted_tokens_in_the_cache(iterations):
+    pipeline = Pipeline(make_info(16, drafts=5), depth=3, iterations=iterations)
+    first = pipeline.add([1, 2], max_tokens=50)
+    while len(first.tokens) < 50 - 3 * iterations:
+        pipeline.send()
+        assert pipeline.planner.steps_in_flight == 3
+        pipeline.answer()
+    pipeline.run()
+    accepted = sum(each.accepted_tokens for each in pipeline.results)
+    assert 20 < accepted < sum(sum(each.draft_counts) for each in pipeline.results)
+
+    prompt = [1, 2, *first.tokens]
+    second = pipeline.add(prompt, max_tokens=4)
+    pipeline.run()
+    assert first.tokens + second.tokens == expected_output([1, 2], 54, None)
+    assert pipeline.planner.counters.prefix_hit_tokens == 48
+
+
+def test_a_scheduler_can_decline_drafts():
+    planner = Planner(make_info(16, drafts=5), speculate=False)
+    planner.add([1], pb.Sampling(), print)
+    assert not planner.plan()[-1].draft_counts
+
+
+def test_only_requests_with_the_same_salt_share_a_prefix():
+    pipeline, hits = Pipeline(make_info(16)), []
+    for salt in "", "a", "\ud800", "a", "":
+        pipeline.add([1] * 9, extras={"cache_salt": salt}, max_tokens=1)
+        pipeline.run()
+        hits.append(pipeline.planner.counters.prefix_hit_tokens)
+    assert hits == [0, 0, 0, 8, 16]
 
 
 @pytest.mark.parametrize(

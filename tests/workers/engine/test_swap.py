@@ -12,14 +12,17 @@ from tests.queued.gpu import CUDA, doubled_gpu
 from tests.workers.backends.torch import driver
 from workers.backends.vllm.blocks import KvBlocks
 from workers.engine import swap
-from workers.platform import tensors
+from workers.placement import Placement
 
 DEVICE_BLOCKS = 6
 
 
 def around(blocks, device_type):
     return SimpleNamespace(
-        spec=Spec(device=device_type), read_blocks=blocks.read, write_blocks=blocks.write
+        spec=Spec(device=device_type),
+        placement=Placement(0, 1, 0, 1, 0),
+        read_blocks=blocks.read,
+        write_blocks=blocks.write,
     )
 
 
@@ -31,7 +34,7 @@ def pairs(rng, sources, targets):
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @pytest.mark.parametrize("host_blocks", [1, 7, 13])
 def test_moves_agree_with_lists_of_blocks(monkeypatch, place, host_blocks):
-    """KvBlocks of 24 bytes straddle the pinned slabs, and a step takes several chunks."""
+    """A step takes several chunks."""
     monkeypatch.setattr(swap, "CHUNK_BYTES", 4 * 24)
     rng, on_device, on_host = random.Random(host_blocks), range(DEVICE_BLOCKS), range(host_blocks)
     with doubled_gpu():
@@ -75,11 +78,3 @@ def test_moves_do_not_make_the_host_wait(tiny_llama, kind):
         moves = {"sources": [0, 1], "targets": [4, 2]}
         mover.move(Step(swap_out=moves, swap_in=moves, copy=moves))
     assert set(gpu.events) == {"launch"}
-
-
-@pytest.mark.parametrize("size", [0, 1, 4096, 40 << 14, 12345])
-def test_the_pinned_allocator_has_nothing_to_round_up(size):
-    with doubled_gpu():
-        sizes = [slab.nbytes for slab in tensors.host_slabs("cuda", size)]
-    assert sum(sizes) == size
-    assert all(each.bit_count() == 1 for each in sizes)

@@ -125,7 +125,10 @@ def test_choice_of_device(monkeypatch, gpus, spec, chosen, named):
 
 @pytest.mark.parametrize(
     "allocate",
-    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: tensors.host_slabs("cpu", 2**60)],
+    [
+        lambda: torch.empty(2**60, dtype=torch.uint8),
+        lambda: tensors.buffer(torch.device("cpu"), [2**60], torch.uint8),
+    ],
 )
 def test_a_real_allocation_failure_is_out_of_memory(allocate):
     with pytest.raises((RuntimeError, OSError)) as caught:

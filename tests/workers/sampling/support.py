@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 from stepring.v1.executor_pb2 import Sampling
+from workers.constraints.base import Constraints
+from workers.constraints.thinking import ThinkingBudget
 from workers.sampling import Sampler
-from workers.sequence import NOT_FINITE, Sampled, Sequence
+from workers.sampling.pending import Pending
+from workers.sequence import NOT_FINITE, Sequence
 
 CPU = torch.device("cpu")
 USUAL = {
@@ -45,16 +48,21 @@ def broken(logits):
     return (logits.isnan() | logits.isposinf()).any(1) | logits.isneginf().all(1)
 
 
-def sample(logits, sequences, sampler=None):
+def sample(logits, sequences, sampler=None, drafts=None):
     """By plain torch, unless a sampler is given."""
     sampler = sampler or Sampler(logits.device, logits.shape[1], len(sequences))
-    draw = sampler.draw(logits, sequences)
-    return Sampled(draw.tokens.tolist(), draw.logprobs([each.tolist() for each in draw.columns]))
+    draw = sampler.draw(logits, sequences, drafts)
+    return Pending(logits.device, draw.tokens, draw).result()
 
 
 def sequence(token_ids, id=0, prompt_length=None, **options):
     prompt_length = len(token_ids) if prompt_length is None else prompt_length
     return Sequence(id, list(token_ids), prompt_length, 0, [], Sampling(**options), 1 << 20)
+
+
+def out_of_budget(thinking, prompt_length):
+    """The constraints of a sequence that is thinking, and may not."""
+    return Constraints([ThinkingBudget(0, thinking, thinking.start_token_id)], prompt_length)
 
 
 def batch(seed, rows=16, vocab_size=None):

@@ -15,7 +15,6 @@ from workers.sampling import Sampler, reference
 from workers.sampling.options import pack
 from workers.sampling.penalties import Penalties
 from workers.sequence import NOT_FINITE
-from workers.thinking_budget import ThinkingBudget
 
 VOCAB = 200
 
@@ -139,7 +138,7 @@ def test_one_logit_that_is_not_finite_is_found_under_every_option(sample, dtype)
         for place in (0, 7, 256, 599):
             logits, sequences = random_logits(4, 600).to(dtype), histories(chosen)
             thinking = Thinking(start_token_id=1, stop_token_id=2, early_stop_token_ids=[2])
-            sequences[3].thinking_budget = ThinkingBudget(0, thinking, [], [1])
+            sequences[3].constraints = support.out_of_budget(thinking, len(sequences[3].token_ids))
             assert sample(logits, sequences).token_ids[3] == 2
             logits[:, place] = value
             assert sample(logits, sequences).token_ids == [NOT_FINITE] * 4

@@ -2,11 +2,8 @@
 
 from typing import Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from workers import kernels
 from workers.backends.torch.attention import Attention, AttentionPlan
 from workers.backends.torch.kv_cache import store
 from workers.platform.tensors import upload
@@ -22,14 +19,14 @@ class Batch:
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []  # where each token's KV goes, in the pool that takes it
-        sampling: list[int] = []  # the last token of each row
+        sampling: list[int] = []  # the last known token of each row, and its draft
         for row in rows:
             sequence, table = row.sequence, row.sequence.block_ids
             span = range(sequence.computed, sequence.computed + row.count)
-            token_ids += sequence.token_ids[span.start : span.stop]
+            token_ids += row.token_ids
             positions += span
             slots += [table[p // size] * per_block + p % size // pools for p in span]
-            sampling.append(len(token_ids) - 1)
+            sampling += range(len(token_ids) - 1 - len(row.draft), len(token_ids))
         packed = upload(token_ids + positions + slots + sampling, attention.device)
         self.token_ids, self.positions, self._slot_mapping, self._sampling = (
             packed.split_with_sizes([len(token_ids)] * 3 + [len(sampling)])
@@ -58,40 +55,9 @@ class Batch:
         return self._plans[window].attend(qkv[:, : self._heads], cache)
 
     def sampling_rows(self, hidden: Tensor) -> Tensor:
-        """From the hidden states of this rank's own tokens to those of each row's last."""
-        return hidden.index_select(0, self._sampling)
+        """From the hidden states of this rank's own tokens to those that a token is drawn from."""
+        return self.rows_at(hidden, self._sampling)
 
-
-class KernelBatch(Batch):
-    """The same pass on the cpu's kernels, which attend over the pages in place."""
-
-    def _plan(self, rows: list[Row], attention: Attention, windows: set[int | None]) -> None:
-        size, self._scale = attention.kv.block_size, attention.scale
-        needed = [(row.sequence.computed + row.count - 1) // size + 1 for row in rows]
-        tables = np.zeros((len(rows), max(needed)), np.int32)
-        each = max(1, kernels.TILE_QUERIES // attention.sharing)
-        tiles, offset = [], 0
-        for index, (row, blocks) in enumerate(zip(rows, needed, strict=True)):
-            tables[index, :blocks] = row.sequence.block_ids[:blocks]
-            end = offset + row.count
-            tiles += [(at, min(each, end - at), index) for at in range(offset, end, each)]
-            offset = end
-        device = attention.device
-        self.pages = kernels.Pages(
-            upload(tiles, device), self.positions, torch.from_numpy(tables), size
-        )
-
-    def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
-        kernels.store(cache, self._slot_mapping, qkv[:, self._heads :])
-        return kernels.attend(qkv[:, : self._heads], cache, self.pages, window, self._scale)
-
-    def grow_tables(self) -> None:
-        """So that `copy_from` takes tables of twice the length."""
-        tables = self.pages.tables
-        self.pages = self.pages._replace(tables=tables.repeat(1, 2))
-
-    def copy_from(self, other: "KernelBatch") -> None:
-        """Takes on another decode pass of as many rows, in the memory that a graph reads."""
-        self.positions.copy_(other.positions)
-        self._slot_mapping.copy_(other._slot_mapping)
-        self.pages.tables[:, : other.pages.tables.shape[1]] = other.pages.tables
+    def rows_at(self, hidden: Tensor, offsets: Tensor) -> Tensor:
+        """Likewise, to those of any of the pass's tokens."""
+        return hidden.index_select(0, offsets)

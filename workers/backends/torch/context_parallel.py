@@ -102,11 +102,11 @@ class ContextParallelBatch(Batch):
 
     def attend(self, qkv: Tensor, window: int | None, cache: Tensor) -> Tensor:
         qkv = self._gather(qkv)
-        cache.index_copy_(0, self._stored_slots, qkv[self._stored, self._heads :])
+        cache.index_copy_(0, self._stored_slots, qkv[self._stored, self._heads :].to(cache.dtype))
         return self._merge(self._plans[window].attend(qkv[:, : self._heads], cache)).to(qkv.dtype)
 
-    def sampling_rows(self, hidden: Tensor) -> Tensor:
-        wanted = self._sampling - self._first
+    def rows_at(self, hidden: Tensor, offsets: Tensor) -> Tensor:
+        wanted = offsets - self._first
         held = wanted.clamp(0, self._each - 1)
         return self._cp.all_reduce(
             hidden.index_select(0, held).masked_fill_((held != wanted)[:, None], 0)

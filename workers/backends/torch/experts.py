@@ -33,13 +33,24 @@ class SparseMoe:
         dispatcher: TokenDispatcher,
     ) -> None:
         stored = _Stored(config, weights, layer)
-        linear = partial(Linear, dtype=weights.dtype)
-        self._router = linear(stored.router())
-        experts = (stored.expert(index, shard.expert_width) for index in shard.experts)
-        self._fused = (
-            None if weights.device.type == "cpu" else _FusedExperts(experts, len(shard.experts))
-        )
-        self._experts = [tuple(map(linear, expert)) for expert in self._fused or experts]
+        self._router = weights.linear(f"{layer}.router", stored.router)
+        gate_ups = [partial(stored.gate_up, index, shard.expert_width) for index in shard.experts]
+        downs = [partial(stored.down, index, shard.expert_width) for index in shard.experts]
+        self._fused = None
+        if weights.device.type == "cpu":
+            names = [f"{layer}.experts.{index}" for index in shard.experts]
+            self._experts = [
+                (weights.linear(f"{name}.gate_up", gate_up), weights.linear(f"{name}.down", down))
+                for name, gate_up, down in zip(names, gate_ups, downs, strict=True)
+            ]
+        else:
+            self._fused = _FusedExperts(
+                weights.keep(
+                    f"{layer}.gate_up", lambda: torch.stack([each() for each in gate_ups])
+                ),
+                weights.keep(f"{layer}.down", lambda: torch.stack([each().T for each in downs])),
+            )
+            self._experts = [(Linear(gate_up), Linear(down)) for gate_up, down in self._fused]
         self._own, self._dispatcher = shard.experts, dispatcher
         self._chosen, self._normalize = config.num_experts_per_tok, config.norm_topk_prob
 
@@ -78,12 +89,9 @@ class SparseMoe:
 class _FusedExperts:
     """A rank's experts as one wide MLP. It runs them all, so the host need not know the routing."""
 
-    def __init__(self, experts: Iterator[tuple[Tensor, Tensor]], count: int) -> None:
-        for index, (gate_up, down) in enumerate(experts):
-            if not index:
-                self._gate_up = gate_up.new_empty(count, *gate_up.shape)
-                self._down = down.new_empty(count, *down.T.shape)
-            self._gate_up[index], self._down[index] = gate_up, down.T
+    def __init__(self, gate_up: Tensor, down: Tensor) -> None:
+        """Each has the experts on its first axis. Their down matrices are transposed."""
+        self._gate_up, self._down = gate_up, down
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self._gate_up, self._down.mT, strict=True)
@@ -114,28 +122,32 @@ class _Stored:
         name = self._weights.first_of(self._names(*_ROUTERS))
         return self._weights.read_matrix(name, self._count, self._hidden)
 
-    def expert(self, index: int, own: range) -> tuple[Tensor, Tensor]:
-        """The `own` part of its width: the gate and up matrices as one, and the down matrix."""
-        weights, count, width, hidden = self._weights, self._count, self._width, self._hidden
-        stacked = self._names(*_STACKED_GATE_UP, *_STACKED_DOWN)
-        if any(name in weights for name in stacked):
-            gate_up = weights.first_of(self._names(*_STACKED_GATE_UP))
-            down = weights.first_of(self._names(*_STACKED_DOWN))
+    def gate_up(self, index: int, own: range) -> Tensor:
+        """The `own` part of an expert's width, with its gate and up matrices as one."""
+        read, width, hidden = self._weights.read_matrix, self._width, self._hidden
+        if name := self._stacked(_STACKED_GATE_UP):
             one, up_rows = range(index, index + 1), range(width + own.start, width + own.stop)
-            halves = [
-                weights.read_matrix(gate_up, count, 2 * width, hidden, part=[one, rows])[0]
-                for rows in (own, up_rows)
-            ]
-            part = [one, range(hidden), own]
-            return torch.cat(halves), weights.read_matrix(down, count, hidden, width, part=part)[0]
+            shape = self._count, 2 * width, hidden
+            return torch.cat([read(name, *shape, part=[one, rows])[0] for rows in (own, up_rows)])
+        names = (self._single(index, each) for each in (_GATE, _UP))
+        return torch.cat([read(name, width, hidden, part=[own]) for name in names])
 
-        gate, up, down = (
-            weights.first_of(self._names(*(f"experts.{index}.{each}.weight" for each in names)))
-            for names in (_GATE, _UP, _DOWN)
-        )
-        halves = [weights.read_matrix(name, width, hidden, part=[own]) for name in (gate, up)]
-        return torch.cat(halves), weights.read_matrix(
-            down, hidden, width, part=[range(hidden), own]
+    def down(self, index: int, own: range) -> Tensor:
+        read, shape = self._weights.read_matrix, (self._hidden, self._width)
+        part = [range(self._hidden), own]
+        if name := self._stacked(_STACKED_DOWN):
+            return read(name, self._count, *shape, part=[range(index, index + 1), *part])[0]
+        return read(self._single(index, _DOWN), *shape, part=part)
+
+    def _stacked(self, endings: tuple[str, ...]) -> str:
+        """Empty if each expert has tensors of its own."""
+        if any(name in self._weights for name in self._names(*_STACKED_GATE_UP, *_STACKED_DOWN)):
+            return self._weights.first_of(self._names(*endings))
+        return ""
+
+    def _single(self, index: int, matrices: tuple[str, ...]) -> str:
+        return self._weights.first_of(
+            self._names(*(f"experts.{index}.{each}.weight" for each in matrices))
         )
 
     def _names(self, *endings: str) -> list[str]:

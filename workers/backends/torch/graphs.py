@@ -1,4 +1,4 @@
-"""Decode on cuda and npu, replayed from graphs that are captured at the start."""
+"""Decode on cuda and npu, replayed from graphs that are captured at the start, or soon after."""
 
 import math
 from functools import partial
@@ -36,6 +36,7 @@ class DecodeGraphs:
             for size in sizes
             if kernel.takes([], size, cache.spare_block)
         }
+        self.uncaptured = list(self.batches)
         self._copies = copies_for(spec)
         self._graphs = DeviceGraphs(kernel.attention.device, self._copies)
         self._probes: list[Row] = []
@@ -44,10 +45,17 @@ class DecodeGraphs:
     def run(self, rows: list[Row], feedback: Feedback | None) -> Tensor | None:
         """The last layer's hidden states, good until the next call. None without a graph."""
         size = next((size for size in self.batches if size >= len(rows)), 0)
-        if not size or not self._kernel.takes(rows, size, self._cache.spare_block):
+        if not size or size in self.uncaptured or any(row.draft for row in rows):
+            return None
+        if not self._kernel.takes(rows, size, self._cache.spare_block):
             return None
         batch = self.batches[size].fill(rows).apply_feedback(feedback, self._cache.spare_block)
         return batch.sampling_rows(self._graphs.replay(size, batch.metadata.host_lengths))
+
+    def capture_next(self) -> None:
+        """In place of the warm-up. It writes only the spare block."""
+        self._model.run(self.batches[self.uncaptured[-1]].fill([]), self._cache)
+        self._capture_largest()
 
     def close(self) -> None:
         self._graphs.close()
@@ -65,9 +73,8 @@ class DecodeGraphs:
             self._expected[size] = self._model.run(self._probe(size), self._cache)
 
     def capture(self) -> None:
-        # On other inputs than the probes, so that a graph which holds on to them shows.
-        for size, batch in reversed(self.batches.items()):
-            self._graphs.capture(size, partial(self._model.run, batch.fill([]), self._cache))
+        while self.uncaptured:
+            self._capture_largest()
 
     def compare(self) -> None:
         errors = []
@@ -77,6 +84,11 @@ class DecodeGraphs:
                 found = self._graphs.replay(size, self._probe(size).metadata.host_lengths)
                 errors.append(self_test.error(found, expected))
         self_test.require_small(errors, "a replay differs from the same pass without a graph")
+
+    def _capture_largest(self) -> None:
+        # On other inputs than the probes, so that a graph which holds on to them shows.
+        batch = self.batches[size := self.uncaptured.pop()].fill([])
+        self._graphs.capture(size, partial(self._model.run, batch, self._cache))
 
     def _probe(self, size: int) -> PagedBatch:
         self._cache.clear_spare()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
+from workers.kept import KeptMemory
 from workers.platform.tensors import buffer, upload
 
 
@@ -55,10 +56,22 @@ class KvShape:
 
 
 class KvCache:
-    def __init__(self, shape: KvShape, device_blocks: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: KvShape,
+        device_blocks: int,
+        device: torch.device,
+        kept: KeptMemory | None = None,
+        name: str = "model",
+    ) -> None:
         self.spare_block = device_blocks  # for dummy batches; no scheduler knows of it
         size = (shape.layers, device_blocks + 1, shape.slots * 2 * shape.kv_heads)
-        slots = buffer(device, (*size, shape.head_size), shape.dtype)
+        if kept and kept.is_on:
+            length = (device_blocks + 1) * shape.block_bytes
+            mapping, self.found = kept.cache(name, length)
+            slots = mapping.tensor(0, length).view(shape.dtype)
+        else:
+            slots, self.found = buffer(device, (*size, shape.head_size), shape.dtype), False
         self._shape, self._device = shape, device
         planes = shape.layers * (2 if shape.apart else 1)
         self._rows = slots.view(planes * (device_blocks + 1), -1)  # one for each block of a plane

@@ -1,6 +1,6 @@
 """Matrix products and the operations between them: a cpu kernel, or else its fallback in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,12 +12,18 @@ from workers import kernels
 
 class Linear:
     def __init__(
-        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        packed_from: Sequence[int] = (),
     ) -> None:
-        """`dtype` is the arithmetic's, if the weight is from `Weights.read_matrix`."""
+        """`dtype` is the model's. `packed_from` is the shape that a packed weight had before."""
         self._product: Callable[[Tensor], Tensor]
-        if kernels.supports(weight.device, dtype or weight.dtype):
-            self._product = kernels.Matrix(weight, bias)
+        dtype = dtype or weight.dtype
+        if kernels.supports(weight.device, dtype):
+            packed = weight if packed_from else kernels.pack(weight)
+            self._product = kernels.Matrix(packed, packed_from or weight.shape, bias, dtype)
         else:
             self._product = partial(functional.linear, weight=weight, bias=bias)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.lora_pb2 import LORA_OUTCOME_FAILED
+from workers import kernels
 from workers.lora.errors import AdapterError
 from workers.lora.files import AdapterWeights, LoraMatrices, ModuleShape
 from workers.lora.slots import LoraSlots
@@ -40,7 +41,8 @@ class TorchLoraSlots(LoraSlots[LoraModules]):
         own = {}
         for module, (a, b) in adapter.deltas.items():
             outputs, inputs = self._cuts[module]
-            own[module] = LoraMatrices(a[:, inputs], b[outputs])
+            dtype = kernels.activation_dtype(self._device, a.dtype)
+            own[module] = LoraMatrices(a[:, inputs].to(dtype), b[outputs].to(dtype))
         if (size := _bytes(own)) > self.room:
             raise AdapterError(
                 LORA_OUTCOME_FAILED,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from workers import kernels
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.config import ModelConfig
 from workers.backends.torch.dispatch import TokenDispatcher
@@ -33,7 +34,9 @@ class Part(NamedTuple):
 
 class RmsNorm:
     def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        self._weight = weights.read(f"{name}.weight", config.hidden_size)
+        self._weight = weights.keep(
+            name, lambda: weights.read(f"{name}.weight", config.hidden_size)
+        )
         self._epsilon = config.rms_norm_eps
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -54,10 +57,12 @@ class SelfAttention:
         bias = config.has_output_bias
         self._out = RowParallelLinear(weights, f"{name}.o_proj", hidden, queries, bias, tp)
         self._epsilon = config.rms_norm_eps
-        self._qk_gain = None
-        if config.has_qk_norm:
+
+        def read_gains() -> Tensor:
             query, key = (weights.read(f"{name}.{part}_norm.weight", size) for part in "qk")
-            self._qk_gain = torch.cat([query.expand(heads, size), key.expand(kv_heads, size)])
+            return torch.cat([query.expand(heads, size), key.expand(kv_heads, size)])
+
+        self._qk_gain = weights.keep(f"{name}.norms", read_gains) if config.has_qk_norm else None
 
     def __call__(
         self, hidden: Tensor, cos_sin: CosSin, batch: Batch, window: int | None, cache: Tensor
@@ -116,7 +121,7 @@ class Model:
         dispatcher: TokenDispatcher,
         part: Part,
     ) -> None:
-        self._config, self._dtype = config, weights.dtype
+        self._config, self._dtype = config, kernels.activation_dtype(weights.device, weights.dtype)
         self._rope = RotaryEmbedding(config.rope_parameters, config.head_size, weights.device)
         # The head comes first, while there is most room for the copies that loading it takes.
         if part.has_ends:
@@ -126,7 +131,7 @@ class Model:
         count = len(part.layers)
         for done, index in enumerate(part.layers):
             self._layers.append(DecoderLayer(config, weights, shard, index, groups.tp, dispatcher))
-            if 4 * (done + 1) // count > 4 * done // count:
+            if not weights.kept.found and 4 * (done + 1) // count > 4 * done // count:
                 print(f"loaded {done + 1} of {count} layers", flush=True)
 
     def embed(self, batch: Batch) -> Tensor:

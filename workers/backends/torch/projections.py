@@ -1,12 +1,12 @@
 """The two halves of tensor parallelism: a product split by output feeds one split by input."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workers.backends.torch.linear import Linear
 from workers.backends.torch.weights import Weights
 from workers.distributed.groups import Group
 from workers.lora.files import ModuleShape
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     own: range
 
 
-class ColumnParallelLinear(Linear):
+class ColumnParallelLinear:
     """One product for projections of the same input, with this rank's outputs side by side."""
 
     def __init__(self, weights: Weights, outputs: dict[str, Span], inputs: int, bias: bool) -> None:
@@ -31,8 +31,11 @@ class ColumnParallelLinear(Linear):
                 ]
             )
 
-        matrix = joined(weights.read_matrix, "weight", inputs)
-        super().__init__(matrix, joined(weights.read, "bias") if bias else None, weights.dtype)
+        self._linear = weights.linear(
+            next(iter(outputs)),
+            partial(joined, weights.read_matrix, "weight", inputs),
+            partial(joined, weights.read, "bias") if bias else None,
+        )
         self._lora = weights.lora
         self._columns: list[tuple[str, slice]] = []
         end = 0
@@ -41,7 +44,7 @@ class ColumnParallelLinear(Linear):
             self._columns.append((name, slice(end, end := end + len(span.own))))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._lora.adapt(rows, super().__call__(rows), self._columns)
+        return self._lora.adapt(rows, self._linear(rows), self._columns)
 
 
 class RowParallelLinear:
@@ -51,10 +54,10 @@ class RowParallelLinear:
         self, weights: Weights, name: str, outputs: int, inputs: Span, bias: bool, group: Group
     ) -> None:
         part = [range(outputs), inputs.own]
-        self._linear = Linear(
-            weights.read_matrix(f"{name}.weight", outputs, inputs.size, part=part),
-            weights.read(f"{name}.bias", outputs) if bias and group.index == 0 else None,
-            weights.dtype,
+        self._linear = weights.linear(
+            name,
+            partial(weights.read_matrix, f"{name}.weight", outputs, inputs.size, part=part),
+            partial(weights.read, f"{name}.bias", outputs) if bias and group.index == 0 else None,
         )
         self._group = group
         self._lora, self._columns = weights.lora, [(name, slice(None))]

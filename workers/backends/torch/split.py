@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stepring.v1.worker_pb2 import Findings, Spec
+from workers import kernels
 from workers.backends.torch.backend import TorchBackend
 from workers.backends.torch.batch import Batch
 from workers.backends.torch.checks import DTYPES
@@ -90,7 +91,7 @@ class SplitBackend(TorchBackend):
             return super().is_finite(row)
         batch, dtype = self._make_batch([row]), DTYPES[self.spec.dtype]
         wave = torch.arange(row.count * self.config.hidden_size).sin().view(row.count, -1)
-        hidden = self._run(Stage.MIDDLE, batch.own(to_device(wave.to(dtype), self.device)), batch)
+        hidden = self._run(Stage.MIDDLE, self._own(wave.to(dtype), batch), batch)
         return not (hidden.isnan().any() or overflows_norm(hidden).any())
 
     def _choose_part(self, config: ModelConfig) -> Part:
@@ -109,12 +110,16 @@ class SplitBackend(TorchBackend):
     def _packed(self, own: Tensor, batch: Batch) -> bytes:
         """Empty on all but the DP group's first rank, which is the one that sends it."""
         hidden = self.groups.cp.all_gather(own).flatten(0, 1)[: len(batch.token_ids)]
+        hidden = hidden.to(DTYPES[self.spec.dtype])
         return b"" if self.groups.dp.index else hidden.cpu().view(torch.uint8).numpy().tobytes()
 
     def _unpacked(self, data: bytes, batch: Batch) -> Tensor:
         flat = torch.frombuffer(bytearray(data), dtype=DTYPES[self.spec.dtype])
-        hidden = flat.view(len(batch.token_ids), self.config.hidden_size)
-        return batch.own(to_device(hidden, self.device))
+        return self._own(flat.view(len(batch.token_ids), self.config.hidden_size), batch)
+
+    def _own(self, hidden: Tensor, batch: Batch) -> Tensor:
+        dtype = kernels.activation_dtype(self.device, hidden.dtype)
+        return batch.own(to_device(hidden.to(dtype), self.device))
 
 
 def _token_bytes(config: ModelConfig, spec: Spec) -> int:

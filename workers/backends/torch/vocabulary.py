@@ -1,5 +1,7 @@
 """The embedding and the head, split by token id over the ranks of a DP group."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,16 +17,19 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 class ParallelVocabulary:
     def __init__(self, config: ModelConfig, weights: Weights, own: range, group: Group) -> None:
-        self._own, self._group, self._dtype = own, group, weights.dtype
+        self._own, self._group = own, group
+        self._dtype = kernels.activation_dtype(weights.device, weights.dtype)
         self._widths = [len(part) for part in split(range(config.vocab_size), group.size)]
         shape = config.vocab_size, config.hidden_size
         embedding, head = _names(config, weights)
-        matrix = weights.read_matrix(head, *shape, part=[own])
-        self._head = Linear(matrix, dtype=weights.dtype)
-        if embedding != head:
-            del matrix
-            matrix = weights.read(embedding, *shape, part=[own], widen=False)
-        self._embedding = matrix
+        read_head = partial(weights.read_matrix, head, *shape, part=[own])
+        if weights.recall("vocabulary matrices", partial(matrix_count, config, weights)) == 1:
+            self._embedding = weights.keep("embedding", read_head)
+            self._head = Linear(self._embedding)
+        else:
+            self._head = weights.linear("head", read_head)
+            read = partial(weights.read, embedding, *shape, part=[own], widen=False)
+            self._embedding = weights.keep("embedding", read)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:

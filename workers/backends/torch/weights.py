@@ -1,50 +1,105 @@
 """Reads checked tensors from a model's safetensors files."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepring._shared.weight_files import INDEX, SINGLE, DamagedIndexError, weight_files
 from workers import kernels
+from workers.backends.torch.linear import Linear
 from workers.backends.torch.lora import TorchLoraSlots
 from workers.errors import ConfigError
+from workers.kept import KeptWeights, checkpoint
+from workers.kept.weights import does_not_fit
 
 _STORED_TYPES = ("F32", "BF16", "F16")
 
+T = TypeVar("T")
+
 
 class Weights:
-    """Reads only the files' headers until a tensor is asked for."""
+    """Reads only the files' headers until a tensor is asked for, and none if `kept` has them all.
 
-    def __init__(self, model_dir: Path, dtype: torch.dtype, device: torch.device) -> None:
+    A model holds only what `keep` and `linear` give, and reads only within their callbacks.
+    """
+
+    def __init__(
+        self,
+        model_dir: Path,
+        dtype: torch.dtype,
+        device: torch.device,
+        kept: KeptWeights | None = None,
+        prefix: str = "",
+    ) -> None:
+        """`prefix` sets apart the names of models that share `kept`."""
         self.dtype, self.device = dtype, device
         self.lora = TorchLoraSlots(device)  # what adapters add to these weights
-        self._model_dir = model_dir
+        self.kept = kept or KeptWeights(device)
+        self._notes: dict[str, Any] = self.kept.notes.setdefault(f"{prefix}model", {})
+        self._model_dir, self._prefix = model_dir, prefix
         self._used = {"lm_head.weight"}  # a copy, if the embeddings are tied
         self._tensors: dict[str, tuple[Path, Any]] = {}  # the file, and a lazy slice of it
-        for path in _files(model_dir):
-            try:
-                file: Any = safe_open(path, framework="pt")
-            except FileNotFoundError:
-                raise ConfigError(
-                    f"the weight file {path} is missing or may not be read. "
-                    "Download the model again, or check the file's permissions"
-                ) from None
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(
-                    f"the weight file {path} is damaged or cut short ({error}). "
-                    "Delete it and download it again"
-                ) from None
-            names = file.keys()
-            self._tensors |= {name: (path, file.get_slice(name)) for name in names}
+        if self.kept.needs_values:
+            self._tensors = checkpoint.open_tensors(_files(model_dir))
+            self.recall("forms", lambda: checkpoint.forms(self._tensors))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def check_fit(self, model_dir: Path) -> None:
+        """Of other files, by their headers."""
+        other = checkpoint.forms(checkpoint.open_tensors(_files(model_dir)))
+        checkpoint.check_fit(self._notes["forms"], other, model_dir)
+
+    def close(self) -> None:
+        """Lets go of the files."""
+        self._tensors = {}
+
+    def recall(self, name: str, find: Callable[[], T]) -> T:
+        """What the first load found out. It must be JSON."""
+        if name not in self._notes:
+            self._notes[name] = find()
+        found: T = self._notes[name]
+        return found
+
+    def keep(self, name: str, read: Callable[[], Tensor]) -> Tensor:
+        if self.kept.needs_values:
+            tensor = read()
+            self._note(name, tensor)
+            self._take(name, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return self._kept(name)
+
+    def linear(
+        self, name: str, read: Callable[[], Tensor], read_bias: Callable[[], Tensor] | None = None
+    ) -> Linear:
+        """`read` gives the matrix, from `read_matrix`."""
+        dtype = kernels.activation_dtype(self.device, self.dtype)
+        bias = self.keep(f"{name}.bias", lambda: read_bias().to(dtype)) if read_bias else None
+        if not kernels.supports(self.device, self.dtype):
+            return Linear(self.keep(name, read), bias, self.dtype)
+        if self.kept.needs_values:
+            weight = read()
+            self._note(f"{name} before packing", weight)
+            self._note(name, kernels.pack(weight, partial(self._take, name)))
+        _, shape = self._notes[f"{name} before packing"]
+        return Linear(self._kept(name), bias, self.dtype, shape)
+
+    def _take(self, name: str, size: int) -> Tensor:
+        return self.kept.take(self._prefix + name, size)
+
+    def _note(self, name: str, tensor: Tensor) -> None:
+        form = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+        if self._notes.setdefault(name, form) != form:
+            raise does_not_fit(name.split()[0])
+
+    def _kept(self, name: str) -> Tensor:
+        dtype, shape = self._notes[name]
+        return self.kept.bytes[self._prefix + name].view(getattr(torch, dtype)).view(shape)
 
     @property
     def unused(self) -> list[str]:
@@ -79,7 +134,7 @@ class Weights:
     def read(
         self, name: str, *shape: int, part: Sequence[range] = (), widen: bool = True
     ) -> Tensor:
-        """A copy on the device, of `part` of the leading axes. The rest is not read.
+        """`part` of the leading axes, on the device. The rest is not read. It may map the file.
 
         Without `widen`, a tensor stored in fewer bits keeps them.
         """
@@ -97,12 +152,11 @@ class Weights:
             )
         source: Tensor = stored[tuple(slice(axis.start, axis.stop) for axis in part) or slice(None)]
         dtype = self.dtype if widen or source.itemsize >= self.dtype.itemsize else source.dtype
-        # Always a copy: the source maps the file, which may be replaced while the model runs.
-        tensor = source.to(self.device, dtype, copy=True)
-        if not _finite(tensor):
+        tensor = source.to(self.device, dtype)
+        if not checkpoint.is_finite(tensor):
             raise ConfigError(
                 f"the tensor {name} in {path} has values too large for {dtype}. Use another --dtype"
-                if _finite(source)
+                if checkpoint.is_finite(source)
                 else f"the tensor {name} in {path} holds NaN or infinity, so the file is damaged. "
                 "Delete it and download it again"
             )
@@ -111,10 +165,6 @@ class Weights:
 
 def _of_any_expert(name: str) -> str:
     return re.sub(r"experts\.\d+", "experts", name)
-
-
-def _finite(tensor: Tensor) -> bool:
-    return math.isfinite(tensor.amin()) and math.isfinite(tensor.amax())
 
 
 def _files(model_dir: Path) -> list[Path]:

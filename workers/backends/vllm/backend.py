@@ -6,6 +6,7 @@ What imports vLLM is imported late, since vLLM picks its platform from the envir
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,20 +17,35 @@ from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import RESERVED
 from workers.backends.vllm.failures import explained
+from workers.backends.vllm.kept.taints import Taints
 from workers.backends.vllm.scrubber import Scrubber
+from workers.backends.vllm.speculation import ProposerDrafter, restate
+from workers.kept.weights import has_weights
 from workers.sampling import start_sampler
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
-from workers.sequence import Row, Sequence, dummy_row
+from workers.sequence import Drafts, Row, Sequence, drafts_of, dummy_row
 
 if TYPE_CHECKING:
     from workers.backends.vllm.worker import VllmWorker
+
+_FOR_A_CPU_WORKER = (
+    "vllm.v1.worker.cpu_worker",  # first, as it replaces functions that the others bind
+    "vllm.distributed.device_communicators.shm_broadcast",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.v1.attention.backends.cpu_attn",
+    *(f"{__package__}.{name}" for name in ("hooks", "kept.weights", "lora", "scheduler_output")),
+)
 
 
 class VllmBackend(Backend):
     """vLLM keeps its process groups in globals, so a process can load only one of these."""
 
     _worker: "VllmWorker"  # from `load` on
+    _rows: list[Row]  # of the last pass
+    drafter: ProposerDrafter | None = None
+    _drafts: Drafts | None = None  # of the last pass, if any row had one
+    _verified: tuple[Sequence, ...] = ()  # that pass's sequences then, until they are released
     spare_block = -RESERVED  # the one that pads vLLM's tables
 
     @classmethod
@@ -43,10 +59,13 @@ class VllmBackend(Backend):
 
         # An accelerator's worker class may look at the device as it is imported.
         if spec.device == "cpu":
-            import_module("vllm.v1.worker.cpu_worker")
+            for name in _FOR_A_CPU_WORKER:
+                import_module(name)
+            import_module("vllm.plugins").load_general_plugins()
 
     def load(self) -> KvInfo:
-        weights.verify(self.spec, self.placement)
+        if not has_weights(self.placement.store, self.spec.weights_version):
+            weights.verify(self.spec, self.placement)
         environment.prepare(self.spec.device)
         environment.join(self.spec, self.placement)
         from workers.backends.vllm.lora import VllmLoraSlots
@@ -67,49 +86,81 @@ class VllmBackend(Backend):
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._worker.allocate(device_blocks)
             self._sampler = start_sampler(self.spec, self.device, self.spec.vocab_size)
-            self._builder = SchedulerOutputBuilder(kv.block_size)
-            self._scrubber = Scrubber(self._blocks, kv.block_size, self.device)
+            lookahead = self.spec.speculation.lookahead_tokens
+            self._builder = SchedulerOutputBuilder(kv.block_size, lookahead)
+            taints = Taints(self.placement.store, device_blocks)
+            self._scrubber = Scrubber(self._blocks, kv.block_size, self.device, taints)
             model_runner = self._worker.wrapper.model_runner
             self._sampler_hook = hooks.SamplerHook(model_runner, self._sampler)
             self._slot_hook = hooks.SlotHook(model_runner)
+            if lookahead:
+                self.drafter = ProposerDrafter(model_runner, self.spec, self.device)
             hooks.expose_norm_overflow(model_runner)
             hooks.skip_output_copy(model_runner)
-            if kv.layout.axes:
-                self._warm_up()
-            else:
+            if not kv.layout.axes:
                 self._tails = TailClearer(model_runner, self._blocks, kv.block_size)
-                self._tails.try_out(self._warm_up)
+            self._try_out(is_opaque=not kv.layout.axes)
+            self.kv_found = self._worker.kv_found
         self._worker.freeze()
         return kv
+
+    def check_weights(self, model_dir: Path) -> None:
+        self._worker.weights.check(model_dir)
+
+    def update_weights(self, model_dir: Path, version: int) -> None:
+        with explained("load the new weights"):
+            self._worker.weights.update(model_dir, version)
+
+    def settle_weights(self, version: int) -> None:
+        self._worker.weights.settle(version)
 
     def sync_dp(self, tokens: int) -> bool:
         return self._worker.any_dp_group_has(tokens)
 
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
-        self._slot_hook.watched = None
+        self._slot_hook.watched, self._rows = None, rows
+        if self._worker.late_graphs:
+            self._worker.late_graphs.before_pass()
         self._scrubber.before_forward(rows, feedback)
+        self._restate_around_drafts(rows)
         if feedback:
             self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)
         with self._releasing_all_on_error():
             self._worker.wrapper.execute_model(self._builder.build(rows))
         self._builder.mark_delivered()
 
+    @torch.inference_mode()
+    def logits_after(self, offsets: list[int]) -> torch.Tensor:
+        from workers.backends.vllm import hooks
+
+        req_ids = self._builder.req_ids([row.sequence for row in self._rows])
+        counts = [row.count for row in self._rows]
+        with self._releasing_all_on_error():
+            return hooks.logits_after(self._worker.wrapper.model_runner, req_ids, counts, offsets)
+
     def sample(self, sequences: list[Sequence]) -> Pending:
-        self._sampler_hook.wanted = sequences, self._builder.req_ids(sequences)
+        req_ids, drafts = self._builder.req_ids(sequences), self._drafts
+        self._sampler_hook.wanted = sequences, req_ids, drafts
         with self._releasing_all_on_error():
             self._worker.wrapper.sample_tokens(None)
         draw = self._sampler_hook.draw
         pending = Pending(self.device, draw.tokens, draw)
+        if self.drafter:
+            self.drafter.collect(sequences, req_ids)
+        if drafts:
+            pairs = zip(sequences, drafts, strict=True)
+            sequences = [sequence for sequence, draft in pairs for _ in range(1 + len(draft))]
         self._scrubber.after_sample(sequences, pending)
         return pending
 
     def is_finite(self, row: Row) -> bool:
         is_finite = super().is_finite(row)
-        zeros = torch.zeros(1, self._blocks.block_bytes, dtype=torch.uint8)
-        self._blocks.write([self.spare_block], zeros)
+        self._clear_spare()
         return is_finite
 
     def forward_dummy(self) -> None:
+        if self._worker.late_graphs:
+            self._worker.late_graphs.before_pass()
         wrapper, is_npu = self._worker.wrapper, self.device.type == "npu"
         # vllm-ascend's dummy pass does not itself wait until its staging buffers have been read.
         with wrapper.model_runner.synchronize_input_prep() if is_npu else nullcontext():
@@ -118,6 +169,9 @@ class VllmBackend(Backend):
     def release(self, sequence_ids: list[int]) -> None:
         self._sampler.release(sequence_ids)
         self._builder.finish(sequence_ids)
+        self._verified = tuple(each for each in self._verified if each.id not in sequence_ids)
+        if self.drafter:  # also of a warm-up or a probe, which the engine never hears of
+            self.drafter.release(sequence_ids)
 
     def read_blocks(self, block_ids: list[int]) -> torch.Tensor:
         return self._blocks.read(block_ids)
@@ -131,9 +185,35 @@ class VllmBackend(Backend):
             self._tails.clear(block, tokens)
         return self._tails.works
 
+    def _restate_around_drafts(self, rows: list[Row]) -> None:
+        """Before a pass with drafts and after one, all tokens are on the host."""
+        earlier, self._drafts = self._drafts, drafts_of(rows)
+        if earlier or self._drafts:
+            sequences = tuple(row.sequence for row in rows)
+            requests = self._builder.by_req_id(self._verified + sequences)
+            restate(self._worker.wrapper.model_runner, requests)
+            self._verified = sequences if self._drafts else ()
+
+    def _try_out(self, *, is_opaque: bool) -> None:
+        kept = self._worker.memory
+        if not self._worker.hurries:
+            if is_opaque:
+                lookahead = self.spec.speculation.lookahead_tokens
+                self._tails.try_out(self.spare_block, self._warm_up, lookahead)
+            else:
+                self._warm_up()
+            kept.remember(warmed_up=True, clears_tails=is_opaque and self._tails.works)
+        elif is_opaque:
+            self._tails.works = kept.facts["clears_tails"]
+        self._clear_spare()
+
+    def _clear_spare(self) -> None:
+        zeros = torch.zeros(1, self._blocks.block_bytes, dtype=torch.uint8)
+        self._blocks.write([self.spare_block], zeros)
+
     def _warm_up(self) -> None:
         """vLLM's own can leave out attention, whose kernels may refuse the model."""
-        self.run([dummy_row([0], [0])])
+        self.run([dummy_row([0], [self.spare_block])])
         self.release([0])
 
     @contextmanager

@@ -18,16 +18,16 @@ class KvBlocks:
         A kernel that works on smaller blocks cuts each of ours into consecutive pieces.
         """
         self._layers = layers
-        self._parts = [part for parts in layers for part in parts]
+        self.parts = [part for parts in layers for part in parts]
         count = device_blocks + RESERVED
-        self._pieces, rest = divmod(len(self._parts[0]), count)
-        if rest or any(len(part) != len(self._parts[0]) for part in self._parts):
-            shapes = sorted({tuple(part.shape) for part in self._parts})
+        self._pieces, rest = divmod(len(self.parts[0]), count)
+        if rest or any(len(part) != len(self.parts[0]) for part in self.parts):
+            shapes = sorted({tuple(part.shape) for part in self.parts})
             raise ConfigError(
                 f"vLLM keeps {count} KV blocks in tensors of shape {shapes}, which stepring "
                 "cannot divide into blocks: choose another attention backend or model"
             )
-        self._widths = [part.numel() * part.itemsize // count for part in self._parts]
+        self._widths = [part.numel() * part.itemsize // count for part in self.parts]
         self.block_bytes = sum(self._widths)
 
     def axes(self, kv_heads: int, head_dim: int) -> list[str]:
@@ -42,7 +42,7 @@ class KvBlocks:
         return torch.cat(
             [
                 part[index].contiguous().view(torch.uint8).view(len(block_ids), width)
-                for part, width in zip(self._parts, self._widths, strict=True)
+                for part, width in zip(self.parts, self._widths, strict=True)
             ],
             dim=1,
         )
@@ -51,16 +51,16 @@ class KvBlocks:
     def write(self, block_ids: list[int], data: Tensor) -> None:
         index = self._index(block_ids)
         columns = data.to(index.device).split_with_sizes(self._widths, dim=1)
-        for part, column in zip(self._parts, columns, strict=True):
+        for part, column in zip(self.parts, columns, strict=True):
             part[index] = column.contiguous().view(part.dtype).view(len(index), *part.shape[1:])
 
     def parts_of(self, block: Tensor) -> list[Tensor]:
         """Views of one row that `read` gave, shaped like a cache of that block alone."""
         return [
             column.view(part.dtype).view(self._pieces, *part.shape[1:])
-            for part, column in zip(self._parts, block.split_with_sizes(self._widths), strict=True)
+            for part, column in zip(self.parts, block.split_with_sizes(self._widths), strict=True)
         ]
 
     def _index(self, block_ids: list[int]) -> Tensor:
         first = (np.array(block_ids, np.int64) + RESERVED) * self._pieces
-        return upload((first[:, None] + np.arange(self._pieces)).ravel(), self._parts[0].device)
+        return upload((first[:, None] + np.arange(self._pieces)).ravel(), self.parts[0].device)

@@ -36,6 +36,11 @@ def check(findings: Findings) -> None:
     elif chosen := options.chosen(spec):
         findings.problems.extend(options.problems(chosen, _engine_arg_names(spec.device)))
     findings.problems.extend(layout.problems(spec, config))
+    if options.shares_lm_head(spec):
+        why = "DP groups share the LM head, by lmhead_tensor_parallel_size"
+        spec.no_prompt_logprobs = why
+        if spec.speculation.method == "ngram":
+            findings.problems.append(f"--speculate ngram cannot run, since {why}")
 
 
 def is_installed() -> bool:

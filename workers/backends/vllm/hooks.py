@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
@@ -13,7 +14,7 @@ from vllm.v1.outputs import SamplerOutput
 from workers.platform.tensors import upload
 from workers.sampling import Draw, Sampler
 from workers.sampling.feedback import Feedback
-from workers.sequence import Sequence
+from workers.sequence import Drafts, Sequence
 
 
 class SamplerHook:
@@ -27,12 +28,13 @@ class SamplerHook:
 
     def __init__(self, model_runner: Any, sampler: Sampler) -> None:
         self._runner, self._sampler = model_runner, sampler
-        self.wanted: tuple[list[Sequence], list[str]] = [], []  # in the next call, and req_ids
-        model_runner.sampler = self
+        # For the next call, with their req_ids, and their drafts if any has one.
+        self.wanted: tuple[list[Sequence], list[str], Drafts | None] = [], [], None
+        model_runner.sampler, model_runner.rejection_sampler = self, self._verify
 
     def __call__(self, logits: Tensor, sampling_metadata: object) -> SamplerOutput:
         """`logits` has the whole vocabulary on every rank, and its rows in the runner's order."""
-        batch, (sequences, req_ids) = self._runner.input_batch, self.wanted
+        batch, (sequences, req_ids, _) = self._runner.input_batch, self.wanted
         places = [batch.req_id_to_index[req_id] for req_id in req_ids]
         if places == list(range(len(logits))):
             column = self._pick(logits, sequences)
@@ -43,13 +45,51 @@ class SamplerHook:
         # The runner itself discards the tokens of unfinished prompts.
         return SamplerOutput(sampled_token_ids=column[:, None], logprobs_tensors=None)
 
-    def _pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        self.draw = draw = self._sampler.draw(logits, sequences)
-        tokens, group = draw.tokens.int(), get_tp_group()
-        # The ranks' logits are equal to the bit, but a draw involves sums that need not be.
-        if group.world_size > 1 and any(each.sampling.temperature for each in sequences):
+    def _verify(self, metadata: object, probs: object, logits: Tensor, _: object) -> SamplerOutput:
+        """In the place of vLLM's rejection sampler. A draft's logits follow those of its row."""
+        batch, (sequences, req_ids, drafts) = self._runner.input_batch, self.wanted
+        assert drafts
+        places = np.array([batch.req_id_to_index[req_id] for req_id in req_ids])
+        order, counts = places.argsort(), np.array([1 + len(draft) for draft in drafts])
+        ours, theirs = counts.cumsum() - counts, (counts[order].cumsum() - counts[order])[places]
+        if (ours != theirs).any():
+            rows = np.arange(len(logits)) + (theirs - ours).repeat(counts)
+            logits = logits.index_select(0, upload(rows, logits.device))
+        tokens = self._pick(logits, sequences, drafts)
+        if self._runner.speculative_config:
+            kept = _accepted(tokens, ours[order], [drafts[row] for row in order])
+        else:  # only a proposer reads them before the runner is told again
+            kept = tokens.new_zeros(len(drafts), 1)
+        return SamplerOutput(sampled_token_ids=kept, logprobs_tensors=None)
+
+    def _pick(
+        self, logits: Tensor, sequences: list[Sequence], drafts: Drafts | None = None
+    ) -> Tensor:
+        group = get_tp_group()
+        # The ranks' logits are equal to the bit, but a draw involves sums that need not be. And
+        # only the first rank follows constraints, so that no other can come to another verdict.
+        is_shared = group.world_size > 1 and any(
+            each.sampling.temperature or each.constraints for each in sequences
+        )
+        if is_shared and group.rank_in_group:
+            self.draw = draw = Draw(logits.new_zeros(len(logits), dtype=torch.int64), [], {})
+        else:
+            self.draw = draw = self._sampler.draw(logits, sequences, drafts)
+        tokens = draw.tokens.int()
+        if is_shared:
             draw.tokens.copy_(group.broadcast(tokens))
         return tokens.clamp_(min=0)  # the next pass embeds them, also after NOT_FINITE
+
+
+def _accepted(tokens: Tensor, starts: np.ndarray, drafts: Drafts) -> Tensor:
+    """A row for each draft: its draws until the first that differs from it, and then -1."""
+    width = 1 + max(map(len, drafts))
+    places = np.minimum(starts[:, None] + np.arange(width), len(tokens) - 1)
+    padded = [[*draft, *[-1] * (width - len(draft))] for draft in drafts]
+    index, expected = upload(np.stack([places, padded]), tokens.device)
+    drawn = tokens.index_select(0, index.flatten()).view(len(drafts), width)
+    misses = (drawn != expected).float()  # which every device adds natively
+    return drawn.masked_fill_(misses.cumsum(dim=1) > misses, -1)
 
 
 class SlotHook:
@@ -70,6 +110,18 @@ class SlotHook:
             for table in batch.block_table.block_tables:
                 feedback.mask_stopped_slots(table.slot_mapping.gpu, offsets, PAD_SLOT_ID)
             self.watched = None
+
+
+def logits_after(
+    model_runner: Any, req_ids: list[str], counts: list[int], offsets: list[int]
+) -> Tensor:
+    """Before the pass's sampling. `offsets` count in the order of `req_ids`, not the runner's."""
+    places = [model_runner.input_batch.req_id_to_index[each] for each in req_ids]
+    ends, hidden = np.cumsum(counts), model_runner.execute_model_state.hidden_states
+    shifts = model_runner.query_start_loc.np[places] - (ends - counts)
+    index = upload(offsets + shifts[ends.searchsorted(offsets, side="right")], hidden.device)
+    logits: Tensor = model_runner.get_model().compute_logits(hidden.index_select(0, index))
+    return logits
 
 
 def expose_norm_overflow(model_runner: Any) -> None:

@@ -29,6 +29,8 @@ FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj
 EXPERT_PARTS = {"w13": ("w1", "w3"), "w2": ("w2",)}
 EXPERT_SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 MAX_NAMED = 4
+# What an EAGLE or MTP head takes from the model if it has none of its own.
+BORROWED = re.compile(r"embed_tokens|lm_head|shared_head\.head|draft_id_to_target_id")
 
 
 @contextmanager
@@ -38,15 +40,18 @@ def refused(config: Any) -> Iterator[None]:
 
     def initialize_checked(*arguments: Any, **options: Any) -> nn.Module:
         model: Any = initialize(*arguments, **options)
+        files = options.get("model_config") or config.model_config
+        is_tied = getattr(files.hf_text_config, "tie_word_embeddings", False)
+        is_head = files is not config.model_config and config.speculative_config.use_eagle()
 
         def load_weights(weights: Iterable[tuple[str, Tensor]]) -> set[str] | None:
             del model.load_weights  # so that the class's shows again
             loaded, missing = load_and_find_missing(model, weights, is_tied)
-            if missing:
+            if missing := [name for name in missing if not (is_head and BORROWED.search(name))]:
                 more = f" and {len(missing) - MAX_NAMED} more" if missing[MAX_NAMED:] else ""
                 raise ConfigError(
                     f"the tensor {', '.join(missing[:MAX_NAMED])}{more} is in no weight file of "
-                    f"{config.model_config.model}. Check that config.json belongs to these "
+                    f"{files.model}. Check that config.json belongs to these "
                     "weights, or download the model again"
                 )
             return loaded
@@ -54,7 +59,6 @@ def refused(config: Any) -> Iterator[None]:
         model.load_weights = load_weights
         return model  # type: ignore[no-any-return]
 
-    is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
     extra = config.load_config.model_loader_extra_config
     if not (isinstance(extra, dict) and extra.get("enable_weights_track") is False):
         base_loader.initialize_model = initialize_checked

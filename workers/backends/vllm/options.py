@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stepring.v1.worker_pb2 import Spec
+from workers.backends.vllm import speculation
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
@@ -29,7 +30,7 @@ _REFUSED = {
     ),
     "stepring cannot drive pipeline parallelism": "pipeline_parallel_size",
     "stepring cannot drive vLLM's context parallelism": "*_context_parallel_size",
-    "stepring cannot drive speculative decoding": "speculative_config spec_*",
+    "use --speculate, --draft-model and --draft-tokens": "speculative_config spec_*",
     "use --overlap or --no-overlap": "async_scheduling",
     "the scheduler decides this, and vLLM's does not run": (
         "enable_prefix_caching prefix_caching_* enable_chunked_prefill schedul* "
@@ -53,6 +54,10 @@ _REFUSED = {
     ),
 }
 _COMPILE_OPTIONS = {"enforce_eager", "compilation_config", "optimization_level"}
+_STATEFUL = (
+    "enable_eplb dynamic_eplb calculate_kv_scales cpu_offload_gb offload_group_size "
+    "layer_sharding hamming_sparse"
+)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM's slots come in
 # Not the embedding, the head or the experts, whose slots would only take memory.
 _LORA_MODULES = [f"{m}_proj" for m in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")]
@@ -87,6 +92,22 @@ def _refusal(name: str) -> str:
             if ("." in name) == ("." in pattern) and fnmatchcase(name, pattern):
                 return reason
     return ""
+
+
+def obstacle_to_keeping(spec: Spec) -> str:
+    """An option under which the weights or the KV mean something only to the worker at hand."""
+    options = chosen(spec)
+    additional = options.get("additional_config", {})
+    tables = options | additional | (additional.get("eplb_config") or {})
+    return next((f"{name} is set" for name in _STATEFUL.split() if tables.get(name)), "")
+
+
+def shares_lm_head(spec: Spec) -> bool:
+    """vllm-ascend's DP groups then compute logits together, once a pass and for a fixed count."""
+    match chosen(spec):
+        case {"additional_config": {"finegrained_tp_config": dict(sizes)}}:
+            return bool(sizes.get("lmhead_tensor_parallel_size"))
+    return False
 
 
 def block_size(spec: Spec) -> int:
@@ -124,6 +145,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         "language_model_only": True,
     }
     args.setdefault("use_tqdm_on_load", False)
+    args |= speculation.engine_args(spec, args)
     if spec.max_loras:
         # The last slot stays empty. vLLM marks the base model's tokens with slot -1, and its plain
         # torch kernels, which vllm-ascend also uses from rank 128 on, take that as an index.

@@ -1,6 +1,7 @@
 """Turns rows into vLLM's SchedulerOutput, as its scheduler would."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vllm.sampling_params import SamplingParams
@@ -20,8 +21,9 @@ class _Request:
 
 
 class SchedulerOutputBuilder:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, block_size: int, lookahead: int = 0) -> None:
+        """A proposer writes KV for `lookahead` tokens past a row's end."""
+        self._block_size, self._lookahead = block_size, lookahead
         self._req_ids = map(str, itertools.count())
         self._requests: dict[int, _Request] = {}
         self._finished: set[str] = set()  # the worker hears of these with the next step
@@ -30,6 +32,11 @@ class SchedulerOutputBuilder:
 
     def req_ids(self, sequences: list[Sequence]) -> list[str]:
         return [self._requests[sequence.id].req_id for sequence in sequences]
+
+    def by_req_id(self, sequences: Iterable[Sequence]) -> dict[str, Sequence]:
+        """Those that the worker has been told of."""
+        known = ((self._requests.get(sequence.id), sequence) for sequence in sequences)
+        return {request.req_id: sequence for request, sequence in known if request}
 
     @property
     def sequence_ids(self) -> list[int]:
@@ -54,6 +61,8 @@ class SchedulerOutputBuilder:
             else:
                 request = self._start(step, row)
             step.num_scheduled_tokens[request.req_id] = row.count
+            if row.draft:
+                step.scheduled_spec_decode_tokens[request.req_id] = list(row.draft)
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         return step
 
@@ -89,8 +98,12 @@ class SchedulerOutputBuilder:
     def _new_blocks(self, request: _Request, row: Row) -> list[int] | None:
         """Only those that the row reaches: a longer table could overflow the worker's."""
         sequence = row.sequence
-        needed = -(-(sequence.computed + row.count) // self._block_size)
-        if needed == request.blocks:
+        end, size = sequence.computed + row.count, self._block_size
+        needed = -(-end // size)
+        if self._lookahead:
+            ahead = -(-min(end + self._lookahead, sequence.max_length) // size)
+            needed = max(needed, min(ahead, len(sequence.block_ids)))
+        if needed <= request.blocks:
             return None
         # By index, so that a short table raises here. vLLM would write to its block 0.
         blocks = [sequence.block_ids[i] + RESERVED for i in range(request.blocks, needed)]

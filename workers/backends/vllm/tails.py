@@ -22,19 +22,26 @@ class TailClearer:
         # Only the cpu's attention has one, and it decides how keys and values are packed.
         self._isa = getattr(model_runner.attn_groups[0][0].get_metadata_builder(), "isa", None)
 
-    def try_out(self, write_first_slot: Callable[[], object]) -> None:
-        """A shape can mislead, so see which bytes of block 0 a pass really writes."""
+    def try_out(
+        self, block_id: int, write_first_slot: Callable[[], object], lookahead: int = 0
+    ) -> None:
+        """A shape can mislead, so see which bytes of a block a pass really writes.
+
+        A proposer writes `lookahead` slots more, in layers that follow the model's own.
+        """
         filled = torch.full((1, self._blocks.block_bytes), FILLER, dtype=torch.uint8)
-        self._blocks.write([0], filled)
+        self._blocks.write([block_id], filled)
         write_first_slot()
-        written = self._blocks.read([0]).cpu() != filled
-        self._blocks.write([0], torch.zeros_like(filled))
+        written = self._blocks.read([block_id]).cpu() != filled
+        self._blocks.write([block_id], torch.zeros_like(filled))
         parts = self._blocks.parts_of(filled[0])
         if self._isa or all(len(part.flatten(0, 1)) == self._block_size for part in parts):
+            self.clear(filled[0], min(1 + lookahead, self._block_size))
+            is_stray = (written & ~filled.bool()).any()
             self.clear(filled[0], 1)
-            kept = filled.bool()
+            kept, first = filled.bool(), parts[0].nbytes
             is_one_slot = int(kept.sum()) * self._block_size == kept.numel()
-            self.works = is_one_slot and not (written & ~kept).any()
+            self.works = is_one_slot and not (is_stray or (written & ~kept)[0, :first].any())
 
     def clear(self, block: Tensor, tokens: int) -> None:
         """`block` is on the host, as KvBlocks reads it. Its first `tokens` slots stay."""

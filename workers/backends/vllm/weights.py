@@ -17,12 +17,15 @@ from workers.placement import Placement
 from workers.platform import memory
 
 
+def safetensors_of(spec: Spec) -> list[Path]:
+    """Other formats are left to vLLM."""
+    is_plain = options.chosen(spec).get("load_format", "auto") in ("auto", "safetensors")
+    return files(Path(spec.model_dir)) if is_plain else []
+
+
 def verify(spec: Spec, placement: Placement) -> None:
-    """Other formats than safetensors are left to vLLM."""
-    if options.chosen(spec).get("load_format", "auto") not in ("auto", "safetensors"):
-        return
     itemsize = getattr(torch, spec.dtype).itemsize
-    size = sum(_loaded_bytes(file, itemsize) for file in _files(Path(spec.model_dir)))
+    size = sum(_loaded_bytes(file, itemsize) for file in safetensors_of(spec))
     size = size // spec.tp * placement.local_world_size
     # On the cpu no allocation fails: the kernel kills the process once the pages are written.
     if spec.device == "cpu" and size > (available := memory.available_host_bytes()):
@@ -47,7 +50,7 @@ def detach_from_files(model: torch.nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _files(folder: Path) -> list[Path]:
+def files(folder: Path) -> list[Path]:
     try:
         return weight_files(folder, index_first=True) or sorted(folder.glob("*.safetensors"))
     except DamagedIndexError as error:

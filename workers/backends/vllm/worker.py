@@ -2,13 +2,15 @@
 
 import gc
 import threading
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from vllm import envs
-from vllm.config import set_current_vllm_config
-from vllm.distributed import get_dp_group, get_tp_group
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import get_dp_group, get_tp_group, get_world_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -19,16 +21,26 @@ from workers import sampling
 from workers.backends.vllm import options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
+from workers.backends.vllm.kept.cache import KeptCache
+from workers.backends.vllm.kept.late_graphs import LateGraphs
+from workers.backends.vllm.kept.outline import Outline
 from workers.errors import ConfigError
+from workers.kept import KeptMemory
+from workers.kept.weights import has_weights
 from workers.placement import Placement
 from workers.platform import device, memory
+from workers.platform.process import calm_gloo_threads
+from workers.sequence import most_draws
+from workers.store import Store
 
 CPU_MEMORY_FRACTION = 0.9
-# vLLM zeroes its cache, so on the cpu all of it is resident from the start.
+LEAST_UTILIZATION = 1e-6
 CPU_DEFAULT_KV_BYTES = 2 << 30
 
 
 class VllmWorker:
+    late_graphs: LateGraphs | None = None
+
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """Joins the other ranks and loads the weights."""
         if current_platform.device_type != spec.device:
@@ -38,23 +50,34 @@ class VllmWorker:
             )
         self._spec = spec
         self._placement = placement
-        self._config = EngineArgs(**options.engine_args(spec)).create_engine_config()
+        self._config, outline = _configure(spec, placement.store)
         # The cpu's platform turns it off, whatever was asked.
         self._config.scheduler_config.async_scheduling = spec.overlap
         refuse_unpaged(self._config.model_config)
         # Not sooner: the platform has just set variables that a device's allocator reads only once.
         self.device = device.select(spec.device, placement.device_id, placement.local_world_size)
+        obstacle = options.obstacle_to_keeping(spec)
+        self.memory = kept = KeptMemory(spec, placement.store, self.device, obstacle)
+        if kept.facts:  # vLLM would refuse a device that the kept memory fills
+            self._config.cache_config.gpu_memory_utilization = LEAST_UTILIZATION
         self._host_bytes_before = memory.available_host_bytes()
         self._resident_before = psutil.Process().memory_info().rss
 
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         self._join()
+        self.hurries = self._on_all_ranks(kept.may_hurry)
         # Not sooner: the cpu's worker replaces functions that vLLM's layers bind as they load.
-        from workers.backends.vllm import missing_tensors
+        from workers.backends.vllm.kept.weights import VllmWeights
 
-        with missing_tensors.refused(self._config):
+        self.weights = VllmWeights(kept, self._config, outline)
+        with self.weights.loading():
             self.wrapper.load_model()
-        weights.detach_from_files(self.wrapper.get_model())
+        if not kept.weights.is_shared:
+            weights.detach_from_files(self.wrapper.get_model())
+            if spec.speculation.lookahead_tokens:
+                weights.detach_from_files(self.wrapper.model_runner.drafter.model)
+        elif not kept.weights.found:
+            outline.keep_in(placement.store)
         current_platform.update_block_size_for_backend(self._config)
         if spec.device == "cpu" and self._config.model_config.enforce_eager:
             # vLLM would still compile a mask for a split embedding, which needs a C++ compiler.
@@ -66,16 +89,33 @@ class VllmWorker:
         self._cache = KvCacheLayout(self._config, self.wrapper.get_kv_cache_spec())
 
     def measure(self) -> KvInfo:
-        spec, kv = self._spec, self._cache.describe()
-        room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
-        kv.device_blocks = sizing.device_blocks(spec, room, kv.layout.block_bytes)
+        spec, kv, kept = self._spec, self._cache.describe(), self.memory
+        if self.hurries and spec.device != "cpu":
+            # Where vLLM compiles, or reads that from its cache, and sizes its workspaces.
+            with torch.inference_mode():
+                self.wrapper.model_runner.profile_run()
+        else:
+            room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
+            if not kept.facts:
+                kept.remember(blocks=sizing.device_blocks(spec, room, kv.layout.block_bytes))
+        kept.weights.seal()
+        kv.device_blocks = kept.facts["blocks"]
         return kv
 
     def allocate(self, device_blocks: int) -> tuple[KvBlocks, KvInfo]:
         config = self._cache.configure(device_blocks)
-        self.wrapper.initialize_from_config([config] * self._placement.world_size)
-        self.wrapper.compile_or_warm_up_model()
+        runner, sizes = self.wrapper.model_runner, [each.size for each in config.kv_cache_tensors]
+        kept = KeptCache(self.memory, sizes)
+        with kept.allocating(runner) if self.memory.is_on else nullcontext():
+            self.wrapper.initialize_from_config([config] * self._placement.world_size)
         blocks, kv = self._cache.blocks(device_blocks), self._cache.describe()
+        self.kv_found = kept.found and kept.holds(blocks.parts)
+        if self.memory.is_on and not kept.holds(blocks.parts):
+            self.memory.give_up_cache("vLLM makes this model's cache in a way of its own")
+        # A capture puts dummy adapters in the place of the loaded ones.
+        if self.hurries and self._spec.device != "cpu" and not self._spec.max_loras:
+            self.late_graphs = LateGraphs(runner, self.memory)
+        self.wrapper.compile_or_warm_up_model()
         kv.device_blocks = device_blocks
         kv.layout.block_bytes = blocks.block_bytes
         kv.layout.axes.extend(blocks.axes(kv.layout.kv_heads, kv.layout.head_dim))
@@ -92,7 +132,8 @@ class VllmWorker:
     def freeze(self) -> None:
         """Spares the steps from parsing environment variables and collecting start-up's objects."""
         envs.enable_envs_cache()
-        gc.collect()
+        if not self.hurries:
+            gc.collect()
         gc.freeze()
 
     def any_dp_group_has(self, tokens: int) -> bool:
@@ -101,6 +142,11 @@ class VllmWorker:
         torch.distributed.all_reduce(total, group=get_dp_group().cpu_group)
         return bool(total)
 
+    def _on_all_ranks(self, holds: bool) -> bool:
+        flag = torch.tensor([int(not holds)])
+        torch.distributed.all_reduce(flag, group=get_world_group().cpu_group)
+        return not flag
+
     def _join(self) -> None:
         parallel = self._config.parallel_config
         if self._spec.dp == 1:
@@ -108,6 +154,7 @@ class VllmWorker:
             parallel.data_parallel_index = self._placement.local_rank // self._spec.tp
         self.wrapper.init_worker([self._worker_args()])
         self.wrapper.init_device()
+        calm_gloo_threads()
         # To join, this had to count all DP groups. Elsewhere it is multiplied by their number, and
         # vllm-ascend would choose its expert kernels for a world that is larger than this one.
         parallel.world_size = self._spec.tp
@@ -158,4 +205,24 @@ class VllmWorker:
         return room if chosen else min(room, CPU_DEFAULT_KV_BYTES)
 
     def _sampler_bytes(self) -> int:
-        return sampling.scratch_bytes(self._spec.limits.max_step_sequences, self._spec.vocab_size)
+        """With the logits of drafts, which vLLM does not expect if it has no proposer."""
+        spec, rows = self._spec, self._spec.limits.max_step_sequences
+        logits = (most_draws(spec) - rows) * spec.vocab_size * torch.float32.itemsize
+        return sampling.scratch_bytes(rows, spec.vocab_size) + logits
+
+
+def _configure(spec: Spec, store: Store) -> tuple[VllmConfig, Outline]:
+    arguments = options.engine_args(spec)
+    if not has_weights(store, spec.weights_version):
+        config = EngineArgs(**arguments).create_engine_config()
+        return config, Outline.of(Path(spec.model_dir), weights.safetensors_of(spec))
+    outline = Outline.found_in(store)
+    with outline.as_folder(spec.scratch_dir) as folder:
+        config = EngineArgs(**arguments | {"model": folder}).create_engine_config()
+    # vLLM's compile cache goes by the path.
+    models = [config.model_config]
+    if config.speculative_config and not spec.draft_model_dir:
+        models.append(config.speculative_config.draft_model_config)
+    for model in models:
+        model.model = model.hf_config._name_or_path = outline.model_dir
+    return config, outline

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from executor.config.settings import Settings
@@ -178,3 +180,26 @@ def test_revocation_lists_are_not_dropped_in_silence(files):
     content["BackendConfig"] |= {"multiNodesInferEnabled": True, "interNodeTlsCrlFiles": ["c.pem"]}
     sources = sources_of(files.write("config.json", content), MASTER, rank_table=files.table())
     assert any("reads no revocation lists" in note for note in sources.notes)
+
+
+@pytest.mark.parametrize(
+    ("params", "flags", "expected"),
+    [
+        ({"plugin_type": "mtp", "num_speculative_tokens": 2}, {}, ("mtp", 2)),
+        ({"plugin_type": "prefix_cache, mtp", "num_speculative_tokens": 1}, {}, ("mtp", 1)),
+        ({"plugin_type": "memory_decoding", "decoding_length": 24}, {}, ("ngram", 16)),
+        ({"plugin_type": "la", "level": 4, "window": 5}, {}, ("ngram", None)),
+        ({"plugin_type": "splitfuse"}, {}, (None, None)),
+        ({"plugin_type": "mtp", "num_speculative_tokens": 1}, {"speculate": "off"}, ("off", None)),
+        ({"plugin_type": "mtp"}, {"backend": "torch"}, (None, None)),
+    ],
+)
+def test_plugins_that_speculate_are_translated(files, params, flags, expected):
+    for write in files.config, files.flat:
+        settings = load(write(plugin_params=json.dumps(params)), **flags)
+        assert (settings.speculate, settings.draft_tokens) == expected
+
+
+def test_two_plugins_that_speculate_are_refused(files):
+    file = files.config(plugin_params='{"plugin_type": "mtp,la"}')
+    assert "turns on both mtp and la" in refusal(file)

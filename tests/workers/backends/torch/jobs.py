@@ -14,10 +14,10 @@ from tests.queued.gpu import doubled_gpu
 from tests.workers.backends.torch.driver import dense, generate, sequence
 from workers.backends.torch import TorchBackend
 from workers.backends.torch.attention import Attention
-from workers.backends.torch.batch import KernelBatch
 from workers.backends.torch.config import model_config
 from workers.backends.torch.context_parallel import ContextParallelAttention
 from workers.backends.torch.experts import SparseMoe
+from workers.backends.torch.kernel_batch import KernelBatch
 from workers.backends.torch.linear import Linear
 from workers.backends.torch.memory_plan import weight_bytes
 from workers.backends.torch.shard import Shard
@@ -136,6 +136,7 @@ def serve_with_a_rank_astray(spec, placement):
 def count_work(spec, placement, length):
     """What this rank reads, stores and computes for one prompt."""
     counts = dict.fromkeys(["read", "read of experts", "keys", "projected"], 0)
+    spec.backend_options = '{"enforce_eager": true}'  # a graph's replay would go uncounted
 
     def count(owner, method, key, amount):
         original = getattr(owner, method)

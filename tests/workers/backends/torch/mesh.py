@@ -49,9 +49,9 @@ def run_mesh(job, spec, *arguments):
         pipes = []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            placement = Placement(rank, size, rank, size, rank)
             process = _CONTEXT.Process(
-                target=_run_rank, args=(theirs, job, spec.SerializeToString(), placement, arguments)
+                target=_run_rank,
+                args=(theirs, job, spec.SerializeToString(), rank, size, arguments),
             )
             process.start()
             theirs.close()
@@ -68,9 +68,10 @@ def run_mesh(job, spec, *arguments):
         return [results[pipe] for pipe in pipes]
 
 
-def _run_rank(pipe, job, spec, placement, arguments):
+def _run_rank(pipe, job, spec, rank, size, arguments):
     gc.freeze()  # or a collection would scan, and so copy, all that was imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    placement = Placement(rank, size, rank, size, rank)
     try:
         pipe.send((None, job(Spec.FromString(spec), placement, *arguments)))
     except Exception:

@@ -12,10 +12,11 @@ from tests.queued.gpu import CUDA, Graph, doubled_gpu, flash_attention
 from tests.workers.backends.torch import driver, jobs
 from tests.workers.backends.torch.driver import generate, sequence, step
 from tests.workers.backends.torch.mesh import layout_spec, run_mesh
+from tests.workers.sampling.support import out_of_budget
 from workers.backends.torch.graphs import GRAPH_BYTES
 from workers.lora.files import LoraMatrices
+from workers.platform.graphs import PASSES_BEFORE_CAPTURE
 from workers.sequence import Adapter, Row
-from workers.thinking_budget import ThinkingBudget
 
 BLOCKS = 8
 LIMITS = Limits(max_step_tokens=512, max_step_sequences=4)
@@ -110,7 +111,7 @@ def test_a_pass_waits_for_the_device_only_at_its_end(gpu, tmp_path, family, sett
     sequences[1].sampling.Clear()
     thinking = Thinking(start_token_id=1, stop_token_id=2, early_stop_token_ids=[7, 2])
     sequences[2].token_ids[-1] = 1
-    sequences[2].thinking_budget = ThinkingBudget(0, thinking, [], sequences[2].token_ids)
+    sequences[2].constraints = out_of_budget(thinking, len(sequences[2].token_ids))
     for _ in ("prefill", "decode"):
         events = events_of_a_pass(gpu, backend, sequences)
         assert events.index("wait") == len(events) - 1
@@ -148,15 +149,20 @@ def test_kv_leaves_room_for_the_graphs(gpu, mistral):
 
 
 def test_graphs_go_with_the_cache_and_the_collectives(gpu, mistral):
+    def allocate_and_capture():
+        backend.allocate(BLOCKS + 1)
+        for _ in range(PASSES_BEFORE_CAPTURE + 3):
+            backend.forward_dummy()
+
     backend = start(mistral)
     first = set(gpu.graphs)
-    backend.allocate(BLOCKS + 1)
+    allocate_and_capture()
     assert len(gpu.graphs) == len(first) == 3
     assert first.isdisjoint(gpu.graphs)
     backend.leave()
     assert not gpu.graphs
     backend.rejoin()
-    backend.allocate(BLOCKS + 1)
+    allocate_and_capture()
     assert events_of_a_pass(gpu, backend, prompts(1)).count("replay") == 1
 
 

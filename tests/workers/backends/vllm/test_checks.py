@@ -1,5 +1,6 @@
 """When vLLM is the default on cuda, and which of its compilers it may use. It is not imported."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,10 +10,13 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from stepring.v1.executor_pb2 import Sampling
 from stepring.v1.worker_pb2 import Findings, Spec
 from tests.resolved import model_fields
 from workers.backends import registry
-from workers.backends.vllm import environment
+from workers.backends.vllm import checks, environment
+from workers.engine.sampling_checks import check_sampling
+from workers.errors import Refusal
 from workers.platform import ascend
 
 
@@ -105,3 +109,19 @@ def test_vllm_is_offered_only_kernels_that_can_be_built(
     assert os.environ["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
     assert (os.environ.get("VLLM_USE_DEEP_GEMM") != "0") == deep_gemm
     assert shutil.which("ninja")
+
+
+def test_an_lm_head_that_dp_groups_share_gives_no_further_logits(tiny_llama):
+    def check(ranks):
+        shared = {"finegrained_tp_config": {"lmhead_tensor_parallel_size": ranks}}
+        spec = Spec(device="npu", tp=1, speculation={"method": "ngram"}, **model_fields(tiny_llama))
+        spec.vocab_size, spec.backend_options = 512, json.dumps({"additional_config": shared})
+        checks.check(findings := Findings(spec=spec))
+        return findings.spec, "--speculate ngram cannot run" in " ".join(findings.problems)
+
+    (alone, refused_alone), (shared, refused_shared) = check(0), check(2)
+    assert (refused_alone, refused_shared) == (False, True)
+    check_sampling(Sampling(prompt_logprobs=0), alone)
+    check_sampling(Sampling(logprobs=0), shared)
+    with pytest.raises(Refusal, match=r"prompt_logprobs: .* lmhead_tensor_parallel_size"):
+        check_sampling(Sampling(prompt_logprobs=0), shared)

@@ -4,12 +4,18 @@ The kernels are plain torch, and compute what the real ones are documented to. W
 defined raises, and test_torch_npu.py holds each public name to the real package.
 """
 
+import ascend_library
 import torch
 import torch.nn.functional as F
 
 from . import _C, _attention, _emulation, distributed, npu, profiler  # noqa: F401
 
 _emulation.install(npu)
+ascend_library.install()
+
+
+def get_npu_format(input):
+    return 2  # ND
 
 
 def npu_rms_norm(input, gamma, epsilon=1e-06):

@@ -7,15 +7,17 @@ import torch
 
 from stepring.v1.executor_pb2 import Sampling, Thinking
 from tests.workers.sampling.support import sample
+from workers.constraints.base import Constraints
+from workers.constraints.thinking import ThinkingBudget, last_mark
 from workers.sequence import Sequence
-from workers.thinking_budget import ThinkingBudget
 
 # Each character is a token: < starts, > stops, $ ends a turn, and the text is "AB>C".
 THINKING = Thinking(start_token_id=ord("<"), stop_token_id=ord(">"), early_stop_token_ids=b"AB>C")
 
 
 def budget_for(prompt, tokens):
-    return ThinkingBudget(tokens, THINKING, b"$", prompt.encode())
+    mark = last_mark(prompt.encode(), THINKING, b"$")
+    return Constraints([ThinkingBudget(tokens, THINKING, mark)], len(prompt))
 
 
 def output_of(prompt, tokens, wishes, resume=False):
@@ -23,7 +25,7 @@ def output_of(prompt, tokens, wishes, resume=False):
     budget, token_ids, wishes = budget_for(prompt, tokens), list(prompt.encode()), list(wishes)
     while wishes:
         budget = budget_for(prompt, tokens) if resume else budget
-        token_ids.append(budget.forced_after(token_ids) or ord(wishes.pop(0)))
+        token_ids.append(budget.rulings(token_ids)[0].forced or ord(wishes.pop(0)))
     return bytes(token_ids[len(prompt) :]).decode()
 
 
@@ -59,13 +61,13 @@ def test_a_sequence_may_be_resumed_after_any_token():
 
 
 def test_a_sequence_that_comes_with_more_thinking_than_its_budget_gets_the_text_next():
-    assert budget_for("q", 1).forced_after(list(b"q<xyAz")) == ord("A")
+    assert budget_for("q", 1).rulings(list(b"q<xyAz"))[0].forced == ord("A")
 
 
 def test_a_forced_token_beats_the_options_and_has_the_models_logprob():
     options = Sampling(temperature=1, top_k=1, logprobs=0)
     sequences = [
-        Sequence(id_, list(b"q<"), 2, 0, [], options, 9, thinking_budget=budget_for("q<", tokens))
+        Sequence(id_, list(b"q<"), 2, 0, [], options, 9, constraints=budget_for("q<", tokens))
         for id_, tokens in enumerate((1, 0))
     ]
     logits = torch.arange(128.0).repeat(2, 1)

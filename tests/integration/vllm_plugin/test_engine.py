@@ -1,147 +1,44 @@
-"""Real vLLM as the client of real daemons, compared with transformers.
+"""vLLM's engine in this process as the client of real daemons, compared with transformers."""
 
-`vllm serve` is slow to start, so one server on SmolLM2 takes all that needs HTTP or a process of
-its own. The rest runs vLLM's engine in this process, on tiny checkpoints.
-"""
-
-import json
-import logging
 import os
-import random
 import re
 import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import grpc
 import pytest
 import torch
-from transformers import AutoTokenizer
 from vllm import EngineArgs, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from stepring import Sampling, StepringError, StepStream, Tls
-from stepring.v1 import executor_pb2 as pb
+from stepring import Sampling, StepringError, Tls
 from stepring.vllm import requests
-from stepring.vllm.steps import Translator
-from tests.checkpoints import smollm2, tiny_checkpoint
-from tests.daemon import freeze, prefill, run_daemon, wait_for
+from tests.checkpoints import tiny_checkpoint
+from tests.daemon import freeze, run_daemon, wait_for
 from tests.executor.model.support import edit_json
-from tests.integration.vllm_plugin_support import PRIVATE, core_of, run_engine, run_server
-from tests.reference import Reference
-
-BLOCK, BLOCKS, STEP_TOKENS, STEP_SEQUENCES = 8, 24, 48, 6
-TINY = {
-    "backend": "torch",
-    "block_size": BLOCK,
-    "kv_blocks": BLOCKS,
-    "max_step_tokens": STEP_TOKENS,
-    "max_step_sequences": STEP_SEQUENCES,
-}
-CHAT = [{"role": "user", "content": "What is a ring buffer? Answer in two sentences."}]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _vllm_environment():
-    # vLLM's cpu platform writes LD_PRELOAD and more, which later tests must not inherit.
-    before = os.environ.copy()
-    os.environ.update(PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    yield
-    os.environ.clear()
-    os.environ.update(before)
-
-
-@pytest.fixture(scope="module")
-def daemon(tiny_llama):
-    with run_daemon(tiny_llama, overlap=True, **TINY) as daemon:
-        yield daemon
-
-
-@pytest.fixture(scope="module")
-def reference(tiny_llama):
-    return Reference(tiny_llama)
-
-
-@pytest.fixture
-def engine(tiny_llama, daemon):
-    """Starts an engine on the shared daemon."""
-    with ExitStack() as stack:
-        yield lambda model=tiny_llama, **options: stack.enter_context(
-            run_engine(model, daemon.address, **options)
-        )
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """Each message to a daemon, with the number of requests that were unanswered before it."""
-    record, send = [], StepStream.send
-
-    def recording(stream, message):
-        record.append((message, stream.in_flight))
-        return send(stream, message)
-
-    monkeypatch.setattr(StepStream, "send", recording)
-    return record
-
-
-@pytest.fixture
-def said(caplog):
-    logger = logging.getLogger("vllm.stepring")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(512), k=length)
-
-
-def greedy(count, **options):
-    return SamplingParams(temperature=0, max_tokens=count, **options)
-
-
-def generate(llm, prompts, params):
-    return llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
-
-
-def tokens(llm, prompts, params):
-    return [list(each.outputs[0].token_ids) for each in generate(llm, prompts, params)]
-
-
-def steps(sent):
-    return [message for message, _ in sent if isinstance(message, pb.Step)]
-
-
-def added(sent):
-    return [new for step in steps(sent) for new in step.new_sequences]
-
-
-def live_sequences(sent):
-    cleanups = [message for message, _ in sent if isinstance(message, pb.Cleanup)]
-    return {new.id for new in added(sent)}.difference(*(each.sequence_ids for each in cleanups))
-
-
-def start_request(llm, name, token_ids, params):
-    return llm.llm_engine.add_request(name, {"prompt_token_ids": token_ids}, params)
-
-
-def finish_all(llm):
-    """Returns the tokens of each request, once vLLM has sent its last cleanup."""
-    finished = {}
-    while llm.llm_engine.has_unfinished_requests() or core_of(llm).scheduler.has_requests():
-        for output in llm.llm_engine.step():
-            finished[output.request_id] = list(output.outputs[0].token_ids)
-    return finished
-
-
-def without_vllm(daemon, token_ids, count, **sampling):
-    new = pb.NewSequence(id=1, token_ids=token_ids, block_ids=range(BLOCKS))
-    new.sampling.CopyFrom(Sampling(**sampling))
-    with daemon.client.open() as stream:
-        return list(stream.run(prefill(new, iterations=count)).token_ids)
+from tests.integration.vllm_plugin.support import (
+    BLOCK,
+    BLOCKS,
+    STEP_SEQUENCES,
+    STEP_TOKENS,
+    TINY,
+    added,
+    assert_logprobs,
+    finish_all,
+    generate,
+    greedy,
+    live_sequences,
+    prompt,
+    start_request,
+    steps,
+    tokens,
+    without_vllm,
+)
+from tests.integration.vllm_plugin_support import core_of, run_engine
 
 
 class TestScheduling:
@@ -210,7 +107,7 @@ class TestScheduling:
     def test_a_batch_too_large_for_a_message_is_split(self, engine, daemon, reference, sent):
         llm, info = engine(), daemon.client.info()
         info.limits.max_message_bytes = 150
-        core_of(llm).model_executor._translator = Translator(info, seed=0)
+        core_of(llm).model_executor._driver._translator.follow(info)
         prompts = [prompt(9, seed) for seed in range(5)]
         for each, output in zip(prompts, tokens(llm, prompts, greedy(4)), strict=True):
             reference.assert_greedy(each, output)
@@ -312,14 +209,8 @@ class TestSampling:
             if count is None:
                 assert output.logprobs is None
                 continue
-            logits = reference.logits([*token_ids, *output.token_ids])[len(token_ids) - 1 : -1]
-            for token, got, scores in zip(
-                output.token_ids, output.logprobs, logits.log_softmax(1), strict=True
-            ):
-                assert set(got) == {token, *scores.topk(count).indices.tolist()}
-                for id_, entry in got.items():
-                    assert entry.logprob == pytest.approx(float(scores[id_]), abs=1e-3)
-                    assert entry.rank == int((scores >= scores[id_]).sum())
+            assert len(output.logprobs) == 6
+            assert_logprobs(reference, [*token_ids, *output.token_ids], output.logprobs, count)
 
     def test_a_stop_id_ends_the_request(self, engine, reference):
         expected = reference.greedy(prompt(10), 12)
@@ -335,9 +226,8 @@ class TestRefusals:
         [
             (
                 {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-                "--speculative-config is not supported",
+                r"--speculative-config \(as --speculate\) is the daemon",
             ),
-            ({"enable_lora": True}, "--enable-lora"),
             (
                 {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
                 "--kv-transfer-config",
@@ -413,7 +303,6 @@ class TestRefusals:
         llm = engine()
         for name, value in (
             ("logprob_token_ids", [1]),
-            ("thinking_token_budget", 0),
             ("temperature", float("nan")),
             ("repetition_penalty", float("inf")),
         ):
@@ -421,6 +310,12 @@ class TestRefusals:
                 generate(llm, [prompt(3)], SamplingParams(**{name: value}))
         with pytest.raises(ValueError, match="token -1 is outside"):
             generate(llm, [[3, -1]], greedy(1))
+        huge = StructuredOutputsParams(regex="a" * (requests.MAX_OPTION_BYTES + 1))
+        with pytest.raises(ValueError, match="the sampling options take"):
+            generate(llm, [[3]], greedy(1, structured_outputs=huge))
+        huge.regex, huge.choice = "a", ["b"]
+        with pytest.raises(ValueError, match="only use one kind"):
+            generate(llm, [[3]], greedy(1, structured_outputs=huge))
         with pytest.raises(ValueError, match="streaming input"):
             llm.llm_engine.input_processor.process_inputs(
                 "a", {"prompt_token_ids": [1]}, greedy(1), ("generate",), resumable=True
@@ -444,17 +339,17 @@ class TestRefusals:
             skip_clone output_text_buffer_length routed_experts_prompt_start
             skip_reading_prefix_cache repetition_detection"""
         known = {*left_to_vllm.split(), *requests.REFUSED, *Sampling.DESCRIPTOR.fields_by_name}
-        known.remove("thinking_budget")  # vLLM's thinking_token_budget is among the refused
+        known ^= {"thinking_budget", "thinking_token_budget", "grammar", "structured_outputs"}
         assert {name for name in SamplingParams.__struct_fields__ if name[0] != "_"} == known
 
     def test_another_executor_keeps_its_options(self, tiny_llama):
         processor = InputProcessor(EngineArgs(str(tiny_llama)).create_engine_config())
-        params = greedy(4, logit_bias={1: 2.0})
+        params = greedy(4, logprob_token_ids=[1])
         request = processor.process_inputs("a", {"prompt_token_ids": [1]}, params, ("generate",))
-        assert request.sampling_params.logit_bias == {1: 2.0}
+        assert request.sampling_params.logprob_token_ids == [1]
 
 
-class TestWaitsAndFaults:
+class TestWaits:
     def test_it_waits_for_a_lease_and_says_who_holds_it(self, engine, daemon, said):
         with ThreadPoolExecutor(1) as pool:
             with daemon.client.open("the old vLLM"):
@@ -489,149 +384,3 @@ class TestWaitsAndFaults:
             assert outcome(wait=30) == grpc.StatusCode.UNIMPLEMENTED
         finally:
             server.stop(0).wait(15)
-
-    def test_it_waits_for_a_daemon_and_fails_when_a_worker_dies(self, tiny_llama, said):
-        waiting = r"Waiting up to (600|59\d) s for the stepring daemon"
-
-        def start_once_vllm_waits():
-            wait_for(lambda: re.search(waiting, said.text), 120)
-            daemon.start()
-
-        with ExitStack() as stack:
-            daemon = stack.enter_context(run_daemon(tiny_llama, **TINY))
-            daemon.kill()
-            started = stack.enter_context(ThreadPoolExecutor(1)).submit(start_once_vllm_waits)
-            llm = stack.enter_context(run_engine(tiny_llama, daemon.address))
-            started.result()
-            start_request(llm, "a", prompt(5), greedy(100))
-            for _ in range(3):
-                llm.llm_engine.step()
-            os.kill(daemon.worker_pids[0], signal.SIGKILL)
-            with pytest.raises(StepringError, match=f"{daemon.address}: .*rank 0"):
-                finish_all(llm)
-
-    def test_an_idle_engine_notices_lost_kv(self, tiny_llama):
-        with (
-            run_daemon(tiny_llama, **TINY) as daemon,
-            run_engine(tiny_llama, daemon.address) as llm,
-        ):
-            os.kill(daemon.worker_pids[0], signal.SIGKILL)
-            wait_for(lambda: not daemon.client.status().groups[0].scheduler)
-            with pytest.raises(StepringError, match=r"KV cache was lost: rank 0 .* SIGKILL"):
-                core_of(llm).model_executor.check_health()
-
-    def test_lost_kv_ends_the_engine_though_the_daemon_recovers(self, tiny_llama):
-        with (
-            run_daemon(tiny_llama, step_timeout=2, **TINY) as daemon,
-            run_engine(tiny_llama, daemon.address) as llm,
-        ):
-            tokens(llm, [prompt(30)], greedy(2))
-            (worker,) = daemon.worker_pids
-            freeze(worker)
-            with pytest.raises(StepringError, match="rank 0"):
-                tokens(llm, [prompt(30)], greedy(2))
-            daemon.wait_state(pb.STATE_READY)
-            with pytest.raises(StepringError, match="rank 0"):
-                core_of(llm).model_executor.check_health()
-            wait_for(lambda: not daemon.client.status().groups[0].scheduler)
-
-
-@pytest.fixture(scope="class")
-def smol_daemon():
-    with run_daemon(smollm2(), backend="torch", block_size=16, kv_blocks=64) as daemon:
-        yield daemon
-
-
-@pytest.fixture(scope="class")
-def server(smol_daemon):
-    with run_server(smollm2(), smol_daemon.address) as server:
-        server.wait_ready()
-        yield server
-
-
-@pytest.fixture(scope="class")
-def answer():
-    tokenizer = AutoTokenizer.from_pretrained(smollm2())
-    token_ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    return tokenizer.decode(Reference(smollm2()).greedy(token_ids, 16))
-
-
-class TestServer:
-    """In this order: the last two tests kill the server, and then the daemon."""
-
-    def chat(self, server):
-        return server.post("chat/completions", messages=CHAT, temperature=0, max_tokens=16)
-
-    def test_a_chat_gets_the_greedy_text_of_transformers(self, server, answer):
-        first, second = self.chat(server), self.chat(server)
-        assert first["choices"][0]["message"]["content"] == answer
-        assert second["choices"][0]["message"]["content"] == answer
-        assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
-
-    def test_the_end_of_the_text_stops_a_chat(self, server):
-        hello = [{"role": "user", "content": "Hi"}]
-        reply = server.post(
-            "chat/completions", messages=hello, temperature=0, logprobs=True, top_logprobs=2
-        )
-        (choice,) = reply["choices"]
-        assert choice["finish_reason"] == "stop"
-        for entry in choice["logprobs"]["content"]:
-            best, second = entry["top_logprobs"]
-            assert entry["logprob"] == best["logprob"] > second["logprob"]
-
-    def test_the_server_has_the_length_that_the_daemon_can_hold(self, server):
-        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
-        response = server.http.post("/v1/completions", json={"prompt": [1] * 1024})
-        assert response.status_code == 400
-        assert "1024" in response.json()["error"]["message"]
-        assert 'block_size="16"' in server.http.get("/metrics").text
-
-    def test_refused_options_are_named_and_harm_no_other_request(self, server, answer):
-        chat = {"messages": CHAT}
-        cases = {
-            "logit_bias": {"logit_bias": {"5": 10}},
-            "bad_words": {"bad_words": ["ring"]},
-            "allowed_token_ids": {"allowed_token_ids": [5]},
-            "min_tokens": {"min_tokens": 2},
-            "prompt_logprobs": {"prompt_logprobs": 0},
-            "structured_outputs": {"structured_outputs": {"choice": ["yes", "no"]}},
-            "response_format": {"response_format": {"type": "json_object"}},
-            "vllm_xargs": {"vllm_xargs": {"depth": 1}},
-            "kv_transfer_params": {"kv_transfer_params": {"do_remote_decode": True}},
-            "temperature": {"temperature": 1e300},
-        }
-        with ThreadPoolExecutor(1) as pool:
-            bystander = pool.submit(self.chat, server)
-            for name, option in cases.items():
-                response = server.http.post("/v1/chat/completions", json=chat | option)
-                assert response.status_code == 400, name
-                assert name in response.json()["error"]["message"]
-            echo = {"prompt": "A ring", "echo": True, "logprobs": 1}
-            assert "echo with logprobs" in server.http.post("/v1/completions", json=echo).text
-            assert bystander.result(120)["choices"][0]["message"]["content"] == answer
-
-        body = chat | {"stream": True, "min_tokens": 2}
-        first_event = server.http.post("/v1/chat/completions", json=body).text.splitlines()[0]
-        assert json.loads(first_event.removeprefix("data: "))["error"]["param"] == "min_tokens"
-
-    def test_a_killed_server_is_replaced_on_the_same_workers(self, smol_daemon, server, answer):
-        before = smol_daemon.client.status()
-        body = {"prompt": "A ring", "max_tokens": 900, "ignore_eos": True, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            next(lines := response.iter_lines())
-            # Only this pid, which leaves vLLM's engine process behind with the lease.
-            server.process.kill()
-            server.process.wait(15)
-            lines.close()
-        wait_for(lambda: not smol_daemon.client.status().groups[0].scheduler)
-        server.start()
-        server.wait_ready()
-        assert self.chat(server)["choices"][0]["message"]["content"] == answer
-        after = smol_daemon.client.status()
-        assert [each.pid for each in after.workers] == [each.pid for each in before.workers]
-        assert after.groups[0].scheduler != before.groups[0].scheduler
-
-    def test_an_idle_server_exits_when_the_daemon_dies(self, smol_daemon, server):
-        smol_daemon.process.kill()
-        server.process.wait(60)
-        assert f"the stepring daemon cannot be used: {smol_daemon.address}" in server.log

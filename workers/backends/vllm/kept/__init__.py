@@ -1,0 +1,1 @@
+"""Keeps vLLM's weights and KV cache for the rank's next worker, and puts new weights in place."""
