@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import report
 
-OURS = ("stepring", "ring", "sleeping ring")
+RACES = ("llama", "tokens", "bfloat16")
+OURS = ("stepring", "stepring bfloat16", "ring", "sleeping ring")
 NOT_DRAWN = ("baseline",)
 OUR_COLOUR, PEER_COLOUR, INK = "#1f6fd0", "#aab2bd", "#24292f"
 COLUMNS = 2
@@ -28,8 +29,8 @@ class Panel(NamedTuple):
 
 
 PANELS = (
-    Panel("SmolLM2-135M, batch 1", "tokens/s, more is better", ("llama", "tokens"), "batch 1"),
-    Panel("SmolLM2-135M, batch 16", "tokens/s, more is better", ("llama", "tokens"), "batch 16"),
+    Panel("SmolLM2-135M, batch 1", "tokens/s, more is better", RACES, "batch 1"),
+    Panel("SmolLM2-135M, batch 16", "tokens/s, more is better", RACES, "batch 16"),
     Panel("Start to first token", "seconds, less is better", ("startup",), "start to"),
     Panel("1 KiB round trip", "microseconds, less is better", ("ring",), "1 KiB"),
 )
@@ -74,7 +75,7 @@ def _bars(panel: Panel, results: dict[str, report.Result]) -> dict[str, list[flo
         for contender, values in runs.items():
             if contender not in NOT_DRAWN:
                 bars.setdefault(contender, []).extend(values)
-    return dict(sorted(bars.items(), key=lambda bar: bar[0] != "stepring"))
+    return dict(sorted(bars.items(), key=lambda bar: not bar[0].startswith("stepring")))
 
 
 def _draw(axes: Axes, panel: Panel, bars: dict[str, list[float]]) -> None:

@@ -167,7 +167,7 @@ async def _send(
             size = 0
             while data := await reader.read(MIB):
                 size, end = size + len(data), (end + data[-20:])[-20:]
-            if not re.search(rb"(}}|}}\r\n0|DONE]\n\n\r\n0)\s*$", end):
+            if not re.search(rb'((}|"|null)}(\r\n0)?|DONE]\n\n\r\n0)\s*$', end):
                 raise RuntimeError(f"the answer ends in {end!r}")
             return size
 

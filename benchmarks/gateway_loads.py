@@ -49,6 +49,17 @@ def _scored(scale: int) -> dict[str, object]:
     return {"n": 128, "max_tokens": 400 * scale, "logprobs": True, "top_logprobs": 20}
 
 
+def _tools(count: int, arguments: int) -> list[object]:
+    schema = {"properties": {f"a{number}": {"type": "string"} for number in range(arguments)}}
+    functions = ({"name": f"f{number}", "parameters": schema} for number in range(count))
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _calls(count: int, arguments: str) -> list[object]:
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call] * count}]
+
+
 LOADS: dict[str, Callable[[int], Load]] = {
     "n 128, top_logprobs 20": lambda s: chat(200, **_scored(s)),
     "the same, streamed": lambda s: chat(200, stream=True, **_scored(s)),
@@ -88,6 +99,21 @@ LOADS: dict[str, Callable[[int], Load]] = {
     "200,000 floats": lambda s: completion(400, prompt=[1.5] * 200_000 * s),
     "4 MB of escapes": lambda s: completion(200, 400, user="\n" * 2 * MB * s),
     "4 MB of escaped Chinese": lambda s: completion(200, 400, user="世" * 660_000 * s),
+    "512 tools of 10 arguments": lambda s: chat(400, tools=_tools(512, 10 * s)),
+    "2,000 calls": lambda s: chat(400, messages=_calls(2000 * s, "{}")),
+    "4 MB of lists in calls": lambda s: chat(400, messages=_calls(40 * s, str([[]] * 25_000))),
+    "a 2 MB grammar, n 128": lambda s: chat(
+        400, n=128, structured_outputs={"regex": _words(2 * MB * s)}
+    ),
+    "a long prompt echoed, n 16": lambda s: completion(
+        200, model=LONG, prompt=_words(12_000 * s), n=16, echo=True
+    ),
+    "120,000 tokens tokenized": lambda s: Load(
+        "/tokenize", _json({"model": SHORT, "prompt": _words(120_000 * s)}), (200, 400)
+    ),
+    "120,000 tokens detokenized": lambda s: Load(
+        "/detokenize", _json({"model": SHORT, "tokens": [300] * 120_000 * s}), (200, 400)
+    ),
     "a body in chunks of one byte": lambda s: completion(
         200, user="a" * 50_000 * s, load={"chunk_bytes": 1}
     ),

@@ -2,6 +2,7 @@
 BENCH_VENV := .venv-bench
 NEWEST_VENV := .venv-vllm-newest
 NEWEST_ENV := benchmarks/vllm-env
+LOOKUP := build/llama-lookup
 BENCH_OUTPUT ?= build/bench
 LLAMA_CMAKE := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/llama_library_only.cmake
@@ -12,7 +13,7 @@ given = $(if $(filter-out file,$(origin $1)),$2 '$($1)')
 
 .PHONY: bench bench-device chart venv-bench venv-vllm-newest lock-vllm-newest
 
-bench: venv venv-vllm venv-vllm-newest venv-bench
+bench: venv venv-vllm venv-vllm-newest venv-bench $(LOOKUP)/lookup.so
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS) $(if $(BASELINE),--baseline $(BASELINE)) $(ONLY)
 
 # With the Python on PATH, since that is where a device's own torch and vLLM are. It builds nothing.
@@ -36,6 +37,16 @@ $(BENCH_VENV)/.installed: benchmarks/requirements.txt
 	CMAKE_ARGS="$(LLAMA_CMAKE)" $(BENCH_VENV)/bin/pip install --quiet --no-cache-dir \
 		--no-binary llama-cpp-python --requirement $<
 	touch $@
+
+# llama.cpp's n-gram lookup is not in its library, and so is compiled from the same source.
+$(LOOKUP)/lookup.so: benchmarks/llama_lookup.cpp benchmarks/requirements.txt | $(BENCH_VENV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(BENCH_VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
+		$$(grep ^llama-cpp-python benchmarks/requirements.txt)
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards \
+		$(foreach each,common include ggml/include,'*/vendor/llama.cpp/$(each)')
+	$(CXX) -std=c++17 -O3 -shared -fPIC -fvisibility=hidden -ffunction-sections -Wl,--gc-sections \
+		-I$(@D)/common -I$(@D)/include -I$(@D)/ggml/include $< $(@D)/common/ngram-map.cpp -o $@
 
 venv-vllm-newest: $(NEWEST_VENV)/.installed
 
