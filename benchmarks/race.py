@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.figures import Figure, ratio
@@ -21,14 +21,20 @@ FAR_BEHIND, LONG_ROUND_SECONDS = 3, 20
 
 # Each round's tokens/s, by engine and batch size.
 Rates = dict[tuple[str, int], list[float]]
+# Gives what both engines take as one prompt. It travels as JSON.
+MakePrompt = Callable[[random.Random], Any]
 
 
-def race(engines: dict[str, Engine], rounds: int) -> Rates:
+def random_prompt(choose: random.Random, vocab_size: int = VOCAB_SIZE) -> list[int]:
+    return choose.choices(range(vocab_size), k=TOKENS_IN)
+
+
+def race(engines: dict[str, Engine], rounds: int, prompt: MakePrompt = random_prompt) -> Rates:
     choose, names = random.Random(0), list(engines)
     rates: Rates = {}
     for batch in BATCHES:
         for turn in range(1 + rounds):
-            prompts = [choose.choices(range(VOCAB_SIZE), k=TOKENS_IN) for _ in range(batch)]
+            prompts = [prompt(choose) for _ in range(batch)]
             count = TOKENS_OUT if turn else WARM_UP_TOKENS
             names.append(names.pop(0))
             for name in names:
