@@ -625,6 +625,7 @@ class NewSequence(google.protobuf.message.Message):
     computed_tokens: builtins.int
     """How many leading tokens already have KV in block_ids: from an earlier step of this epoch, even
     one that is unanswered, from a pull, or from a swap or a copy up to this step's. Fewer than all.
+    Always 0 with KvInfo.states.
     """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1535,6 +1536,7 @@ class KvInfo(google.protobuf.message.Message):
     DEVICE_BLOCKS_FIELD_NUMBER: builtins.int
     HOST_BLOCKS_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     block_size: builtins.int
     """Tokens in a block. A platform may force another size than the configured one, and it is rounded
     up to a multiple of the number of pools.
@@ -1543,6 +1545,17 @@ class KvInfo(google.protobuf.message.Message):
     """Device block ids run from 0 to device_blocks - 1. None is reserved."""
     host_blocks: builtins.int
     """Host block ids, for swapping, run from 0 to host_blocks - 1."""
+    states: builtins.int
+    """Above 0 for a hybrid model, whose linear attention keeps a state for each sequence. The workers
+    hold that state outside the blocks, and it can be neither shared nor taken back. So:
+
+      * At most this many sequences may be added and not yet cleaned up. A further one is refused
+        with CODE_RESOURCE_EXHAUSTED.
+      * A NewSequence with computed_tokens is refused with CODE_FAILED_PRECONDITION. Cache no
+        prefixes, and resume a sequence by computing all its tokens again.
+      * A step with a swap or a copy fails with CODE_FAILED_PRECONDITION.
+      * A Reclaim keeps nothing. There are no host blocks, exports, pulls or drafts.
+    """
     @property
     def layout(self) -> global___KvLayout: ...
     def __init__(
@@ -1552,9 +1565,10 @@ class KvInfo(google.protobuf.message.Message):
         device_blocks: builtins.int = ...,
         host_blocks: builtins.int = ...,
         layout: global___KvLayout | None = ...,
+        states: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "device_blocks", b"device_blocks", "host_blocks", b"host_blocks", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "device_blocks", b"device_blocks", "host_blocks", b"host_blocks", "layout", b"layout", "states", b"states"]) -> None: ...
 
 global___KvInfo = KvInfo
 

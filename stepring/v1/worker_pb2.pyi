@@ -1284,6 +1284,7 @@ class Spec(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     VOCABULARY_FIELD_NUMBER: builtins.int
     NO_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     model_config: builtins.str
     """ResolvedModel.config."""
@@ -1336,6 +1337,8 @@ class Spec(google.protobuf.message.Message):
     """Of the weights in model_dir. Each update has a new one."""
     no_prompt_logprobs: builtins.str
     """Why the backend cannot give the logprobs of a prompt, if its check finds so."""
+    role: builtins.str
+    """The daemon's --role."""
     @property
     def device_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """This node's devices, by local rank."""
@@ -1409,9 +1412,10 @@ class Spec(google.protobuf.message.Message):
         weights_version: builtins.int = ...,
         vocabulary: global___Vocabulary | None = ...,
         no_prompt_logprobs: builtins.str = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
     @typing.overload
