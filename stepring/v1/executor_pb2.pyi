@@ -1588,6 +1588,9 @@ class KvLayout(google.protobuf.message.Message):
     FIRST_KV_HEAD_FIELD_NUMBER: builtins.int
     POOLS_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
+    FIRST_LAYER_FIELD_NUMBER: builtins.int
+    OUTER_AXES_FIELD_NUMBER: builtins.int
+    ENCODING_FIELD_NUMBER: builtins.int
     layers: builtins.int
     kv_heads: builtins.int
     head_dim: builtins.int
@@ -1600,10 +1603,22 @@ class KvLayout(google.protobuf.message.Message):
     """The rank has the model's KV heads from this one on, for the tokens of this pool."""
     pools: builtins.int
     pool: builtins.int
+    first_layer: builtins.int
+    """The rank has the model's layers from this one on. Only layers with KV are counted."""
+    encoding: builtins.str
+    """Of a quantized cache: its format and the source of its scales, equal only where the numbers
+    mean the same.
+    """
     @property
     def axes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The axes of one block of one layer, outermost first, out of "kv" (keys, then values), "token",
-        "head" and "dim". Empty if the backend keeps the order to itself.
+        "head" and "dim". MLA's latent has no "kv". Empty if the backend keeps the order to itself.
+        """
+
+    @property
+    def outer_axes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Without axes: those by which a block divides evenly all the same, outermost first. They are
+        "layer" and "head", "layer" alone, or none. `packing` is then that of one piece.
         """
 
     def __init__(
@@ -1619,8 +1634,11 @@ class KvLayout(google.protobuf.message.Message):
         first_kv_head: builtins.int = ...,
         pools: builtins.int = ...,
         pool: builtins.int = ...,
+        first_layer: builtins.int = ...,
+        outer_axes: collections.abc.Iterable[builtins.str] | None = ...,
+        encoding: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["axes", b"axes", "block_bytes", b"block_bytes", "dtype", b"dtype", "first_kv_head", b"first_kv_head", "head_dim", b"head_dim", "kv_heads", b"kv_heads", "layers", b"layers", "packing", b"packing", "pool", b"pool", "pools", b"pools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["axes", b"axes", "block_bytes", b"block_bytes", "dtype", b"dtype", "encoding", b"encoding", "first_kv_head", b"first_kv_head", "first_layer", b"first_layer", "head_dim", b"head_dim", "kv_heads", b"kv_heads", "layers", b"layers", "outer_axes", b"outer_axes", "packing", b"packing", "pool", b"pool", "pools", b"pools"]) -> None: ...
 
 global___KvLayout = KvLayout
 

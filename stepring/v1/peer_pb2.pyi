@@ -168,16 +168,19 @@ class Read(google.protobuf.message.Message):
     WHOLE_BLOCKS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     HEADS_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
     handle: builtins.str
     """Empty only to try the way, which is answered with a few bytes."""
     whole_blocks: builtins.bool
-    """The source's own blocks that hold these tokens, as they are."""
+    """The source's own blocks that hold these tokens, with only these layers and heads."""
     @property
     def tokens(self) -> global___Span:
-        """Otherwise these tokens and heads, as (token, layer, kv, head, dim)."""
+        """Otherwise just these tokens of them, as (token, layer, kv, head, dim)."""
 
     @property
     def heads(self) -> global___Span: ...
+    @property
+    def layers(self) -> global___Span: ...
     def __init__(
         self,
         *,
@@ -185,9 +188,10 @@ class Read(google.protobuf.message.Message):
         whole_blocks: builtins.bool = ...,
         tokens: global___Span | None = ...,
         heads: global___Span | None = ...,
+        layers: global___Span | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["heads", b"heads", "tokens", b"tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["handle", b"handle", "heads", b"heads", "tokens", b"tokens", "whole_blocks", b"whole_blocks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "heads", b"heads", "layers", b"layers", "tokens", b"tokens", "whole_blocks", b"whole_blocks"]) -> None: ...
 
 global___Read = Read
 
