@@ -614,6 +614,7 @@ class NewSequence(google.protobuf.message.Message):
     BLOCK_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Chosen by the scheduler. Free to use again after a Cleanup; adding an id that is in use refuses
     both the old sequence and the new.
@@ -648,6 +649,13 @@ class NewSequence(google.protobuf.message.Message):
         the adapter of that name still has those weights. Give one whenever KV is reused.
         """
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """All of the prompt's, in order, also those within computed_tokens. Token ids do not say which
+        image they stand for, so make a hash of each file and its offset part of a prefix cache's keys.
+        A row may end anywhere within an image.
+        """
+
     def __init__(
         self,
         *,
@@ -658,11 +666,103 @@ class NewSequence(google.protobuf.message.Message):
         block_ids: collections.abc.Iterable[builtins.int] | None = ...,
         sampling: global___Sampling | None = ...,
         adapter: global___Adapter | None = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["adapter", b"adapter", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "block_ids", b"block_ids", "computed_tokens", b"computed_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "block_ids", b"block_ids", "computed_tokens", b"computed_tokens", "id", b"id", "images", b"images", "prompt_length", b"prompt_length", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
 
 global___NewSequence = NewSequence
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    file: builtins.bytes
+    """A PNG, JPEG, WebP, GIF or BMP file. Workers take its first frame, turn it as its EXIF data says,
+    and lay it on white if it has an alpha channel.
+    """
+    offset: builtins.int
+    """The tokens that stand for it, as PrepareImages gives them. A sequence that has others there is
+    refused. Elsewhere, a placeholder is a token like any other.
+    """
+    length: builtins.int
+    def __init__(
+        self,
+        *,
+        file: builtins.bytes = ...,
+        offset: builtins.int = ...,
+        length: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "length", b"length", "offset", b"offset"]) -> None: ...
+
+global___Image = Image
+
+@typing.final
+class ImagePrompt(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    DP_GROUP_FIELD_NUMBER: builtins.int
+    dp_group: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With one placeholder for each image, as the model's chat template writes it. Empty only prepares
+        the images, for a scheduler that knows their tokens.
+        """
+
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """See Image.file."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        files: collections.abc.Iterable[builtins.bytes] | None = ...,
+        dp_group: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dp_group", b"dp_group", "files", b"files", "token_ids", b"token_ids"]) -> None: ...
+
+global___ImagePrompt = ImagePrompt
+
+@typing.final
+class PrepareImagesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
+    CACHED_BYTES_FIELD_NUMBER: builtins.int
+    cached_bytes: builtins.int
+    """What they take of Limits.image_cache_bytes."""
+    @property
+    def error(self) -> global___Error:
+        """CODE_INVALID_ARGUMENT with the field "images", also for a limit that is passed. Then nothing
+        else is set.
+        """
+
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """For each file, but without it."""
+
+    def __init__(
+        self,
+        *,
+        error: global___Error | None = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
+        cached_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached_bytes", b"cached_bytes", "error", b"error", "images", b"images", "token_ids", b"token_ids"]) -> None: ...
+
+global___PrepareImagesResponse = PrepareImagesResponse
 
 @typing.final
 class Adapter(google.protobuf.message.Message):
@@ -1297,6 +1397,7 @@ class Info(google.protobuf.message.Message):
     OVERLAP_FIELD_NUMBER: builtins.int
     FILES_STAMP_FIELD_NUMBER: builtins.int
     SPECULATION_FIELD_NUMBER: builtins.int
+    NO_IMAGES_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"torch" or "vllm"."""
     device: builtins.str
@@ -1312,6 +1413,8 @@ class Info(google.protobuf.message.Message):
     """Of the inodes and change times of the files that the master hashed. A client on its machine that
     finds the same need not hash them too.
     """
+    no_images: builtins.str
+    """For people: why Limits.max_images is 0."""
     @property
     def model(self) -> global___ModelInfo: ...
     @property
@@ -1343,9 +1446,10 @@ class Info(google.protobuf.message.Message):
         overlap: builtins.bool = ...,
         files_stamp: builtins.str = ...,
         speculation: global___Speculation | None = ...,
+        no_images: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv", b"kv", "limits", b"limits", "model", b"model", "parallel", b"parallel", "speculation", b"speculation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "files_stamp", b"files_stamp", "kv", b"kv", "limits", b"limits", "model", b"model", "overlap", b"overlap", "parallel", b"parallel", "role", b"role", "speculation", b"speculation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dp_groups", b"dp_groups", "files_stamp", b"files_stamp", "kv", b"kv", "limits", b"limits", "model", b"model", "no_images", b"no_images", "overlap", b"overlap", "parallel", b"parallel", "role", b"role", "speculation", b"speculation"]) -> None: ...
 
 global___Info = Info
 
@@ -1660,6 +1764,10 @@ class Limits(google.protobuf.message.Message):
     MAX_LOGIT_BIAS_FIELD_NUMBER: builtins.int
     MAX_BAD_WORD_TOKENS_FIELD_NUMBER: builtins.int
     MAX_GRAMMAR_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
+    MAX_IMAGE_BYTES_FIELD_NUMBER: builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: builtins.int
+    IMAGE_CACHE_BYTES_FIELD_NUMBER: builtins.int
     max_message_bytes: builtins.int
     """For a message in either direction. Raise the client's receive limit to this."""
     max_step_sequences: builtins.int
@@ -1691,6 +1799,14 @@ class Limits(google.protobuf.message.Message):
     """Of the CPU time that a sequence's grammar may take for a token, on average. A token may use what
     the 20 before it have left.
     """
+    max_images: builtins.int
+    """Of a sequence's images. 0 if it takes none."""
+    max_image_bytes: builtins.int
+    """Of their files together."""
+    max_image_pixels: builtins.int
+    """Of each one's width times its height, as its header gives them."""
+    image_cache_bytes: builtins.int
+    """Of the prepared images that each worker keeps on the host. See PrepareImages."""
     def __init__(
         self,
         *,
@@ -1708,8 +1824,12 @@ class Limits(google.protobuf.message.Message):
         max_logit_bias: builtins.int = ...,
         max_bad_word_tokens: builtins.int = ...,
         max_grammar_token_seconds: builtins.float = ...,
+        max_images: builtins.int = ...,
+        max_image_bytes: builtins.int = ...,
+        max_image_pixels: builtins.int = ...,
+        image_cache_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_bad_word_tokens", b"max_bad_word_tokens", "max_grammar_bytes", b"max_grammar_bytes", "max_grammar_memory_bytes", b"max_grammar_memory_bytes", "max_grammar_seconds", b"max_grammar_seconds", "max_grammar_token_seconds", b"max_grammar_token_seconds", "max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logit_bias", b"max_logit_bias", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight", "overlapping_steps", b"overlapping_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["image_cache_bytes", b"image_cache_bytes", "max_bad_word_tokens", b"max_bad_word_tokens", "max_grammar_bytes", b"max_grammar_bytes", "max_grammar_memory_bytes", b"max_grammar_memory_bytes", "max_grammar_seconds", b"max_grammar_seconds", "max_grammar_token_seconds", b"max_grammar_token_seconds", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_iterations", b"max_iterations", "max_live_sequences", b"max_live_sequences", "max_logit_bias", b"max_logit_bias", "max_logprobs", b"max_logprobs", "max_message_bytes", b"max_message_bytes", "max_step_sequences", b"max_step_sequences", "max_step_tokens", b"max_step_tokens", "max_steps_in_flight", b"max_steps_in_flight", "overlapping_steps", b"overlapping_steps"]) -> None: ...
 
 global___Limits = Limits
 

@@ -49,6 +49,11 @@ class ExecutorStub(object):
                 request_serializer=stepring_dot_v1_dot_executor__pb2.Grammar.SerializeToString,
                 response_deserializer=stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.FromString,
                 _registered_method=True)
+        self.PrepareImages = channel.unary_unary(
+                '/stepring.v1.Executor/PrepareImages',
+                request_serializer=stepring_dot_v1_dot_executor__pb2.ImagePrompt.SerializeToString,
+                response_deserializer=stepring_dot_v1_dot_executor__pb2.PrepareImagesResponse.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/stepring.v1.Executor/Run',
                 request_serializer=stepring_dot_v1_dot_executor__pb2.RunRequest.SerializeToString,
@@ -81,6 +86,19 @@ class ExecutorServicer(object):
         The result is good on any daemon that has the same tokenizer. This call also has the workers
         prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
         epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PrepareImages(self, request, context):
+        """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
+        preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
+        ready.
+
+        The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
+        latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
+        turn. A worker that lacks an image catches up within the step, and gives the same tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,6 +145,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.CompileGrammar,
                     request_deserializer=stepring_dot_v1_dot_executor__pb2.Grammar.FromString,
                     response_serializer=stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.SerializeToString,
+            ),
+            'PrepareImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareImages,
+                    request_deserializer=stepring_dot_v1_dot_executor__pb2.ImagePrompt.FromString,
+                    response_serializer=stepring_dot_v1_dot_executor__pb2.PrepareImagesResponse.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -215,6 +238,33 @@ class Executor(object):
             '/stepring.v1.Executor/CompileGrammar',
             stepring_dot_v1_dot_executor__pb2.Grammar.SerializeToString,
             stepring_dot_v1_dot_executor__pb2.CompileGrammarResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepring.v1.Executor/PrepareImages',
+            stepring_dot_v1_dot_executor__pb2.ImagePrompt.SerializeToString,
+            stepring_dot_v1_dot_executor__pb2.PrepareImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,19 @@ class ExecutorStub:
     epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
     """
 
+    PrepareImages: grpc.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.ImagePrompt,
+        stepring.v1.executor_pb2.PrepareImagesResponse,
+    ]
+    """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
+    preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
+    ready.
+
+    The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
+    latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
+    turn. A worker that lacks an image catches up within the step, and gives the same tokens.
+    """
+
     Run: grpc.StreamStreamMultiCallable[
         stepring.v1.executor_pb2.RunRequest,
         stepring.v1.executor_pb2.RunResponse,
@@ -114,6 +127,19 @@ class ExecutorAsyncStub:
     The result is good on any daemon that has the same tokenizer. This call also has the workers
     prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
     epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+    """
+
+    PrepareImages: grpc.aio.UnaryUnaryMultiCallable[
+        stepring.v1.executor_pb2.ImagePrompt,
+        stepring.v1.executor_pb2.PrepareImagesResponse,
+    ]
+    """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
+    preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
+    ready.
+
+    The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
+    latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
+    turn. A worker that lacks an image catches up within the step, and gives the same tokens.
     """
 
     Run: grpc.aio.StreamStreamMultiCallable[
@@ -171,6 +197,21 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
         The result is good on any daemon that has the same tokenizer. This call also has the workers
         prepare it, so repeat it with that result before adding the sequence elsewhere or in a new
         epoch. A worker that is not prepared catches up within the step, and gives the same tokens.
+        """
+
+    @abc.abstractmethod
+    def PrepareImages(
+        self,
+        request: stepring.v1.executor_pb2.ImagePrompt,
+        context: _ServicerContext,
+    ) -> typing.Union[stepring.v1.executor_pb2.PrepareImagesResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.PrepareImagesResponse]]:
+        """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
+        preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
+        ready.
+
+        The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
+        latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
+        turn. A worker that lacks an image catches up within the step, and gives the same tokens.
         """
 
     @abc.abstractmethod

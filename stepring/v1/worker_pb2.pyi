@@ -57,6 +57,7 @@ class Call(google.protobuf.message.Message):
     STAGE_LORA_FIELD_NUMBER: builtins.int
     UNSTAGE_LORA_FIELD_NUMBER: builtins.int
     PREPARE_GRAMMAR_FIELD_NUMBER: builtins.int
+    PREPARE_IMAGES_FIELD_NUMBER: builtins.int
     CHECK_WEIGHTS_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
@@ -156,6 +157,10 @@ class Call(google.protobuf.message.Message):
         """
 
     @property
+    def prepare_images(self) -> stepring.v1.executor_pb2.ImagePrompt:
+        """Its dp_group counts from the mesh's first. That group's leader gives images."""
+
+    @property
     def check_weights(self) -> global___NewWeights:
         """Fails unless their headers fit the model."""
 
@@ -251,6 +256,7 @@ class Call(google.protobuf.message.Message):
         stage_lora: stepring.v1.lora_pb2.LoraAdapter | None = ...,
         unstage_lora: builtins.str = ...,
         prepare_grammar: builtins.bytes = ...,
+        prepare_images: stepring.v1.executor_pb2.ImagePrompt | None = ...,
         check_weights: global___NewWeights | None = ...,
         offer: global___Hosts | None = ...,
         fetch: global___Fetch | None = ...,
@@ -266,9 +272,9 @@ class Call(google.protobuf.message.Message):
         follow_weights: global___Weights | None = ...,
         discard: global___Discard | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "timeout", b"timeout", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "survey_kv", "count_sequences", "load_weights", "settle_weights", "hold", "abandon", "stage_lora", "unstage_lora", "prepare_grammar", "check_weights", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose", "verify_model", "stage_weights", "commit_weights", "follow_weights", "discard"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "prepare_images", b"prepare_images", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "allocate", b"allocate", "body", b"body", "change_loras", b"change_loras", "check_weights", b"check_weights", "clear_transfers", b"clear_transfers", "commit_weights", b"commit_weights", "count_lora_users", b"count_lora_users", "count_sequences", b"count_sequences", "diagnose", b"diagnose", "discard", b"discard", "discard_trace", b"discard_trace", "fetch", b"fetch", "follow_weights", b"follow_weights", "halt", b"halt", "hold", b"hold", "host_store", b"host_store", "id", b"id", "kill", b"kill", "kill_frozen", b"kill_frozen", "leave", b"leave", "load", b"load", "load_weights", b"load_weights", "offer", b"offer", "prepare_grammar", b"prepare_grammar", "prepare_images", b"prepare_images", "probe", b"probe", "resume", b"resume", "run", b"run", "settle_weights", b"settle_weights", "stage_lora", b"stage_lora", "stage_weights", b"stage_weights", "start", b"start", "start_trace", b"start_trace", "stop_trace", b"stop_trace", "submit", b"submit", "survey_kv", b"survey_kv", "timeout", b"timeout", "unstage_lora", b"unstage_lora", "verify_model", b"verify_model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["host_store", "load", "allocate", "run", "probe", "leave", "start_trace", "stop_trace", "discard_trace", "change_loras", "count_lora_users", "submit", "resume", "survey_kv", "count_sequences", "load_weights", "settle_weights", "hold", "abandon", "stage_lora", "unstage_lora", "prepare_grammar", "prepare_images", "check_weights", "offer", "fetch", "halt", "clear_transfers", "kill", "kill_frozen", "start", "diagnose", "verify_model", "stage_weights", "commit_weights", "follow_weights", "discard"] | None: ...
 
 global___Call = Call
 
@@ -293,6 +299,7 @@ class Reply(google.protobuf.message.Message):
     NOT_FINITE_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
     STAGED_WEIGHTS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     STEPPED_FIELD_NUMBER: builtins.int
     WAIT_NS_FIELD_NUMBER: builtins.int
     RUN_NS_FIELD_NUMBER: builtins.int
@@ -344,6 +351,8 @@ class Reply(google.protobuf.message.Message):
     @property
     def staged_weights(self) -> global___StagedWeights: ...
     @property
+    def images(self) -> stepring.v1.executor_pb2.PrepareImagesResponse: ...
+    @property
     def health(self) -> global___RankHealth:
         """After allocate, halt and leave."""
 
@@ -367,6 +376,7 @@ class Reply(google.protobuf.message.Message):
         not_finite: builtins.str = ...,
         counts: global___KvCounts | None = ...,
         staged_weights: global___StagedWeights | None = ...,
+        images: stepring.v1.executor_pb2.PrepareImagesResponse | None = ...,
         stepped: builtins.bool = ...,
         wait_ns: builtins.int = ...,
         run_ns: builtins.int = ...,
@@ -377,9 +387,9 @@ class Reply(google.protobuf.message.Message):
         accepted_tokens: builtins.int = ...,
         health: global___RankHealth | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "counts", b"counts", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "last_started", b"last_started", "message", b"message", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "users", b"users"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "counts", b"counts", "drafted_tokens", b"drafted_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "last_started", b"last_started", "message", b"message", "non_finite_sequences", b"non_finite_sequences", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat", "not_finite", "counts", "staged_weights"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "capacity", b"capacity", "counts", b"counts", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "images", b"images", "last_started", b"last_started", "message", b"message", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "users", b"users"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "body", b"body", "capacity", b"capacity", "computed_tokens", b"computed_tokens", "counts", b"counts", "drafted_tokens", b"drafted_tokens", "failure", b"failure", "fetched", b"fetched", "health", b"health", "heartbeat", b"heartbeat", "id", b"id", "images", b"images", "last_started", b"last_started", "message", b"message", "non_finite_sequences", b"non_finite_sequences", "not_finite", b"not_finite", "progress", b"progress", "rendezvous", b"rendezvous", "report", b"report", "run", b"run", "run_ns", b"run_ns", "sampled_tokens", b"sampled_tokens", "source", b"source", "staged", b"staged", "staged_weights", b"staged_weights", "stepped", b"stepped", "users", b"users", "wait_ns", b"wait_ns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["failure", "rendezvous", "capacity", "run", "last_started", "report", "message", "staged", "users", "progress", "source", "fetched", "heartbeat", "not_finite", "counts", "staged_weights", "images"] | None: ...
 
 global___Reply = Reply
 
@@ -1284,6 +1294,8 @@ class Spec(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     VOCABULARY_FIELD_NUMBER: builtins.int
     NO_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
+    NO_IMAGES_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     model_dir: builtins.str
     model_config: builtins.str
@@ -1337,6 +1349,10 @@ class Spec(google.protobuf.message.Message):
     """Of the weights in model_dir. Each update has a new one."""
     no_prompt_logprobs: builtins.str
     """Why the backend cannot give the logprobs of a prompt, if its check finds so."""
+    max_images: builtins.int
+    """Unset leaves the choice to the check, which puts the outcome in limits."""
+    no_images: builtins.str
+    """Info.no_images."""
     role: builtins.str
     """The daemon's --role."""
     @property
@@ -1412,10 +1428,14 @@ class Spec(google.protobuf.message.Message):
         weights_version: builtins.int = ...,
         vocabulary: global___Vocabulary | None = ...,
         no_prompt_logprobs: builtins.str = ...,
+        max_images: builtins.int | None = ...,
+        no_images: builtins.str = ...,
         role: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_images", b"max_images", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_images", b"max_images", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_images", b"no_images", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_images", b"_max_images"]) -> typing.Literal["max_images"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_loras", b"_max_loras"]) -> typing.Literal["max_loras"] | None: ...
     @typing.overload
