@@ -10,9 +10,10 @@ from executor.config.settings import Settings
 from executor.config.topology import RankInfo
 from executor.dispatch.batcher import Batcher
 from executor.dispatch.block_leases import BlockLeases
-from executor.dispatch.histogram import RECOVERY_BOUNDS, Histogram
+from executor.dispatch.histogram import RECOVERY_BOUNDS
 from executor.dispatch.lane import CallError, Lane, Outcomes
 from executor.transport.outlets import CALL_BYTES, PROCESS_LANE, Outlet
+from stepring._shared.histogram import Histogram
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Call
 

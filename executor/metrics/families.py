@@ -1,18 +1,14 @@
 """Reads a node's metrics, without asking any worker. Their names are public: never change one."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric, ProcessCollector
-from prometheus_client.utils import floatToGoString
 
-from executor.dispatch.histogram import Histogram
 from executor.node.base import Node
 from executor.node.master import Master
+from stepring._shared.histogram import Histogram, Labels
 from stepring.v1 import executor_pb2 as pb
-
-Labels = Mapping[str, object]
 
 _PROCESS = ProcessCollector(registry=None)
 
@@ -200,15 +196,8 @@ def _counter(name: str, text: str, values: Iterable[tuple[Labels, float]]) -> Me
 
 
 def _histogram(name: str, text: str, values: Iterable[tuple[Labels, Histogram]]) -> Metric:
-    def samples() -> Iterator[tuple[str, Labels, float]]:
-        for labels, histogram in values:
-            bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-            for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
-                yield "_bucket", {**labels, "le": bound}, count
-            yield "_count", labels, sum(histogram.counts)
-            yield "_sum", labels, histogram.sum
-
-    return _metric(name, text, "histogram", samples())
+    samples = (each for labels, histogram in values for each in histogram.samples(labels))
+    return _metric(name, text, "histogram", samples)
 
 
 def _metric(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepring import TextCodec
+from stepring._shared.thinking import last_mark
 from stepring.gateway.names import ModelCard
 
 
@@ -17,8 +18,7 @@ class ThinkingRules:
     def after(cls, prompt: Sequence[int], card: ModelCard) -> "ThinkingRules | None":
         if not card.thinking_ids:
             return None
-        deciding = {*card.thinking_ids, *card.eos_token_ids}
-        last = next(filter(deciding.__contains__, reversed(prompt)), None)
+        last = last_mark(prompt, *card.thinking_ids, card.eos_token_ids)
         return cls(*card.thinking_ids, is_open=last == card.thinking_ids[0])
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from stepring._shared.thinking import last_mark
 from stepring.v1.executor_pb2 import Sampling
 from stepring.v1.worker_pb2 import Spec
 from workers.constraints.base import Constraint, Constraints
 from workers.constraints.grammar import GrammarConstraint
-from workers.constraints.thinking import AfterThinking, ThinkingBudget, last_mark
+from workers.constraints.thinking import AfterThinking, ThinkingBudget
 from workers.constraints.token_rules import AllowedTokens, BadWords, LogitBias, MinTokens
 from workers.grammars.cache import Grammars
 
@@ -24,7 +25,8 @@ def constraints_of(
     size, has_grammar = spec.vocab_size, asked.HasField("grammar")
     budget = mark = None
     if spec.HasField("thinking") and (has_grammar or asked.HasField("thinking_budget")):
-        mark = last_mark(token_ids[:prompt_length], spec.thinking, spec.eos_token_ids)
+        start, stop = spec.thinking.start_token_id, spec.thinking.stop_token_id
+        mark = last_mark(token_ids[:prompt_length], start, stop, spec.eos_token_ids)
     if asked.HasField("thinking_budget"):
         members.append(budget := ThinkingBudget(asked.thinking_budget, spec.thinking, mark))
     if has_grammar and (fresh := grammars.prepare(asked.grammar.compiled)):

@@ -1,18 +1,12 @@
 """A reasoning model's thinking: its budget, and a constraint that waits for its end."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from enum import Enum, auto
 from typing import Any
 
 from stepring.v1.executor_pb2 import Thinking
 from workers.constraints.base import Constraint, Ruling
 from workers.constraints.masks import Mask
-
-
-def last_mark(prompt: Sequence[int], thinking: Thinking, eos_ids: Iterable[int]) -> int | None:
-    """An earlier turn may have been cut off while thinking, or only mention the start token."""
-    marks = {thinking.start_token_id, thinking.stop_token_id, *eos_ids}
-    return next((token for token in reversed(prompt) if token in marks), None)
 
 
 class ThinkingBudget(Constraint):

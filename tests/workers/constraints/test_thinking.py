@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
+from stepring._shared.thinking import last_mark
 from stepring.v1.executor_pb2 import Sampling, Thinking
 from tests.workers.sampling.support import sample
 from workers.constraints.base import Constraints
-from workers.constraints.thinking import ThinkingBudget, last_mark
+from workers.constraints.thinking import ThinkingBudget
 from workers.sequence import Sequence
 
 # Each character is a token: < starts, > stops, $ ends a turn, and the text is "AB>C".
@@ -16,7 +17,7 @@ THINKING = Thinking(start_token_id=ord("<"), stop_token_id=ord(">"), early_stop_
 
 
 def budget_for(prompt, tokens):
-    mark = last_mark(prompt.encode(), THINKING, b"$")
+    mark = last_mark(prompt.encode(), *b"<>", b"$")
     return Constraints([ThinkingBudget(tokens, THINKING, mark)], len(prompt))
 
 
