@@ -1,6 +1,6 @@
 """Text to token ids and back, with the tokenizer that a daemon hands out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import grpc
 
@@ -27,6 +27,12 @@ class TextCodec:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens)
+
+    def spellings(self, words: Iterable[str]) -> list[pb.TokenIds]:
+        """For `Sampling.bad_words`. A word has other tokens after a space."""
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        encoded = (tuple(self.encode(text, add_special_tokens=False)) for text in texts)
+        return [pb.TokenIds(token_ids=ids) for ids in dict.fromkeys(encoded) if ids]
 
     def encode_chat(
         self,

@@ -57,10 +57,9 @@ def sampling_from(flags: argparse.Namespace, codec: TextCodec | None) -> Samplin
         prompt_logprobs=0 if flags.prompt_logprobs else None,
         grammar=_grammar(flags),
     )
-    for word in flags.bad_word or ():
+    if flags.bad_word:
         assert codec
-        for spelling in (word, f" {word}"):  # other tokens, after another word
-            sampling.bad_words.add(token_ids=codec.encode(spelling, add_special_tokens=False))
+        sampling.bad_words.extend(codec.spellings(flags.bad_word))
     return sampling
 
 

@@ -180,7 +180,7 @@ class GenerationRequest(RequestBody):
             logit_bias={int(id_): bias for id_, bias in self.logit_bias.items()},
             allowed_token_ids=self.allowed_token_ids,
             min_tokens=self.min_tokens,
-            bad_words=_spellings(self.bad_words, codec),
+            bad_words=codec.spellings(self.bad_words),
         )
 
     def _plan(
@@ -325,10 +325,3 @@ class ChatCompletionRequest(GenerationRequest, Conversation):
             may_call=bool(reading.calls),
         )
         return self._plan(card, [prompt], sampling, reading, reply, grammar_field)
-
-
-def _spellings(words: list[str], codec: TextCodec) -> list[pb.TokenIds]:
-    """A word has other tokens after a space."""
-    texts = (space + word.lstrip() for word in words for space in ("", " "))
-    encoded = (tuple(codec.encode(text, add_special_tokens=False)) for text in texts)
-    return [pb.TokenIds(token_ids=ids) for ids in dict.fromkeys(encoded) if ids]
