@@ -12,6 +12,7 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 
 BACKLOG_LINES = 4096
 FLUSH_TIMEOUT = 2.0
+LEVELS = ("debug", "info", "warning", "error")
 CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), 127)}
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
@@ -38,7 +39,7 @@ class Sink:
         except queue.Full:
             self._dropped += 1
 
-    warning = error = info
+    debug = warning = error = info
 
     def close(self) -> None:
         with suppress(queue.Full):
@@ -53,12 +54,14 @@ class Sink:
 
 
 class _LibraryRecords(logging.Handler):
-    """What asyncio and gRPC log, which would otherwise go straight to stderr as plain text."""
+    """What asyncio, gRPC and the public package log, which would otherwise be plain text."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        levels = (logging.ERROR, log.error), (logging.WARNING, log.warning)
-        write = next((write for level, write in levels if record.levelno >= level), log.info)
-        write(self.format(record), library=record.name)
+        levels = logging.ERROR, logging.WARNING, logging.INFO
+        level = next((each for each in levels if record.levelno >= each), logging.DEBUG)
+        is_ours = record.name.partition(".")[0] == "stepring"
+        fields = getattr(record, "fields", {}) if is_ours else {"library": record.name}
+        log.log(level, self.format(record), **fields)
 
 
 def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
@@ -68,7 +71,7 @@ def _escape_controls(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
     }
 
 
-def logging_to_stderr(log_format: str | None) -> AbstractContextManager[None]:
+def logging_to_stderr(log_format: str | None, level: str = "info") -> AbstractContextManager[None]:
     """JSON for a service, and readable on a terminal."""
     terminal = sys.stderr.isatty()
     processors: list[Processor]
@@ -80,7 +83,7 @@ def logging_to_stderr(log_format: str | None) -> AbstractContextManager[None]:
         ]
     else:
         processors = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
-    return _logging(processors)
+    return _logging(processors, level)
 
 
 def logging_lines_to_stderr(prefix: str) -> AbstractContextManager[None]:
@@ -90,14 +93,17 @@ def logging_lines_to_stderr(prefix: str) -> AbstractContextManager[None]:
         lost = event.get("lines_dropped_before")
         return prefix + str(event["event"]) + (f" (lines_dropped_before={lost})" if lost else "")
 
-    return _logging([_escape_controls, render])
+    return _logging([_escape_controls, render], "info")
 
 
 @contextmanager
-def _logging(processors: list[Processor]) -> Iterator[None]:
-    sink = Sink()
+def _logging(processors: list[Processor], level: str) -> Iterator[None]:
+    sink, least = Sink(), logging.getLevelNamesMapping()[level.upper()]
+    # Libraries stay at their warnings, since below those they may quote what they are sent.
+    logging.getLogger("stepring").setLevel(least)
     structlog.configure(
         processors=[structlog.processors.add_log_level, sink.note_loss, *processors],
+        wrapper_class=structlog.make_filtering_bound_logger(least),
         logger_factory=lambda *_: sink,
     )
     logging.root.addHandler(records := _LibraryRecords())

@@ -49,7 +49,7 @@ def settings_from(flags: argparse.Namespace) -> Settings:
     settings, sources = sources_from(flags)
     approve(settings, sources)
     if sources.notes:
-        with logging_to_stderr(settings.log_format):
+        with logging_to_stderr(settings.log_format, settings.log_level):
             for note in sources.notes:
                 log.warning(note)
     return settings

@@ -17,5 +17,5 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         gc.freeze()
         gc.enable()
         settings = settings_from(parse_flags(parser, arguments))
-        with logging_to_stderr(settings.log_format):
+        with logging_to_stderr(settings.log_format, settings.log_level):
             return uvloop.run(serve(settings))

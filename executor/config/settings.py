@@ -45,6 +45,10 @@ def not_boolean(value: object) -> object:
     return value
 
 
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _known_backend(name: str) -> str:
     if name not in ("torch", "vllm") and ":" not in name:
         raise ValueError("must be 'torch' or 'vllm'")
@@ -76,6 +80,9 @@ class Settings(BaseModel):
         None, min_length=1, description="a hub model's branch, tag or commit; by default main"
     )
     model_name: str | None = Field(None, description="its name for schedulers; by default --model")
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja file to use in place of the model's templates"
+    )
     listen: AddressText = Field(DEFAULT_ADDRESS, description="host:port or unix:PATH")
     metrics_listen: AddressText | None = Field(
         None, description="host:port or unix:PATH for Prometheus; by default no metrics"
@@ -254,6 +261,9 @@ class Settings(BaseModel):
     log_format: Literal["text", "json"] | None = Field(
         None, description="text or json; by default text on a terminal, else json"
     )
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)
+    ] = Field("info", description="debug, info, warning or error: the least that is logged")
 
     @property
     def address(self) -> Address:
