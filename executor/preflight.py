@@ -7,7 +7,14 @@ from executor.config.topology import make_topology
 from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.model import fetch
-from executor.model.config import Model, make_model, resolve_call, trusts_remote_code
+from executor.model.config import (
+    Model,
+    make_model,
+    resolve_call,
+    trusts_remote_code,
+    with_chat_template,
+)
+from executor.model.template_file import read_template
 from executor.plan import Plan, make_spec
 from executor.process.forkserver import ForkServer
 
@@ -17,10 +24,12 @@ Progress = Callable[[str], object]
 async def read_model(
     settings: Settings, forks: ForkServer, progress: Progress = lambda _: None
 ) -> Model:
+    template = read_template(settings.chat_template)
     progress(f"reading the config of {settings.model}")
     patterns = fetch.CONFIG_FILES + (fetch.CODE_FILES if trusts_remote_code(settings) else ())
     folder = await fetch.fetch(settings, patterns, progress)
-    return make_model(settings, folder, await forks.resolve(resolve_call(settings, folder)))
+    model = make_model(settings, folder, await forks.resolve(resolve_call(settings, folder)))
+    return with_chat_template(model, template)
 
 
 async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -> Plan:

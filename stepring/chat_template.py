@@ -20,15 +20,31 @@ MAX_CHARACTERS = 32 << 20
 END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
+def sandbox() -> jinja2.Environment:
+    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    jinja.filters["tojson"] = _to_json
+    jinja.globals.update(raise_exception=_refuse, strftime_now=_now)
+    return jinja
+
+
+def with_template(tokenizer: pb.Tokenizer, source: str) -> pb.Tokenizer:
+    """With `source`, unless that is empty, in place of all of its templates."""
+    if not source:
+        return tokenizer
+    changed = pb.Tokenizer()
+    changed.CopyFrom(tokenizer)
+    changed.chat_template = source
+    changed.chat_templates.clear()
+    return changed
+
+
 class ChatTemplates:
     def __init__(self, tokenizer: pb.Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._compiled: dict[str, jinja2.Template] = {}
-        self._jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
-        self._jinja.filters["tojson"] = _to_json
-        self._jinja.globals.update(raise_exception=_refuse, strftime_now=_now)
+        self._jinja = sandbox()
 
     def choose(self, variables: Mapping[str, Any]) -> str:
         """`chat_template` may name one. It cannot bring one, since a template is a program."""

@@ -16,8 +16,10 @@ from executor.cli.prompts import Prompt, read_prompts
 from executor.cli.remote_code import add_trust_flag, keep_torch_out
 from executor.cli.sampling_flags import add_sampling_flags, sampling_from
 from executor.cli.target import add_target, peer_address, ranged, text, tls_of
+from executor.model.template_file import read_template
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
+from stepring.chat_template import with_template
 
 # Enough to fill any batch, without holding a whole large file's requests in the scheduler.
 MAX_AT_ONCE = 2048
@@ -50,6 +52,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add("--prefill", metavar="ADDR", type=peer_address, help="a prefill instance; --target decodes")
     add("--lora", metavar="NAME", help="a loaded adapter")
     add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
+    add("--chat-template", metavar="FILE", help="a Jinja file for --chat, in place of the model's")
     add(
         "--reconnect-timeout",
         metavar="S",
@@ -63,6 +66,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
     if flags.prompt_logprobs and not flags.json:
         parser.error("--prompt-logprobs needs --json")
+    if flags.chat_template is not None and not flags.chat:
+        parser.error("--chat-template needs --chat")
+    flags.chat_template = read_template(flags.chat_template)
     keep_torch_out(flags)
     logging.basicConfig(format="stepring generate: %(message)s")
     prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
@@ -96,9 +102,7 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
                 prefill = None
         has_text = flags.bad_word or any(isinstance(each, str) for each in prompts.values())
         needs_text = bool(has_text) or not flags.json
-        job = Job(
-            flags, scheduler, prefill, await _codec(client, needs_text, flags.trust_remote_code)
-        )
+        job = Job(flags, scheduler, prefill, await _codec(client, needs_text, flags))
         answers = {line: Answer() for line in prompts}
         tasks = {line: spawn(job.answer(prompts[line], answers[line])) for line in prompts}
         for line, answer in answers.items():
@@ -119,9 +123,12 @@ async def _link(client: AsyncClient, peer: str) -> None:
         raise
 
 
-async def _codec(client: AsyncClient, required: bool, trusted: bool) -> TextCodec | None:
+async def _codec(
+    client: AsyncClient, required: bool, flags: argparse.Namespace
+) -> TextCodec | None:
     try:
-        return TextCodec(await client.tokenizer(), trust_remote_code=trusted)
+        files = with_template(await client.tokenizer(), flags.chat_template)
+        return TextCodec(files, trust_remote_code=flags.trust_remote_code)
     except StepringError as error:
         if required or error.code != grpc.StatusCode.NOT_FOUND:
             raise

@@ -1,13 +1,14 @@
 """What the daemon knows of a model. The fork server has transformers work it out."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from executor.config.settings import Settings
 from executor.config.topology import Shape
 from executor.errors import ConfigError, Fault
+from stepring.chat_template import with_template
 from stepring.v1.executor_pb2 import Thinking, Tokenizer
 from stepring.v1.worker_pb2 import Failure, Resolve, ResolvedModel, Vocabulary
 
@@ -28,10 +29,17 @@ class Model:
     vocabulary: Vocabulary = field(repr=False)
     thinking: Thinking | None
     notes: tuple[str, ...]
+    chat_template: str = field(default="", repr=False)  # that the settings put into `tokenizer`
 
 
 def trusts_remote_code(settings: Settings) -> bool:
     return settings.backend_options.get("trust_remote_code") is True
+
+
+def with_chat_template(model: Model, source: str) -> Model:
+    if source and model.no_tokenizer:
+        raise ConfigError(f"--chat-template needs a tokenizer, and {model.no_tokenizer}")
+    return replace(model, tokenizer=with_template(model.tokenizer, source), chat_template=source)
 
 
 def resolve_call(settings: Settings, folder: Path) -> Resolve:

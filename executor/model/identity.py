@@ -3,6 +3,7 @@
 What changes only the rounding is left out: the layout, the device, the backend and its kernels.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from typing import Any
 
 from executor.model.config import Model
 from stepring.identity.folder import FORMATS, Loader
-from stepring.identity.parts import as_part, parse_json
+from stepring.identity.parts import CHAT_TEMPLATE, as_part, parse_json
 from stepring.v1.worker_pb2 import Spec
 
 # vLLM's options that change no token. Any other counts, so a new one errs towards a refusal.
@@ -42,6 +43,8 @@ def parts_of(model: Model, spec: Spec, loader: Loader) -> dict[str, str]:
         "eos_token_ids": sorted(model.eos_token_ids),
         **{f"backend_options.{name}": value for name, value in _that_count(options)},
     }
+    if model.chat_template:
+        values[CHAT_TEMPLATE] = hashlib.sha256(model.chat_template.encode()).hexdigest()[:32]
     if thinking := model.thinking:
         values["thinking's start and stop"] = thinking.start_token_id, thinking.stop_token_id
         values["early_stopping_text"] = list(thinking.early_stop_token_ids)

@@ -10,6 +10,7 @@ Parts = Mapping[str, str]
 CONFIG = "the model's "
 GENERATION = "the generation config's "
 TOKENIZER = "the tokenizer's "
+CHAT_TEMPLATE = f"{TOKENIZER}--chat-template"
 WEIGHTS = "the weights' hash"
 MAX_NAMED = 4
 MAX_VALUE = 80
