@@ -17,6 +17,8 @@ SETTINGS = {
     "tensor_parallel_size": "tp",
     "data_parallel_size": "dp",
     "block_size": "block_size",
+    "revision": "revision",
+    "chat_template": "chat_template",
     "dtype": "dtype",
     "gpu_memory_utilization": "memory_fraction",
     "max_model_len": "max_model_len",

@@ -5,7 +5,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from stepring.client import Client
-from stepring.identity.parts import differences, in_order, without_weights
+from stepring.identity.parts import CHAT_TEMPLATE, differences, in_order, without_weights
 from stepring.v1 import executor_pb2 as pb
 from stepring.vllm.identity import other_model
 from stepring.vllm.options import Options, refuse
@@ -61,6 +61,8 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
         theirs = _describe(info.model.name, info.model.architecture, info.model.vocab_size)
         refuse([f"vLLM was given {ours}, but the daemon runs {theirs}"])
     refuse(other_model(config, info, options.daemon_model))
+    if CHAT_TEMPLATE in info.model.identity_parts:
+        logger.warning("vLLM does not use the daemon's --chat-template; give it the same file")
 
     # vLLM's count includes its null block, which the daemon never sees.
     blocks = cache.num_gpu_blocks_override or kv.device_blocks + 1
