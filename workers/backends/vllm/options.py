@@ -11,7 +11,8 @@ from workers.backends.vllm import speculation
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
-    "use --model": "model model_weights hf_config_path revision",
+    "use --model": "model model_weights hf_config_path",
+    "use --revision": "revision",
     "use --dtype": "dtype",
     "use --max-model-len": "max_model_len",
     "use --block-size": "block_size",
