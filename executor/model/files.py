@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from executor.model.config import Model
 from executor.model.identity import parts_of
 from stepring.identity.folder import Loader, ModelFolder
 from stepring.identity.parts import Parts, differences, in_order, without_weights
+from stepring.identity.samples import sampled_fingerprint
 from stepring.v1.worker_pb2 import Spec
 
 READS = 3  # of files that change while they are read
@@ -124,6 +126,11 @@ class ModelFiles:
         self.description = without_weights({**resolved, **self._loaded})
         self.first_stamp = self._stamp
         self._identified.set()
+
+    async def sample(self) -> str:
+        """The weights' fingerprint in release 0.1.0. They are in the page cache by then."""
+        await self._identified.wait()
+        return await self._in_thread(partial(sampled_fingerprint, self.path))
 
     def _read_loaded(self, cancelled: threading.Event) -> tuple[str, Parts]:
         folder = self._folder

@@ -109,11 +109,14 @@ class Master(Node):
         await preflight.fetch_weights(plan, lifecycle.progress)
         self.files.open(plan.model, plan.spec)
         spawn(self.files.identify())
+        sampling = spawn(self.files.sample())
         adapters = Adapters(plan, meshes, info, spawn)
         rebuilder = self.rebuilder_type(plan, lifecycle, meshes, self.membership, adapters, spawn)
         supervisor = Supervisor(rebuilder, spawn)
         info.kv.CopyFrom(await startup.start(rebuilder, supervisor))
         info.model.weights_fingerprint = fingerprint(await self.files.identified())
+        info.model.first_weights_fingerprint = info.model.weights_fingerprint
+        info.model.sampled_fingerprint = await sampling
         info.model.identity_parts.update(self.files.identity)
         info.files_stamp = self.files.first_stamp
         roles = Roles(plan, groups, info, self.membership, spawn)

@@ -1546,6 +1546,8 @@ class ModelInfo(google.protobuf.message.Message):
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     IDENTITY_PARTS_FIELD_NUMBER: builtins.int
     WEIGHTS_UPDATES_FIELD_NUMBER: builtins.int
+    FIRST_WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
+    SAMPLED_FINGERPRINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its --model-name, or else the hub id or the folder that the daemon was given."""
     architecture: builtins.str
@@ -1565,6 +1567,10 @@ class ModelInfo(google.protobuf.message.Message):
     0, the operator has chosen these weights in place of the ones before: the identity has changed,
     but the config and the tokenizer have not.
     """
+    first_weights_fingerprint: builtins.str
+    """The weights_fingerprint that the daemon started with."""
+    sampled_fingerprint: builtins.str
+    """What release 0.1.0, which hashed only a sample of each tensor, gives for those first weights."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every end token that the model's configs or its tokenizer name."""
@@ -1590,9 +1596,11 @@ class ModelInfo(google.protobuf.message.Message):
         weights_fingerprint: builtins.str = ...,
         identity_parts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         weights_updates: builtins.int = ...,
+        first_weights_fingerprint: builtins.str = ...,
+        sampled_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["thinking", b"thinking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "identity_parts", b"identity_parts", "max_model_len", b"max_model_len", "name", b"name", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "weights_updates", b"weights_updates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["architecture", b"architecture", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "first_weights_fingerprint", b"first_weights_fingerprint", "identity_parts", b"identity_parts", "max_model_len", b"max_model_len", "name", b"name", "sampled_fingerprint", b"sampled_fingerprint", "thinking", b"thinking", "vocab_size", b"vocab_size", "weights_fingerprint", b"weights_fingerprint", "weights_updates", b"weights_updates"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
