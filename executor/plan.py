@@ -50,6 +50,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
         vocab_size=model.vocab_size,
         vocabulary=model.vocabulary,
         max_model_len=model.max_model_len,
+        role=settings.role,
         backend=settings.backend or "",
         backend_options=json.dumps(settings.backend_options, sort_keys=True),
         device=settings.device or "",
@@ -120,6 +121,7 @@ def merge_capacity(ranks: Sequence[pb.KvInfo]) -> pb.KvInfo:
         device_blocks=min(each.device_blocks for each in ranks),
         host_blocks=min(each.host_blocks for each in ranks),
         layout=first.layout,
+        states=min(each.states for each in ranks),
     )
 
 

@@ -174,6 +174,8 @@ def _describe(info: Fields) -> dict[str, str]:
     if info["adapters"]:
         pairs["adapters"] = ", ".join(adapter["name"] for adapter in info["adapters"])
     kv = "{device_blocks} blocks of {block_size} tokens, {host_blocks} for swap"
+    if info["kv"]["states"]:
+        kv += ", states for {states} sequences"
     return pairs | {"kv": kv.format(**info["kv"])}
 
 

@@ -15,7 +15,7 @@ class KVCacheManager:
         self.device = BlockPool(info.kv.device_blocks)
         self.host = BlockPool(info.kv.host_blocks)
         self.prompt_logprobs = PromptLogprobsCache(self.device, self.block_size)
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = prefix_caching and not info.kv.states
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)

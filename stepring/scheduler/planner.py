@@ -289,6 +289,7 @@ class Planner:
         )
         self.batches = limits.overlapping_steps or 1
         self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
+        self._max_running = min(self._max_running, info.kv.states or self._max_running)
         self._drafts = info.speculation.draft_tokens if self._speculates else 0
         self._lookahead = info.speculation.lookahead_tokens
         self._cadence = Cadence(info, *self._wanted_cadence)

@@ -1,5 +1,6 @@
 """Fits vLLM to the first daemon that it meets, and makes sure that each later one still fits."""
 
+import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -69,7 +70,11 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
     longest = min(info.model.max_model_len, (blocks - 1) * kv.block_size)
     length = min(model.max_model_len, longest)
     problems = []
-    if cache.user_specified_block_size and cache.block_size != kv.block_size:
+    if kv.states:
+        problems += _fit_to_states(config)
+    # vllm-ascend enlarges a hybrid model's blocks, whatever the user gave.
+    is_given = cache.user_specified_block_size and not cache.mamba_page_size_padded
+    if is_given and cache.block_size != kv.block_size:
         problems.append(f"--block-size is {cache.block_size}, and the daemon's is {kv.block_size}")
     for flag, value, most in (
         ("--num-gpu-blocks-override", blocks, kv.device_blocks + 1),
@@ -90,7 +95,7 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
     cache.user_specified_block_size = True
     model.max_model_len = length
     scheduler.max_num_seqs = min(
-        scheduler.max_num_seqs, limits.max_step_sequences, limits.max_live_sequences
+        scheduler.max_num_seqs, limits.max_step_sequences, kv.states or limits.max_live_sequences
     )
     scheduler.max_num_batched_tokens = min(scheduler.max_num_batched_tokens, limits.max_step_tokens)
     if scheduler.max_num_scheduled_tokens is not None:
@@ -102,6 +107,17 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
         # user's choice into this other flag.
         scheduler.async_scheduling = config.parallel_config.disable_nccl_for_dp_synchronization
     _log_outcome(config, info)
+
+
+def _fit_to_states(config: VllmConfig) -> list[str]:
+    """For a hybrid model, whose prefix caching vLLM turns on only when it is asked to."""
+    if current_platform.is_cpu() and torch.cpu._is_amx_tile_supported():
+        # Each time that it checks the config, this platform turns chunks off for its AMX kernels.
+        torch.cpu._is_amx_tile_supported = lambda: False
+        config.scheduler_config.enable_chunked_prefill = True
+    if config.cache_config.enable_prefix_caching:
+        return ["--enable-prefix-caching is not supported for a hybrid model"]
+    return []
 
 
 def _too_small(config: VllmConfig, info: pb.Info) -> list[str]:
@@ -120,6 +136,7 @@ def _too_small(config: VllmConfig, info: pb.Info) -> list[str]:
         for flag, value, most in (
             ("--max-model-len", model.max_model_len, longest),
             ("--max-num-seqs", scheduler.max_num_seqs, limits.max_step_sequences),
+            ("--max-num-seqs", scheduler.max_num_seqs, kv.states or limits.max_live_sequences),
             ("--max-num-batched-tokens", scheduler.max_num_batched_tokens, limits.max_step_tokens),
         )
         if value > most

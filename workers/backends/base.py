@@ -29,6 +29,7 @@ class Backend(ABC):
 
     device: torch.device  # from `load` on
     spare_block: int  # from `allocate` on: an id that no scheduler knows of
+    states = 0  # set before `allocate`: as in KvInfo, and no more than `load` has offered
     # After `allocate`: the cache's blocks hold what they held before it, in this worker or in the
     # rank's last one.
     kv_found = False

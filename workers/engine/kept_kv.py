@@ -13,6 +13,7 @@ import numpy as np
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import KvCounts
 from workers.backends.base import Backend
+from workers.engine import state_rules
 from workers.engine.non_finite import make_finite
 from workers.engine.written_kv import WrittenKv
 from workers.sequence import Row
@@ -104,10 +105,11 @@ class KeptKv(WrittenKv):
         # The next master's ids may be lower.
         device_marks[cut] = host_marks[host_marks > last] = 0
         slot_marks[cut] = 0
-        if not (self._seal and answered):
+        if self._kv.states or not (self._seal and answered):
             with self.starting_with(KvCounts()):
                 self.clear()
-            return KvCounts(why_not="did not find its KV again")
+            why_not = state_rules.NOT_KEPT if self._kv.states else "did not find its KV again"
+            return KvCounts(why_not=why_not)
         device, host = self.snapshot()
         return KvCounts(device=device, host=host)
 

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from stepring.v1 import executor_pb2 as pb
 from workers.backends.base import Backend
-from workers.engine import non_finite
+from workers.engine import non_finite, state_rules
 from workers.engine.block_tables import BlockTables
 from workers.engine.dp_sync import DpSync
 from workers.engine.launcher import Launcher
@@ -45,7 +45,7 @@ class Runner:
         self.launcher = Launcher(backend)
         self._backend = backend
         self._mover = mover
-        self._block_size = kv.block_size
+        self._block_size, self._states = kv.block_size, kv.states
         self.tables = BlockTables(kv, written)
         self.validator = StepValidator(
             backend.spec, kv, backend.adapters, self.tables, leased, backend.grammars
@@ -186,6 +186,8 @@ class Runner:
                 raise Refusal("id", "is in use; send a Cleanup before using it again")
             count = len(self._running) + len(self._ended) + 1
             self.validator.check_limit("new_sequences", count, "max_live_sequences")
+            if self._states:
+                state_rules.check_new(new, count, self._states)
             self._running[new.id] = row = Row(self.validator.make_sequence(new), 1)
             self.tables.extend(row.sequence, new.block_ids)
         except Refusal as refusal:

@@ -7,6 +7,7 @@ from collections.abc import Sequence as Ids
 from stepring.v1 import executor_pb2 as pb
 from stepring.v1.worker_pb2 import Spec
 from workers.constraints.build import constraints_of, stop_ids_of
+from workers.engine import state_rules
 from workers.engine.block_tables import BlockTables
 from workers.engine.sampling_checks import check_limit, check_sampling, check_tokens
 from workers.errors import Refusal as Refusal
@@ -35,6 +36,7 @@ class StepValidator:
         self._block_size = kv.block_size
         self._device_blocks = kv.device_blocks
         self._host_blocks = kv.host_blocks
+        self._has_states = bool(kv.states)
 
     def check_step(self, step: pb.Step) -> None:
         rows = len(step.sequence_ids)
@@ -60,6 +62,8 @@ class StepValidator:
             self._check_moves(step)
 
     def _check_moves(self, step: pb.Step) -> None:
+        if self._has_states:
+            state_rules.check_moves(step)
         _check_pairs("swap_out", step.swap_out, self._device_blocks, self._host_blocks)
         _check_pairs("swap_in", step.swap_in, self._host_blocks, self._device_blocks)
         _check_pairs("copy", step.copy, self._device_blocks, self._device_blocks)

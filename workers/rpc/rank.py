@@ -59,6 +59,7 @@ class Rank:
     def allocate(self, wanted: KvInfo) -> KvInfo:
         store = self.placement.store
         was_sealed = Seal(store).set(False)
+        self.backend.states = wanted.states
         try:
             self.kv = kv = self.backend.allocate(wanted.device_blocks)
         except Exception as error:

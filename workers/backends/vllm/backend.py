@@ -17,6 +17,7 @@ from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
 from workers.backends.vllm.blocks import RESERVED
 from workers.backends.vllm.failures import explained
+from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.kept.taints import Taints
 from workers.backends.vllm.scrubber import Scrubber
 from workers.backends.vllm.speculation import ProposerDrafter, restate
@@ -46,6 +47,7 @@ class VllmBackend(Backend):
     drafter: ProposerDrafter | None = None
     _drafts: Drafts | None = None  # of the last pass, if any row had one
     _verified: tuple[Sequence, ...] = ()  # that pass's sequences then, until they are released
+    _states: States | None = None  # if it has layers of linear attention
     spare_block = -RESERVED  # the one that pads vLLM's tables
 
     @classmethod
@@ -84,10 +86,11 @@ class VllmBackend(Backend):
         from workers.backends.vllm.tails import TailClearer
 
         with explained(f"start with {device_blocks} KV blocks"):
-            self._blocks, kv = self._worker.allocate(device_blocks)
+            self._blocks, kv = self._worker.allocate(device_blocks, self.states)
             self._sampler = start_sampler(self.spec, self.device, self.spec.vocab_size)
             lookahead = self.spec.speculation.lookahead_tokens
-            self._builder = SchedulerOutputBuilder(kv.block_size, lookahead)
+            self._states = self._worker.states
+            self._builder = SchedulerOutputBuilder(kv.block_size, lookahead, self._states)
             taints = Taints(self.placement.store, device_blocks)
             self._scrubber = Scrubber(self._blocks, kv.block_size, self.device, taints)
             model_runner = self._worker.wrapper.model_runner
@@ -122,6 +125,8 @@ class VllmBackend(Backend):
         if self._worker.late_graphs:
             self._worker.late_graphs.before_pass()
         self._scrubber.before_forward(rows, feedback)
+        if self._states:
+            self._states.before_forward(rows)
         self._restate_around_drafts(rows)
         if feedback:
             self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)
@@ -161,6 +166,8 @@ class VllmBackend(Backend):
     def forward_dummy(self) -> None:
         if self._worker.late_graphs:
             self._worker.late_graphs.before_pass()
+        if self._states:
+            self._states.before_dummy()
         wrapper, is_npu = self._worker.wrapper, self.device.type == "npu"
         # vllm-ascend's dummy pass does not itself wait until its staging buffers have been read.
         with wrapper.model_runner.synchronize_input_prep() if is_npu else nullcontext():
@@ -169,6 +176,8 @@ class VllmBackend(Backend):
     def release(self, sequence_ids: list[int]) -> None:
         self._sampler.release(sequence_ids)
         self._builder.finish(sequence_ids)
+        if self._states:
+            self._states.release(sequence_ids)
         self._verified = tuple(each for each in self._verified if each.id not in sequence_ids)
         if self.drafter:  # also of a warm-up or a probe, which the engine never hears of
             self.drafter.release(sequence_ids)

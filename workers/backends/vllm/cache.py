@@ -10,6 +10,7 @@ from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
 from workers.backends.vllm.blocks import RESERVED, KvBlocks
+from workers.backends.vllm.hybrid.checks import is_hybrid
 from workers.errors import ConfigError
 
 # Attention whose blocks are not just those of the sequence's own tokens.
@@ -18,8 +19,11 @@ _UNPAGED = (specs.EncoderOnlyAttentionSpec, specs.CrossAttentionSpec, specs.Sink
 
 def refuse_unpaged(model: ModelConfig) -> None:
     """Those that can be told before the weights are loaded."""
-    if model.is_hybrid or model.is_attention_free:
-        raise _refusal(model, "it keeps Mamba or linear-attention state")
+    is_served = is_hybrid({"model_type": model.hf_config.model_type})
+    if (model.is_hybrid and not is_served) or model.is_attention_free:
+        raise _refusal(
+            model, "it keeps Mamba or linear-attention state of another kind than Qwen's"
+        )
     if model.is_encoder_decoder:
         raise _refusal(model, "it has an encoder")
 
@@ -28,6 +32,8 @@ class KvCacheLayout:
     def __init__(self, config: VllmConfig, layers: dict[str, specs.KVCacheSpec]) -> None:
         """`layers` is what the worker's get_kv_cache_spec returned."""
         model = config.model_config
+        if not layers:
+            raise _refusal(model, "a rank has no layer of full attention")
         for name, layer in layers.items():
             if not isinstance(layer, specs.AttentionSpec) or isinstance(layer, _UNPAGED):
                 raise _refusal(model, f"{name} needs a {type(layer).__name__}")

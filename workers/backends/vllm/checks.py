@@ -15,6 +15,7 @@ import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import environment, layout, options
+from workers.backends.vllm.hybrid import checks as hybrid
 
 TESTED_RELEASE = "0.23"
 
@@ -36,6 +37,7 @@ def check(findings: Findings) -> None:
     elif chosen := options.chosen(spec):
         findings.problems.extend(options.problems(chosen, _engine_arg_names(spec.device)))
     findings.problems.extend(layout.problems(spec, config))
+    findings.problems.extend(hybrid.problems(spec, config, options.chosen(spec)))
     if options.shares_lm_head(spec):
         why = "DP groups share the LM head, by lmhead_tensor_parallel_size"
         spec.no_prompt_logprobs = why
@@ -71,7 +73,7 @@ def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
 
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
     if device == "cpu":
-        return "float32"
+        return "bfloat16" if hybrid.is_hybrid(config) else "float32"
     return "float16" if config.get("dtype") == "float16" else "bfloat16"
 
 

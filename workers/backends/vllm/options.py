@@ -8,6 +8,7 @@ from typing import Any
 
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm import speculation
+from workers.backends.vllm.hybrid import checks as hybrid
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
@@ -38,7 +39,9 @@ _REFUSED = {
         "*_partial_prefills long_prefill_token_threshold kv_events_config"
     ),
     "stepring moves KV itself": "kv_transfer_config ec_transfer_config",
-    "a sequence has one block table for all layers": "disable_hybrid_kv_cache_manager",
+    "a sequence has one block table for all layers, and at most one state": (
+        "disable_hybrid_kv_cache_manager mamba_cache_mode mamba_block_size"
+    ),
     "stepring's sampler takes the place of vLLM's": (
         "logits_processors logprobs_mode max_logprobs use_fp64_gumbel *generation_config "
         "structured_outputs_config reasoning_* additional_config.enable_reduce_sample "
@@ -146,7 +149,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         "language_model_only": True,
     }
     args.setdefault("use_tqdm_on_load", False)
-    args |= speculation.engine_args(spec, args)
+    args |= speculation.engine_args(spec, args) | hybrid.engine_args(spec)
     if spec.max_loras:
         # The last slot stays empty. vLLM marks the base model's tokens with slot -1, and its plain
         # torch kernels, which vllm-ascend also uses from rank 128 on, take that as an index.

@@ -8,6 +8,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from workers.backends.vllm.blocks import RESERVED
+from workers.backends.vllm.hybrid.states import States
 from workers.sequence import Row, Sequence
 
 
@@ -21,9 +22,10 @@ class _Request:
 
 
 class SchedulerOutputBuilder:
-    def __init__(self, block_size: int, lookahead: int = 0) -> None:
+    def __init__(self, block_size: int, lookahead: int = 0, states: States | None = None) -> None:
         """A proposer writes KV for `lookahead` tokens past a row's end."""
         self._block_size, self._lookahead = block_size, lookahead
+        self._states = states  # which are a second table, of one entry
         self._req_ids = map(str, itertools.count())
         self._requests: dict[int, _Request] = {}
         self._finished: set[str] = set()  # the worker hears of these with the next step
@@ -54,7 +56,7 @@ class SchedulerOutputBuilder:
     def build(self, rows: list[Row]) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()
         step.finished_req_ids = self._finished
-        step.num_common_prefix_blocks = [0]
+        step.num_common_prefix_blocks = [0, 0] if self._states else [0]
         for row in rows:
             if request := self._requests.get(row.sequence.id):
                 self._continue(step, request, row)
@@ -71,6 +73,7 @@ class SchedulerOutputBuilder:
         request = self._requests[sequence.id] = _Request(
             next(self._req_ids), len(sequence.token_ids)
         )
+        state = ([self._states.slots[sequence.id]],) if self._states else ()
         step.scheduled_new_reqs.append(
             NewRequestData(
                 req_id=request.req_id,
@@ -78,7 +81,7 @@ class SchedulerOutputBuilder:
                 mm_features=[],
                 sampling_params=self._no_sampling,
                 pooling_params=None,
-                block_ids=(self._new_blocks(request, row) or [],),
+                block_ids=(self._new_blocks(request, row) or [], *state),
                 num_computed_tokens=sequence.computed,
                 lora_request=sequence.adapter.weights.request if sequence.adapter else None,
             )
@@ -89,7 +92,8 @@ class SchedulerOutputBuilder:
         sequence, cached = row.sequence, step.scheduled_cached_reqs
         blocks = self._new_blocks(request, row)
         cached.req_ids.append(request.req_id)
-        cached.new_block_ids.append((blocks,) if blocks else None)
+        tables = (blocks, []) if self._states else (blocks,)
+        cached.new_block_ids.append(tables if blocks else None)
         cached.num_computed_tokens.append(sequence.computed)
         cached.num_output_tokens.append(len(sequence.token_ids) - request.prompt_length)
         # With overlap the worker keeps only placeholders, and reads this if the row sat out a pass.

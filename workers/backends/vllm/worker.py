@@ -1,6 +1,7 @@
 """Takes vLLM's worker through its start, as vLLM's executor and engine core would."""
 
 import gc
+import json
 import threading
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,6 +22,9 @@ from workers import sampling
 from workers.backends.vllm import options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
+from workers.backends.vllm.hybrid.checks import is_hybrid
+from workers.backends.vllm.hybrid.layers import StateLayers, avoid_amx
+from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.kept.cache import KeptCache
 from workers.backends.vllm.kept.late_graphs import LateGraphs
 from workers.backends.vllm.kept.outline import Outline
@@ -40,6 +44,7 @@ CPU_DEFAULT_KV_BYTES = 2 << 30
 
 class VllmWorker:
     late_graphs: LateGraphs | None = None
+    states: States | None = None  # from `allocate` on
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
         """Joins the other ranks and loads the weights."""
@@ -50,6 +55,9 @@ class VllmWorker:
             )
         self._spec = spec
         self._placement = placement
+        has_states = is_hybrid(json.loads(spec.model_config))
+        if has_states:
+            avoid_amx()
         self._config, outline = _configure(spec, placement.store)
         # The cpu's platform turns it off, whatever was asked.
         self._config.scheduler_config.async_scheduling = spec.overlap
@@ -86,7 +94,9 @@ class VllmWorker:
             # Without AVX-512, vLLM's expert layers look for the current config in every pass.
             self._always = set_current_vllm_config(self._config)
             self._always.__enter__()
-        self._cache = KvCacheLayout(self._config, self.wrapper.get_kv_cache_spec())
+        layers = self.wrapper.get_kv_cache_spec()
+        self._hybrid = StateLayers(spec, layers) if has_states else None
+        self._cache = KvCacheLayout(self._config, self._hybrid.paged if self._hybrid else layers)
 
     def measure(self) -> KvInfo:
         spec, kv, kept = self._spec, self._cache.describe(), self.memory
@@ -97,26 +107,35 @@ class VllmWorker:
         else:
             room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
             if not kept.facts:
-                kept.remember(blocks=sizing.device_blocks(spec, room, kv.layout.block_bytes))
+                states = self._hybrid.fit(room, kv.layout.block_bytes) if self._hybrid else 0
+                room -= self._hybrid.bytes_for(states) if self._hybrid else 0
+                blocks = sizing.device_blocks(spec, room, kv.layout.block_bytes)
+                kept.remember(blocks=blocks, states=states)
         kept.weights.seal()
-        kv.device_blocks = kept.facts["blocks"]
+        kv.device_blocks, kv.states = kept.facts["blocks"], kept.facts["states"]
         return kv
 
-    def allocate(self, device_blocks: int) -> tuple[KvBlocks, KvInfo]:
-        config = self._cache.configure(device_blocks)
+    def allocate(self, device_blocks: int, states: int) -> tuple[KvBlocks, KvInfo]:
+        config, hybrid = self._cache.configure(device_blocks), self._hybrid
+        if hybrid:
+            config = hybrid.added_to(config, states)
         runner, sizes = self.wrapper.model_runner, [each.size for each in config.kv_cache_tensors]
         kept = KeptCache(self.memory, sizes)
-        with kept.allocating(runner) if self.memory.is_on else nullcontext():
+        with kept.allocating(runner) if self.memory.is_on and not hybrid else nullcontext():
             self.wrapper.initialize_from_config([config] * self._placement.world_size)
         blocks, kv = self._cache.blocks(device_blocks), self._cache.describe()
         self.kv_found = kept.found and kept.holds(blocks.parts)
-        if self.memory.is_on and not kept.holds(blocks.parts):
+        if hybrid:
+            self.states = States(runner, hybrid.names) if hybrid.names else None
+            if self.memory.weights.is_shared:
+                self.memory.give_up_cache("a fault leaves a hybrid model's states half advanced")
+        elif self.memory.is_on and not kept.holds(blocks.parts):
             self.memory.give_up_cache("vLLM makes this model's cache in a way of its own")
-        # A capture puts dummy adapters in the place of the loaded ones.
-        if self.hurries and self._spec.device != "cpu" and not self._spec.max_loras:
+        # A capture puts dummy adapters in the place of the loaded ones, and advances states.
+        if self.hurries and self._spec.device != "cpu" and not (self._spec.max_loras or hybrid):
             self.late_graphs = LateGraphs(runner, self.memory)
         self.wrapper.compile_or_warm_up_model()
-        kv.device_blocks = device_blocks
+        kv.device_blocks, kv.states = device_blocks, states
         kv.layout.block_bytes = blocks.block_bytes
         kv.layout.axes.extend(blocks.axes(kv.layout.kv_heads, kv.layout.head_dim))
         kv.layout.pools = 1
