@@ -114,6 +114,15 @@ def test_the_doubles_of_vllm_ascends_kernels_have_the_real_schemas(name):
     assert_fits_schema(definitions(source.body)[name], library.read_bytes())
 
 
+def test_the_doubles_of_int8_and_of_formats_have_the_real_schemas():
+    [library] = REAL.parent.glob("vllm_ascend/vllm_ascend_C.*.so")
+    real = binaries() + library.read_bytes()
+    for file in "_int8.py", "_formats.py", "../ascend_int8_kernels.py":
+        for name, node in doubled_definitions(file).items():
+            if not name.startswith("_"):
+                assert_fits_schema(node, real)
+
+
 def test_attention_takes_only_half_precision():
     docs = (REAL / "_op_plugin_docs.py").read_text().partition('"npu_fused_infer_attention_score"')
     query = re.search(r"^query: .*", docs[2], re.MULTILINE)[0]

@@ -38,13 +38,19 @@ def npu_moe_init_routing_custom(
     quant_mode,
 ):
     """Sorts the copies of the tokens by expert. Those for another rank's experts get place -1."""
-    assert (scale, active_num, quant_mode) == (None, expert_idx.numel(), -1)
+    import torch_npu
+
+    assert active_num == expert_idx.numel()
+    assert quant_mode == -1 or (quant_mode, scale) == (1, None)
+    if quant_mode == 1:
+        x, scale = torch_npu.npu_dynamic_quant(x)
     first, end = active_expert_range
     experts = expert_idx.flatten().long()
     own = (first <= experts) & (experts < end)
     order = experts.where(own, expert_num).argsort(stable=True)
     counts = experts.bincount(minlength=expert_num)[first:end]
-    return x[order // expert_idx.shape[1]], order.argsort().where(own, -1).int(), counts, None
+    tokens, places = order // expert_idx.shape[1], order.argsort().where(own, -1).int()
+    return x[tokens], places, counts, None if scale is None else scale[tokens]
 
 
 class _SlotMapping:
@@ -62,8 +68,9 @@ class _SlotMapping:
 
 
 def _install():
+    from ascend_int8_kernels import grouped_matmul_swiglu_quant_weight_nz as int8_experts
     from vllm_ascend.worker import block_table
 
     block_table._compute_slot_mapping_kernel = _SlotMapping()
-    for kernel in (moe_gating_top_k, npu_moe_init_routing_custom):
+    for kernel in (moe_gating_top_k, npu_moe_init_routing_custom, int8_experts):
         setattr(torch.ops._C_ascend, kernel.__name__, kernel)

@@ -9,13 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from . import _C, _attention, _emulation, distributed, npu, profiler  # noqa: F401
+from ._formats import get_npu_format, get_storage_size, npu_format_cast  # noqa: F401
+from ._int8 import npu_dynamic_quant, npu_quant_matmul, npu_quantize  # noqa: F401
 
 _emulation.install(npu)
 ascend_library.install()
-
-
-def get_npu_format(input):
-    return 2  # ND
 
 
 def npu_rms_norm(input, gamma, epsilon=1e-06):
@@ -33,11 +31,30 @@ def npu_swiglu(input, dim=-1):
     return F.silu(gate) * up
 
 
-def npu_grouped_matmul(x, weight, *, bias, group_list, split_item, group_type, group_list_type):
+def npu_grouped_matmul(
+    x,
+    weight,
+    *,
+    bias=None,
+    scale=None,
+    per_token_scale=None,
+    group_list,
+    split_item,
+    group_type,
+    group_list_type,
+    output_dtype=None,
+):
     assert (bias, split_item, group_type, group_list_type) == (None, 2, 0, 1)
     [rows], [experts], used = x, weight, int(group_list.sum())
     parts = zip(rows[:used].split(group_list.tolist()), experts, strict=True)
-    products = torch.cat([part @ expert for part, expert in parts])
+    if scale:
+        pairs = zip(parts, scale[0], strict=True)
+        products = torch.cat(
+            [npu_quant_matmul(*pair, by, output_dtype=float) for pair, by in pairs]
+        )
+        products = (products * per_token_scale[0][:used, None]).to(output_dtype)
+    else:
+        products = torch.cat([part @ expert for part, expert in parts])
     return [F.pad(products, (0, 0, 0, len(rows) - used))]
 
 

@@ -61,6 +61,10 @@ def current_device():
     return _current
 
 
+def get_device_properties(device_name=None):
+    return _types.SimpleNamespace(total_memory=_TOTAL)
+
+
 def mem_get_info(device=None):
     # vllm-ascend asserts that loading a model has taken some memory.
     global _free
