@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import PurePath
 
+from executor.config.lora_modules import NAME_RULE, is_valid_name
 from executor.dispatch.lane import CallError, Outcomes
 from executor.dispatch.mesh import Mesh
 from executor.dispatch.meshes import Meshes
+from executor.errors import ConfigError, Fault
 from executor.logs import log
 from executor.plan import Plan
 from executor.tasks import Spawn
@@ -27,7 +29,6 @@ from stepring.v1.executor_pb2 import (
 )
 from stepring.v1.worker_pb2 import Call, LoraChange
 
-MAX_NAME = 200
 MAX_PATH = 4000
 KEPT_LOST = 8
 ASK_TIMEOUT = 4.0
@@ -74,6 +75,21 @@ class Adapters:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    async def load_declared(self) -> None:
+        """Part of each try at the first start. Raises a Fault, or the CallError of a lost rank."""
+        self._loaded.clear()
+        for name, path in self._settings.lora_modules.items():
+            try:
+                adapter = await self._stage(pb.LoraAdapter(name=name, path=path), self._meshes)
+            except Refused as refused:
+                kind = Fault if refused.outcome == pb.LORA_OUTCOME_FAILED else ConfigError
+                raise kind(f"lora_modules: the adapter {name!r}: {refused}") from None
+            self._loaded[name] = adapter
+            for mesh in self._meshes:
+                await mesh.steps.call(self._change(add=adapter), self._settings.step_timeout)
+            log.info("loaded an adapter", name=name, path=path, digest=adapter.digest)
+        self._publish()
 
     async def unload(self, name: str, force: bool) -> pb.LoraAdapter:
         """Raises Refused."""
@@ -137,9 +153,8 @@ class Adapters:
 
     def _check_load(self, name: str, path: str) -> None:
         self._check_enabled()
-        if not (0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()):
-            message = f"name: give 1 to {MAX_NAME} printable characters, with no space at an end"
-            raise CallError(CODE_INVALID_ARGUMENT, message)
+        if not is_valid_name(name):
+            raise CallError(CODE_INVALID_ARGUMENT, f"name: {NAME_RULE}")
         if name == self._info.model.name:
             message = f"{name!r} is the model's own name. Choose another"
             raise Refused(pb.LORA_OUTCOME_DUPLICATE_NAME, message)

@@ -80,7 +80,8 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             method=settings.speculate or "", draft_tokens=settings.draft_tokens or 0
         ),
         draft_model_dir="" if settings.speculate == "off" else settings.draft_model or "",
-        max_loras=settings.max_loras,
+        max_loras=settings.lora_slots,
+        lora_modules=settings.lora_modules,
         max_lora_rank=settings.max_lora_rank,
         limits=pb.Limits(
             max_message_bytes=MAX_MESSAGE_BYTES,

@@ -21,6 +21,7 @@ from workers.calls import Received, receive
 from workers.children import exit_after, in_child
 from workers.errors import WorkerError
 from workers.grammars.matchers import tokenizer_for
+from workers.lora import checks as lora_checks
 from workers.main import main
 from workers.platform import checks, device
 from workers.platform.failures import failure_kind
@@ -58,7 +59,7 @@ class ForkServerHandlers:
         return _examine(spec, checks.check, registry.choose, _resolve_draft)
 
     def check(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, registry.check, protocols.check)
+        return _examine(spec, registry.check, protocols.check, lora_checks.check)
 
     def preload(self, spec: Spec) -> ForkServerReply:
         # Optional imports of gRPC, such as OpenTelemetry's, then find nothing.

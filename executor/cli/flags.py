@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from executor.config.load import approve, read_settings, suggestion
 from executor.config.settings import Settings
@@ -20,10 +21,14 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     )
     for key, field in Settings.model_fields.items():
         has_default = not field.is_required() and field.default not in (None, {})
-        is_switch = field.annotation in (bool, bool | None)
+        how: dict[str, Any] = {}
+        if field.annotation in (bool, bool | None):
+            how = {"action": argparse.BooleanOptionalAction}
+        elif key == "lora_modules":
+            how = {"action": "extend", "nargs": "+", "metavar": "NAME=FOLDER"}
         parser.add_argument(
             flag_of(key),
-            action=argparse.BooleanOptionalAction if is_switch else "store",
+            **how,
             default=argparse.SUPPRESS,
             help=f"{field.description}" + (f" (default {field.default})" if has_default else ""),
         )

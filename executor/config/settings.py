@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from executor.address import Address
+from executor.config.lora_modules import parse as parse_lora_modules
 from executor.config.topology import MAX_SIZE, MAX_WORKERS_ON_A_NODE, Layout
 from stepring import StepringError, Tls
 from stepring.channel import DEFAULT_ADDRESS
@@ -24,6 +25,7 @@ from stepring.channel import DEFAULT_ADDRESS
 INT32_MAX = 2**31 - 1
 MAX_STEP_SEQUENCES = 2048
 MAX_DRAFT_TOKENS = 16
+MAX_LORAS, MAX_LORA_RANK, SPARE_LORAS = 256, 512, 4
 # Settings in which the spaces and line breaks at the ends count.
 VERBATIM = ("early_stopping_text",)
 
@@ -208,10 +210,15 @@ class Settings(BaseModel):
         None, description="most tokens guessed for a sequence in one pass; by default 1 to 15"
     )
 
-    max_loras: Annotated[Index, Field(le=256)] | None = Field(
-        None, description="LoRA adapters loaded at once; by default 4, or 0 on the vllm backend"
+    lora_modules: Annotated[dict[str, str], BeforeValidator(parse_lora_modules)] = Field(
+        {}, description="LoRA adapters to load at the start, each as NAME=FOLDER"
     )
-    max_lora_rank: Annotated[Count, Field(le=512)] = Field(
+    max_loras: Annotated[Index, Field(le=MAX_LORAS)] | None = Field(
+        None,
+        description="LoRA adapters loaded at once; by default 4 more than --lora-modules, or 0 on "
+        "the vllm backend without those",
+    )
+    max_lora_rank: Annotated[Count, Field(le=MAX_LORA_RANK)] = Field(
         64, description="the highest rank of a LoRA adapter"
     )
     lora_timeout: Seconds = Field(120, description="seconds for the ranks to read a LoRA adapter")
@@ -278,6 +285,13 @@ class Settings(BaseModel):
         return self.role in ("edge", "cloud")
 
     @property
+    def lora_slots(self) -> int | None:
+        """None leaves it to the backend."""
+        if self.max_loras is None and self.lora_modules:
+            return min(len(self.lora_modules) + SPARE_LORAS, MAX_LORAS)
+        return self.max_loras
+
+    @property
     def layout(self) -> Layout:
         return Layout(**{field.name: getattr(self, field.name) for field in fields(Layout)})
 
@@ -297,6 +311,8 @@ class Settings(BaseModel):
             yield f"weights_dir: --role {self.role} has only some layers, and takes no update"
         if self.max_loras and self.is_layerwise:
             yield f"max_loras: --role {self.role} does not support LoRA"
+        if self.lora_modules:
+            yield from self._adapter_problems()
         for key in ("metrics_listen", "cloud"):
             if (
                 getattr(self, key) == self.listen
@@ -362,6 +378,14 @@ class Settings(BaseModel):
             yield f"speculate: {self.speculate} needs a model; set --draft-model to its folder"
         if self.draft_model and self.speculate not in ("eagle", "draft", "off"):
             yield "draft_model: only --speculate eagle and --speculate draft take a model"
+
+    def _adapter_problems(self) -> Iterator[str]:
+        if self.is_layerwise:
+            yield f"lora_modules: --role {self.role} does not support LoRA"
+        if (count := len(self.lora_modules)) > (slots := self.lora_slots or 0):
+            yield f"lora_modules: there are {count}, but --max-loras is {slots}; raise it"
+        if (name := self.model_name or self.model) in self.lora_modules:
+            yield f"lora_modules: {name!r} is the model's own name; choose another"
 
     def _node_problems(self) -> Iterator[str]:
         if self.node_rank >= self.nodes:

@@ -63,6 +63,8 @@ async def _try_once(rebuilder: Rebuilder) -> pb.KvInfo:
         made = await all_of(rebuilder.allocate(mesh, kv) for mesh in meshes)
         for mesh in meshes:
             await rebuilder.verify_model(mesh)
+        await rebuilder.adapters.load_declared()
+        for mesh in meshes:
             await rebuilder.survey_kv(mesh, "the daemon has just started")
     return merge_capacity([each for ranks in made for each in ranks])
 

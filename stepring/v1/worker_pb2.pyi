@@ -1252,6 +1252,22 @@ class Spec(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class LoraModulesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_DIR_FIELD_NUMBER: builtins.int
     MODEL_CONFIG_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
@@ -1280,6 +1296,7 @@ class Spec(google.protobuf.message.Message):
     BIND_CPUS_FIELD_NUMBER: builtins.int
     MAX_LORAS_FIELD_NUMBER: builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: builtins.int
+    LORA_MODULES_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     THINKING_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
@@ -1366,6 +1383,10 @@ class Spec(google.protobuf.message.Message):
     @property
     def limits(self) -> stepring.v1.executor_pb2.Limits: ...
     @property
+    def lora_modules(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The folders of the adapters that the start will load, by name. Only the check reads them."""
+
+    @property
     def split(self) -> global___Split:
         """Set on either side of a layerwise pair."""
 
@@ -1414,6 +1435,7 @@ class Spec(google.protobuf.message.Message):
         bind_cpus: builtins.bool = ...,
         max_loras: builtins.int | None = ...,
         max_lora_rank: builtins.int = ...,
+        lora_modules: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         split: global___Split | None = ...,
         thinking: stepring.v1.executor_pb2.Thinking | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
@@ -1433,7 +1455,7 @@ class Spec(google.protobuf.message.Message):
         role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_images", b"max_images", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "max_images", b"max_images", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_images", b"no_images", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "lora_modules", b"lora_modules", "max_images", b"max_images", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_images", b"no_images", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_images", b"_max_images"]) -> typing.Literal["max_images"] | None: ...
     @typing.overload

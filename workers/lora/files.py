@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,24 +49,54 @@ def read_adapter(
 ) -> AdapterWeights:
     """`modules` are those that an adapter may change. Raises AdapterError."""
     path = folder / WEIGHTS
-    try:
+    with _reading(folder):
         options = read_options(_existing(folder / CONFIG))
-        ranks = {module: options.rank(module) for module in modules if options.selects(module)}
-        if (rank := max(ranks.values(), default=0)) > max_rank:
-            raise AdapterError(
-                pb.LORA_OUTCOME_RANK_TOO_HIGH,
-                f"{folder} has rank {rank}, and the limit is {max_rank}. Raise --max-lora-rank",
-            )
+        ranks = _ranks(folder, options, modules, max_rank)
         # First the header alone, so that a wrong file of any size is refused at once.
         _check_header(path, _open(_existing(path)), modules, ranks)
         with _private_copy(path) as file:
             _check_header(path, file, modules, ranks)
             digest, deltas = _read(path, file, options, sorted(ranks), dtype)
-        return AdapterWeights(digest, rank, deltas)
+        return AdapterWeights(digest, max(ranks.values()), deltas)
+
+
+def check_files(
+    folder: Path, expected: Callable[[str, ModuleShape], ModuleShape | None], max_rank: int
+) -> None:
+    """Reads no weights. `expected` corrects a module's stored shape, or denies the module."""
+    path = folder / WEIGHTS
+    with _reading(folder):
+        options = read_options(_existing(folder / CONFIG))
+        file = _open(_existing(path))
+        shapes = {name: file.get_slice(name).get_shape() or [0] for name in file.keys()}  # noqa: SIM118
+        modules = {}
+        for module in sorted({found[1] for found in map(_TENSOR.fullmatch, shapes) if found}):
+            a, b = (shapes.get(name, [0]) for name in _tensor_names(module))
+            if shape := expected(module, ModuleShape(b[0], a[-1])):
+                modules[module] = shape
+        _check_header(path, file, modules, _ranks(folder, options, modules, max_rank))
+
+
+def _ranks(
+    folder: Path, options: PeftConfig, modules: Mapping[str, ModuleShape], max_rank: int
+) -> dict[str, int]:
+    ranks = {module: options.rank(module) for module in modules if options.selects(module)}
+    if (rank := max(ranks.values(), default=0)) > max_rank:
+        raise AdapterError(
+            pb.LORA_OUTCOME_RANK_TOO_HIGH,
+            f"{folder} has rank {rank}, and the limit is {max_rank}. Raise --max-lora-rank",
+        )
+    return ranks
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise AdapterError(pb.LORA_OUTCOME_BAD_PATH, f"cannot read {folder}: {error}") from None
     except SafetensorError as error:
-        message = f"{path} is damaged or cut short ({error}). Copy it again"
+        message = f"{folder / WEIGHTS} is damaged or cut short ({error}). Copy it again"
         raise AdapterError(pb.LORA_OUTCOME_DAMAGED, message) from None
 
 

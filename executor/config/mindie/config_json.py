@@ -1,6 +1,6 @@
 """The config.json of MindIE's server."""
 
-from executor.config.mindie import keys, roles
+from executor.config.mindie import keys, lora, roles
 from executor.config.mindie.document import COUNT, SWITCH, Section
 from executor.config.mindie.rank_table import TURN_OFF
 from executor.config.sources import LAYOUT, Sources
@@ -24,6 +24,8 @@ def read(sources: Sources, root: Section) -> keys.Keys:
         _offer_devices(sources, backend, model)
     with sources.collecting(*LAYOUT):
         _check_nodes(sources, backend)
+    lora.offer_limits(sources, deploy, "maxLoras", "maxLoraRank")
+    lora.offer_modules(sources, deploy, model)
     return keys.Keys(
         sizes=model,
         network=backend,

@@ -1,6 +1,6 @@
 """The map of strings that MindIE's manager hands to the executor of one node."""
 
-from executor.config.mindie import keys, roles
+from executor.config.mindie import keys, lora, roles
 from executor.config.mindie.document import COUNT, INDEX, INDICES, SWITCH, TEXT, TEXTS, Section
 from executor.config.sources import LAYOUT, Entry, Sources
 from executor.errors import ConfigError
@@ -39,6 +39,7 @@ def read(sources: Sources, root: Section) -> keys.Keys:
                 root.override(name, sources.entries["nodes"].origin)
         elif "rank_table" not in sources.spoiled:
             _offer_nodes(sources, root)
+    lora.offer_limits(sources, root, "max_loras", "max_lora_rank")
     return keys.Keys(
         sizes=root,
         network=root,
