@@ -5,7 +5,7 @@ import hmac
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import grpc
 from fastapi import FastAPI, Request
+from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
@@ -22,15 +23,18 @@ from starlette.types import Receive, Scope, Send
 from stepring import StepringError
 from stepring.gateway.body import Bodies, Body
 from stepring.gateway.codecs import Codecs
+from stepring.gateway.exchange import Exchange
 from stepring.gateway.fields import RequestBody, refused
 from stepring.gateway.generation import Generation, Shared
 from stepring.gateway.http import error_response, send_json, while_connected
 from stepring.gateway.input_threads import InputThreads
+from stepring.gateway.metrics import CONTENT_TYPE, Metrics
 from stepring.gateway.names import ModelCard
 from stepring.gateway.pacing import let_threads_in
 from stepring.gateway.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from stepring.gateway.routing import Router
 from stepring.gateway.tokenizing import DetokenizeRequest, TokenizeRequest, TokenizerRequest
+from stepring.gateway.watching import Watching
 
 Asked = TypeVar("Asked", bound=RequestBody)
 Answer = Callable[[Send], Awaitable[None]]
@@ -47,6 +51,9 @@ def create_app(
     max_requests: int = MAX_REQUESTS,
     max_body_bytes: int = MAX_BODY_BYTES,
     trust_remote_code: bool = False,
+    chat_template: str = "",
+    metric_labels: Mapping[str, str] | None = None,
+    returns_request_id: bool = True,
 ) -> FastAPI:
     if api_key == "":
         raise ValueError("the API key is empty; set one, or unset it to serve without")
@@ -54,13 +61,15 @@ def create_app(
         raise ValueError("the API key must be text; in YAML, put it in quotes")
     if not all(type(each) is int and each > 0 for each in (max_requests, max_body_bytes)):
         raise ValueError("max_requests and max_body_bytes must be whole numbers from 1")
-    routes = Routes(
-        router, Codecs(router, trust_remote_code), api_key, max_requests, max_body_bytes
-    )
+    codecs = Codecs(router, trust_remote_code, chat_template)
+    metrics = Metrics(router, max_requests, metric_labels or {})
+    routes = Routes(router, codecs, metrics, api_key, max_requests, max_body_bytes)
     let_threads_in()
     app = FastAPI(openapi_url=None)
     app.state.give_up = routes.give_up
     app.add_route("/health", routes.health)
+    app.add_route("/live", routes.live)
+    app.add_route("/metrics", routes.scrape)
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
     for path, endpoint in (
@@ -70,12 +79,14 @@ def create_app(
         ("/detokenize", TokenizerEndpoint(routes, DetokenizeRequest)),
     ):
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
-    for kind in (StepringError, HTTPException, Exception):
+    for kind in (StepringError, HTTPException):
         app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(Watching, app.router.routes, metrics, returns_request_id)
     return app
 
 
-async def _handle_error(_: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    Exchange.of(request.scope).fail(error)
     return error_response(error)
 
 
@@ -84,15 +95,17 @@ class Routes:
         self,
         router: Router,
         codecs: Codecs,
+        metrics: Metrics,
         api_key: str | None,
         max_requests: int,
         max_body_bytes: int,
     ) -> None:
         self.router = router
         self.codecs = codecs
+        self.metrics = metrics
         self.bodies = Bodies(max_body_bytes)
         self.threads = InputThreads()
-        self.shared = Shared(router, self.until_given_up)
+        self.shared = Shared(router, metrics, self.until_given_up)
         self._api_key = api_key
         self._max_requests = max_requests
         self._requests = 0
@@ -108,6 +121,15 @@ class Routes:
         if self.router.has_prefills:
             counts["prefill_fallbacks"] = self.router.prefill_fallbacks
         return JSONResponse({"status": "ok", **counts})
+
+    async def live(self, _: Request) -> Response:
+        """It asks no daemon, since restarting a gateway mends none."""
+        return JSONResponse({"status": "ok"})
+
+    async def scrape(self, request: Request) -> Response:
+        self.authorize(request)
+        self.metrics.places_taken = self._requests
+        return Response(generate_latest(self.metrics), media_type=CONTENT_TYPE)
 
     async def models(self, request: Request) -> Response:
         self.authorize(request)
@@ -185,12 +207,12 @@ class Endpoint(ABC, Generic[Asked]):
             body = held.enter_context(self.routes.bodies.new())
             async with self.routes.until_given_up():
                 await body.read(request)
-            await while_connected(request, self._answer(body, held, send))
+            await while_connected(request, self._answer(body, held, Exchange.of(scope), send))
 
-    async def _answer(self, body: Body, held: ExitStack, send: Send) -> None:
+    async def _answer(self, body: Body, held: ExitStack, exchange: Exchange, send: Send) -> None:
         try:
             async with self.routes.until_given_up():
-                answer = await self._prepare(body, held)
+                answer = await self._prepare(body, held, exchange)
         except BaseException as error:
             # They hold the parsed body, in a cycle that the collector may leave for a long time.
             traceback.clear_frames(error.__traceback__)
@@ -199,7 +221,7 @@ class Endpoint(ABC, Generic[Asked]):
         await answer(send)
 
     @abstractmethod
-    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
         """What it gives holds on to nothing of the body."""
 
     async def _parse(self, data: bytearray) -> Asked:
@@ -212,23 +234,28 @@ class Endpoint(ABC, Generic[Asked]):
 
 
 class GenerationEndpoint(Endpoint[GenerationRequest]):
-    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
         routes = self.routes
         asked = await self._parse(body.data)
         held.enter_context(routes.admitted(asked.choices, held=1))
+        if known := routes.router.cards.get(asked.model):
+            exchange.model = known.name
+            held.enter_context(routes.metrics.open_for(known, asked.choices))
         codec = await routes.codecs.of(asked.model)
         asked.take_defaults(codec.defaults)
         card = await routes.router.find(asked.model)
+        exchange.model = card.name
         plan = await routes.threads.run(partial(asked.plan, codec, card), len(body.data))
         await routes.shared.starts.turn()
-        return Generation(routes.shared, plan).answer
+        return Generation(routes.shared, plan, exchange).answer
 
 
 class TokenizerEndpoint(Endpoint[TokenizerRequest]):
-    async def _prepare(self, body: Body, held: ExitStack) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
         routes = self.routes
         asked = await self._parse(body.data)
         name = await routes.router.only_model() if asked.model is None else asked.model
         codec, card = await routes.codecs.of(name), await routes.router.find(name)
+        exchange.model = card.name
         fragments = await routes.threads.run(partial(asked.answer, codec, card), len(body.data))
         return partial(send_json, fragments=fragments, pacer=routes.shared.whole_answers)

@@ -1,13 +1,17 @@
 """Each model's tokenizer and chat template, as its daemon has them since its last start."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
 from stepring import TextCodec
+from stepring.chat_template import with_template
 from stepring.gateway.routing import Router
 from stepring.v1 import executor_pb2 as pb
+
+log = logging.getLogger("stepring")
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,9 @@ class _Fetched:
 
 
 class Codecs:
-    def __init__(self, router: Router, trust_remote_code: bool) -> None:
+    def __init__(self, router: Router, trust_remote_code: bool, chat_template: str) -> None:
+        """The `chat_template`, unless it is empty, takes the place of every model's own."""
+        self._chat_template = chat_template
         self._load = partial(TextCodec, trust_remote_code=trust_remote_code)
         self._router = router
         self._by_base: dict[str, _Fetched] = {}
@@ -32,7 +38,9 @@ class Codecs:
             known = self._by_base.get(card.base)
             if known and known.boot_id == card.boot_id:
                 return known.codec
-            files = await target.tokenizer()
+            files = with_template(await target.tokenizer(), self._chat_template)
+            if self._chat_template and self._by_base and not known:
+                log.warning("--chat-template holds for every model, and so for %s too", card.base)
             if known and known.files == files:
                 codec = known.codec
             else:

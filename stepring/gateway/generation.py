@@ -9,7 +9,10 @@ from starlette.types import Send
 
 from stepring import Output, StepringError
 from stepring.gateway.choice import Delta, WholeChoice
-from stepring.gateway.http import EventStream, first_error, send_json
+from stepring.gateway.exchange import Exchange
+from stepring.gateway.http import EventStream, first_error, send_json, status_of
+from stepring.gateway.metrics import Metrics
+from stepring.gateway.model_metrics import ChoiceMeter
 from stepring.gateway.pacing import Pacer
 from stepring.gateway.protocol import Plan
 from stepring.gateway.routing import Job, Router, needs_other_weights
@@ -22,6 +25,7 @@ class Shared:
     """What all generations of a gateway have in common."""
 
     router: Router
+    metrics: Metrics
     until_given_up: Callable[[], AbstractAsyncContextManager[None]]
     # A line for each kind of work, so that what is quick is never behind what is slow.
     starts: Pacer = field(default_factory=Pacer)
@@ -31,9 +35,11 @@ class Shared:
 
 
 class Generation:
-    def __init__(self, shared: Shared, plan: Plan) -> None:
+    def __init__(self, shared: Shared, plan: Plan, exchange: Exchange) -> None:
         self._shared = shared
         self._plan = plan
+        self._exchange = exchange
+        exchange.prompt_tokens = plan.reply.prompt_tokens
         self._weights = ""  # of the first choice to answer, which all the others must have
 
     async def answer(self, send: Send) -> None:
@@ -67,6 +73,7 @@ class Generation:
         except StepringError as error:
             if not events.has_begun:
                 raise
+            self._exchange.fail(error)
             await events.end(error)
             return
         if self._plan.streams_usage:
@@ -74,6 +81,20 @@ class Generation:
         await events.end()
 
     async def _run(self, emit: Emit) -> None:
+        jobs, exchange = self._plan.jobs, self._exchange
+        model = self._shared.metrics.of(jobs[0].model)
+        exchange.choices = [ChoiceMeter(model, exchange.arrived, len(job.prompt)) for job in jobs]
+        ending = "abort"
+        try:
+            await self._run_together(emit)
+        except Exception as error:
+            ending = "error" if status_of(error) >= 500 else ""  # one that is refused never ran
+            raise
+        finally:
+            for meter in exchange.choices if ending else ():
+                meter.cut_off(ending)
+
+    async def _run_together(self, emit: Emit) -> None:
         # Until every choice has been taken, a wrong prompt must still be able to get a 400.
         all_started = asyncio.Event()
         one_in_line = asyncio.Lock()  # other requests start between this one's choices
@@ -102,16 +123,21 @@ class Generation:
         async with AsyncExitStack() as stack:
             output, outputs = await self._start(jobs[index], stack)
             await all_started.wait()
+            meter = self._exchange.choices[index]
+            meter.begin()
             for delta in choice.before(output):
                 await shared.other_tokens.turn()
                 await emit(delta)
                 if delta.finish_reason:
-                    return
+                    return meter.finish(delta.finish_reason)
             while True:
-                await pacer.turn()
-                await emit(delta := choice.take(output))
+                if not pacer.try_turn():
+                    await pacer.turn()
+                delta = choice.take(output)
+                meter.add(delta.token_count)
+                await emit(delta)
                 if delta.finish_reason:
-                    return
+                    return meter.finish(delta.finish_reason)
                 output = await anext(outputs)
 
     async def _start(self, job: Job, stack: AsyncExitStack) -> tuple[Output, AsyncIterator[Output]]:

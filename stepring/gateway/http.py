@@ -1,7 +1,7 @@
 """HTTP with a bound on everything that a client can do slowly or too much, and OpenAI's errors."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator
 from contextlib import asynccontextmanager
 
 import grpc
@@ -35,13 +35,20 @@ START_OF_EVENTS = {
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def error_response(error: Exception) -> JSONResponse:
-    status, code, message, field = 500, None, "the gateway failed; its log says why", ""
+def status_of(error: Exception) -> int:
     if isinstance(error, StepringError):
-        status, code = STATUSES.get(error.code, (500, None))
+        return STATUSES.get(error.code, (500, None))[0]
+    return error.status_code if isinstance(error, HTTPException) else 500
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, code = status_of(error), None
+    message, field = "the gateway failed; its log says where", ""
+    if isinstance(error, StepringError):
+        _, code = STATUSES.get(error.code, (500, None))
         message, field = str(error)[:MAX_MESSAGE_CHARACTERS], error.field.removeprefix("sampling.")
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        message = error.detail
     kind = "rate_limit" if status == 429 else "server" if status >= 500 else "invalid_request"
     param = PARAMS.get(field, field or None)
     body = {"message": message, "type": f"{kind}_error", "param": param, "code": code}
@@ -103,23 +110,29 @@ async def first_error() -> AsyncIterator[None]:
 
 
 class EventStream:
-    """Server-sent events. The status goes out with the first, so until then it can be an error."""
+    """Server-sent events. The status goes out with the first, so until then it can be an error.
+
+    A timer for each event would cost more than the event. The server's own ends a connection whose
+    client reads nothing.
+    """
 
     def __init__(self, send: Send) -> None:
         self.has_begun = False
         self._send = send
-        self._turn = asyncio.Lock()  # a request's choices share its stream
+        self._beginning = asyncio.Lock()  # a request's choices share its stream
 
-    async def send(self, event: str) -> None:
-        await self._send_data(event.encode())
+    def send(self, event: str) -> Awaitable[None]:
+        body = f"data: {event}\n\n".encode()
+        message = {"type": "http.response.body", "body": body, "more_body": True}
+        return self._send(message) if self.has_begun else self._begin_with(message)
 
     async def end(self, error: StepringError | None = None) -> None:
-        await self._send_data(bytes(error_response(error).body) if error else b"[DONE]", last=True)
+        data = bytes(error_response(error).body) if error else b"[DONE]"
+        await self._begin_with({"type": "http.response.body", "body": b"data: %s\n\n" % data})
 
-    async def _send_data(self, data: bytes, last: bool = False) -> None:
-        message = {"type": "http.response.body", "body": b"data: %s\n\n" % data}
-        async with self._turn:
+    async def _begin_with(self, message: Message) -> None:
+        async with self._beginning:
             if not self.has_begun:
-                self.has_begun = True
                 await _send_in_time(self._send, {**START_OF_EVENTS})
-            await _send_in_time(self._send, message | {"more_body": not last})
+                self.has_begun = True
+        await self._send(message)

@@ -30,7 +30,7 @@ class ResponseBuilder(ABC):
         )
         self._logprobs_writer = LogprobsWriter(codec)
         self._has_logprobs = logprobs
-        self._prompt_tokens = prompt_tokens
+        self.prompt_tokens = prompt_tokens
         self._completion_tokens = self._reasoning_tokens = 0
         self._begun: set[int] = set()
 
@@ -65,7 +65,7 @@ class ResponseBuilder(ABC):
         yield f',"finish_reason":{reason}}}'
 
     def _usage(self) -> str:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
+        prompt, completion = self.prompt_tokens, self._completion_tokens
         return (
             f'{{"prompt_tokens":{prompt},"completion_tokens":{completion},'
             f'"total_tokens":{prompt + completion}{self._usage_details()}}}'
