@@ -86,16 +86,6 @@ def logging_to_stderr(log_format: str | None, level: str = "info") -> AbstractCo
     return _logging(processors, level)
 
 
-def logging_lines_to_stderr(prefix: str) -> AbstractContextManager[None]:
-    """Each message as it is, after the prefix."""
-
-    def render(_: WrappedLogger, __: str, event: EventDict) -> str:
-        lost = event.get("lines_dropped_before")
-        return prefix + str(event["event"]) + (f" (lines_dropped_before={lost})" if lost else "")
-
-    return _logging([_escape_controls, render], "info")
-
-
 @contextmanager
 def _logging(processors: list[Processor], level: str) -> Iterator[None]:
     sink, least = Sink(), logging.getLevelNamesMapping()[level.upper()]

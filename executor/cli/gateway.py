@@ -11,10 +11,12 @@ from contextlib import AsyncExitStack
 import uvloop
 
 from executor.address import Address
+from executor.cli.log_flags import add_log_flags
 from executor.cli.remote_code import add_trust_flag, keep_torch_out
 from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
 from executor.errors import ConfigError, fault_for
-from executor.logs import logging_lines_to_stderr
+from executor.logs import logging_to_stderr
+from executor.model.template_file import read_template
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
 from stepring import AsyncClient
@@ -81,6 +83,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         default=WAIT_SECONDS,
         help=f"seconds that a request waits for a target to be up (default {WAIT_SECONDS:g})",
     )
+    add("--chat-template", metavar="FILE", help="a Jinja file to use in place of every model's")
+    add_log_flags(parser)
     add_tls(parser)
     add_trust_flag(parser)
     flags = parser.parse_args(arguments)
@@ -91,9 +95,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         except argparse.ArgumentTypeError as error:
             raise ConfigError(f"STEPRING_TARGET: {error}") from None
     _check(flags)
-    logging.getLogger("stepring").setLevel(logging.INFO)
+    flags.chat_template = read_template(flags.chat_template)
     with (
-        logging_lines_to_stderr("stepring gateway: "),
+        logging_to_stderr(flags.log_format, flags.log_level),
         Address.parse(flags.listen).listening() as listener,
     ):
         uvloop.run(_serve(flags, listener))
@@ -140,6 +144,7 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
             max_requests=flags.max_requests,
             max_body_bytes=flags.max_body_bytes,
             trust_remote_code=flags.trust_remote_code,
+            chat_template=flags.chat_template,
         )
         server = Server(
             app, app.state.give_up, ssl_certfile=flags.https_cert, ssl_keyfile=flags.https_key

@@ -26,9 +26,9 @@ def test_an_unread_log_costs_lines_which_are_counted_and_neither_requests_nor_th
     os.close(stderr)
     with os.fdopen(unread) as log:
         try:
-            read_until(f"stepring gateway: listening on {address}\n")
+            read_until(f'"event": "listening on {address}"')
             make_it_warn(BACKLOG_LINES + 400)
-            reader = threading.Thread(target=read_until, args=["(lines_dropped_before="])
+            reader = threading.Thread(target=read_until, args=['"lines_dropped_before": '])
             reader.start()
             wait_for(lambda: make_it_warn(1) or not reader.is_alive(), START_TIMEOUT)
             make_it_warn(400)
