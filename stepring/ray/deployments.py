@@ -33,6 +33,9 @@ class Ingress:
             api_key=os.environ.get("STEPRING_API_KEY") if api_key is None else api_key,
             max_requests=max_requests,
             max_body_bytes=max_body_bytes,
+            # A scrape reaches any one of them.
+            metric_labels={"replica": serve.get_replica_context().replica_tag},
+            returns_request_id=False,  # Ray's proxy does
         )
 
     @classmethod
