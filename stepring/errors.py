@@ -53,12 +53,15 @@ def explain(error: grpc.RpcError) -> str:
     if text == "Internal error from Core":
         return "the connection was lost"
     if failed := re.match(_CANNOT_CONNECT, text):
-        text = f"cannot connect ({failed[1].rstrip('.')}). " + (
-            "If the daemon uses mutual TLS, both ends need an unexpired certificate from the "
-            "same CA, and the daemon's must name this address"
-            if re.search(_TURNED_AWAY, text)
-            else "Check that a daemon is listening there"
-        )
+        remedy = "Check that a daemon is listening there"
+        if "Permission denied" in failed[1]:
+            remedy = "This user must be in the socket's group, which for the units is `stepring`"
+        elif re.search(_TURNED_AWAY, text):
+            remedy = (
+                "If the daemon uses mutual TLS, both ends need an unexpired certificate from the "
+                "same CA, and the daemon's must name this address"
+            )
+        text = f"cannot connect ({failed[1].rstrip('.')}). {remedy}"
     return text
 
 

@@ -13,6 +13,7 @@ from executor.errors import Fault
 COMMANDS = {
     "serve": "run the daemon",
     "check": "print what `serve` would run with the same flags, or every problem",
+    "doctor": "check this machine's driver, devices, versions, limits and ports",
     "health": "exit 0 if a daemon is healthy, and 1 if it is not",
     "status": "show a daemon's state, model and workers",
     "generate": "generate text through a daemon, with the reference scheduler",

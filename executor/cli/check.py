@@ -27,6 +27,7 @@ from executor.preflight import read_model
 from executor.process.forkserver import ForkServer, fork_server
 from stepring import StepringError
 from stepring._shared.transient import is_transient
+from stepring.discovery import is_a_units
 from stepring.v1.worker_pb2 import Spec
 
 TLS = {"tls_cert", "tls_key", "tls_ca"}
@@ -73,6 +74,8 @@ class Inspection:
                 self.elsewhere = self.settings.nodes > 1 and not address.is_local
                 if self.elsewhere:
                     sources.notes.append(f"if this machine is to be the node itself: {error}")
+                elif is_a_units(address.path):
+                    sources.notes.append(f"only its systemd unit can listen on {address}")
                 elif isinstance(error, ConfigError):
                     sources.problems += map(sources.explain, error.problems)
                 else:
@@ -152,6 +155,7 @@ class Inspection:
             "sizes": topology.sizes if topology else {},
             "lockstep": topology and topology.lockstep,
             "layerwise": describe_split(settings, model),
+            "lora_modules": settings.lora_modules,
             "ranks": [
                 asdict(rank_info)
                 | ({"host": sources.hosts.get(rank_info.node)} if sources.hosts else {})
@@ -245,6 +249,8 @@ def _print_plan(report: dict[str, Any]) -> None:
         here = "" if report["node_rank"] is None else f"; this is node {report['node_rank']}"
         pairs["nodes"] = f"{report['nodes']}{here}"
     pairs["sizes"] = ", ".join(f"{name} {size}" for name, size in report["sizes"].items())
+    if report["lora_modules"]:
+        pairs["adapters"] = ", ".join(report["lora_modules"])
     if report["lockstep"]:
         pairs["lockstep"] = "experts span the DP groups, so all of them enter every forward pass"
     if split := report["layerwise"]:

@@ -44,9 +44,9 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ar
     return flags
 
 
-def sources_from(flags: argparse.Namespace) -> tuple[Settings, Sources]:
+def sources_from(flags: argparse.Namespace, needs_model: bool = True) -> tuple[Settings, Sources]:
     given = {key: value for key, value in vars(flags).items() if key in Settings.model_fields}
-    return read_settings(given, os.environ, flags.config)
+    return read_settings(given, os.environ, flags.config, needs_model)
 
 
 def settings_from(flags: argparse.Namespace) -> Settings:

@@ -6,19 +6,23 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from executor.address import Address
-from stepring import Client, Tls
+from stepring import Client, Tls, discovery
 from stepring.channel import DEFAULT_ADDRESS
 
 Number = TypeVar("Number", int, float)
+
+
+class _Unnamed(str):
+    """argparse converts a default only if the flag is absent, so only then is a daemon sought."""
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         metavar="ADDR",
-        type=address,
-        default=os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS,
-        help=f"the daemon's host:port or unix:PATH (default STEPRING_TARGET, or {DEFAULT_ADDRESS})",
+        type=lambda text: discovery.local_daemon() if isinstance(text, _Unnamed) else address(text),
+        default=os.environ.get("STEPRING_TARGET") or _Unnamed(DEFAULT_ADDRESS),
+        help=f"the daemon's host:port or unix:PATH (default {discovery.HOW})",
     )
     add_tls(parser)
 

@@ -11,6 +11,7 @@ from executor.config.settings import VERBATIM, Settings
 from executor.config.sources import Entry, File, Source, Sources, flag_of, read_bytes
 from executor.config.topology import make_topology
 from executor.errors import ConfigError
+from stepring.discovery import SOCKET, is_a_units
 
 PREFIX = "STEPRING_"
 NOT_SETTINGS = ("STEPRING_API_KEY", "STEPRING_CONFIG", "STEPRING_TARGET")
@@ -29,7 +30,10 @@ def load_settings(
 
 
 def read_settings(
-    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    file: str | None = None,
+    needs_model: bool = True,
 ) -> tuple[Settings, Sources]:
     """Goes as far as it can. `Sources` keeps the problems, and the keys that they spoiled."""
     sources = Sources()
@@ -50,7 +54,7 @@ def read_settings(
     _choose_kv_size(sources)
 
     values = {key: value for key in sources.entries if (value := sources.value(key)) is not None}
-    if "model" not in values and "model" not in sources.spoiled:
+    if needs_model and "model" not in values and "model" not in sources.spoiled:
         where = f"set model in {name}" if name else "a config file"
         sources.problems.append(f"no model is set: give --model or {PREFIX}MODEL, or {where}")
         sources.spoiled.add("model")
@@ -93,6 +97,9 @@ def _trimmed(key: str, value: object) -> object:
 
 
 def _offer_environ(sources: Sources, environ: Mapping[str, str]) -> None:
+    # A port would be open to every local user.
+    if is_a_units(socket := Path(environ.get("RUNTIME_DIRECTORY", ""), SOCKET)):
+        sources.offer(Entry("listen", f"unix:{socket}", "the unit's socket", Source.DEFAULT))
     if table := environ.get("RANK_TABLE_FILE", "").strip():
         sources.offer(Entry("rank_table", table, "RANK_TABLE_FILE", Source.VARIABLE))
     for name, value in environ.items():

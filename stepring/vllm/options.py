@@ -1,12 +1,10 @@
 """vLLM's start-up options: the plug-in's own, and those that are refused."""
 
-import os
-
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from vllm import envs
 from vllm.config import VllmConfig
 
-from stepring.channel import DEFAULT_ADDRESS
+from stepring.discovery import default_target
 
 
 class Options(BaseModel):
@@ -14,9 +12,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    target: str = Field(
-        default_factory=lambda: os.environ.get("STEPRING_TARGET", "").strip() or DEFAULT_ADDRESS
-    )
+    target: str = Field(default_factory=default_target)
     dp_group: NonNegativeInt = 0
     daemon_model: str | None = None
     wait: float = Field(default=600, ge=0, allow_inf_nan=False)

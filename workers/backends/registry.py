@@ -34,7 +34,7 @@ def for_spec(spec: Spec) -> type[Backend]:
 
 def choose(findings: Findings) -> None:
     spec, is_split = findings.spec, findings.spec.HasField("split")
-    spec.backend = spec.backend or ("torch" if is_split else _default(findings))
+    spec.backend = spec.backend or ("torch" if is_split else default(findings))
     if not spec.HasField("overlap"):
         # A cpu computes as it is called, and a layerwise pair's passes go through the host.
         spec.overlap = spec.device != "cpu" and not is_split
@@ -53,7 +53,7 @@ def check(findings: Findings) -> None:
         for_spec(findings.spec).check(findings)
 
 
-def _default(findings: Findings) -> str:
+def default(findings: Findings) -> str:
     spec = findings.spec
     if spec.device == "npu" and find_spec("vllm_ascend"):
         return "vllm"

@@ -32,7 +32,7 @@ def check(findings: Findings) -> None:
         findings.problems.append(
             "vllm-ascend's attention kernel takes no float32. Use --dtype bfloat16 or float16"
         )
-    if problem := _installation_problem(spec.device):
+    if problem := installation_problem(spec.device):
         findings.problems.append(problem)
     elif chosen := options.chosen(spec):
         findings.problems.extend(options.problems(chosen, _engine_arg_names(spec.device)))
@@ -56,7 +56,7 @@ def is_installed() -> bool:
 def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
     """What would keep the installed vLLM from starting with `spec`. It is not imported."""
     config = json.loads(spec.model_config)
-    if problem := _installation_problem("cuda"):
+    if problem := installation_problem("cuda"):
         yield problem
     yield from layout.problems(spec, config)
     pins = re.findall(r"^torch ?==([\d.]+)", "\n".join(metadata.requires("vllm") or []), re.M)
@@ -77,7 +77,7 @@ def _default_dtype(device: str, config: dict[str, Any]) -> str:
     return "float16" if config.get("dtype") == "float16" else "bfloat16"
 
 
-def _installation_problem(device: str) -> str:
+def installation_problem(device: str) -> str:
     if not is_installed():
         return (
             f"--backend vllm needs vLLM {TESTED_RELEASE}, which is not installed. "
