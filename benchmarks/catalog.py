@@ -36,6 +36,7 @@ BENCHMARKS = {
     "burst": "benchmarks.burst:figures",
     "gateway": "benchmarks.gateway:figures",
     "streaming": "benchmarks.gateway:streaming",
+    "gateway-cpu": "benchmarks.gateway_cpu:figures",
     "recovery": "benchmarks.recovery:figures",
     "kept-torch": "benchmarks.kept:on_torch",
     "kept-vllm": "benchmarks.kept:on_vllm",

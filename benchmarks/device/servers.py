@@ -18,7 +18,8 @@ START_TIMEOUT, STOP_TIMEOUT = 1800, 60
 @contextmanager
 def running(
     command: Sequence[str], variables: Mapping[str, str], log: Path, is_up: Callable[[], bool]
-) -> Iterator[None]:
+) -> Iterator[int]:
+    """Gives its pid."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as file:
         server = psutil.Popen(
@@ -40,7 +41,7 @@ def running(
             family |= _descendants(server)
             time.sleep(0.5)
         family |= _descendants(server)
-        yield
+        yield server.pid
     finally:
         _stop(server, family | _descendants(server))
 

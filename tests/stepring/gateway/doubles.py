@@ -2,6 +2,8 @@
 
 import random
 
+import torch
+
 from stepring.v1 import executor_pb2 as pb
 from tests.doubles import NullBackend
 from workers.sampling.pending import Pending
@@ -35,3 +37,13 @@ class _Scored(Pending):
                 top_logprobs=self.SCORES[:count],
             )
         return sampled
+
+
+class WordyBackend(NullBackend):
+    """Its tokens come from all over the vocabulary, so no two streams are alike."""
+
+    PAST_THE_BYTES = 300
+
+    def sample(self, sequences):
+        tokens = torch.randint(self.PAST_THE_BYTES, self.spec.vocab_size, (len(sequences),))
+        return Pending(self.device, tokens)
