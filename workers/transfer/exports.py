@@ -61,11 +61,12 @@ class Exports:
         blocks = self._stream.read_blocks(lease.block_ids[first:end])
         # Steps write them only after the unlock, so if it still holds, the copy is right.
         self._find(read.handle)
+        layers, heads = (range(span.start, span.stop) for span in (read.layers, read.heads))
         if read.whole_blocks:
             if used := tokens.stop % kv.block_size:
                 self._clear_tail(blocks[-1], kv, used)
-            return blocks.flatten()
-        return reshard.gather(blocks, kv, first, tokens, range(read.heads.start, read.heads.stop))
+            return reshard.pieces(blocks, kv, layers, heads).contiguous().flatten()
+        return reshard.gather(blocks, kv, first, tokens, layers, heads)
 
     def _clear_tail(self, block: Tensor, kv: KvInfo, tokens: int) -> None:
         """Past its last token, a sequence's last block still has KV of whoever had it before."""

@@ -91,7 +91,11 @@ class Pull:
 
     def _request(self, streams: dict[Share, "Stream"], tokens: range) -> None:
         for share, stream, part in self._parts(streams, tokens):
-            spans = {"tokens": _span(part), "heads": _span(share.heads)}
+            spans = {
+                "tokens": _span(part),
+                "layers": _span(share.layers),
+                "heads": _span(share.heads),
+            }
             stream.send(Read(handle=self._fetch.handle, whole_blocks=share.whole_blocks, **spans))
 
     def _receive(self, streams: dict[Share, "Stream"], tokens: range, count: int) -> Tensor:
@@ -99,11 +103,15 @@ class Pull:
         for share, stream, part in self._parts(streams, tokens):
             piece = torch.frombuffer(stream.receive(), dtype=torch.uint8)
             self._bytes += len(piece)
-            if share.whole_blocks:
+            if share.whole_blocks and len(streams) == 1:
                 return piece.view(shape)
             blocks = torch.zeros(shape, dtype=torch.uint8) if blocks is None else blocks
-            first_block = tokens.start // self._kv.block_size
-            reshard.scatter(piece, blocks, self._kv, first_block, part, share.heads)
+            if share.whole_blocks:
+                places = reshard.pieces(blocks, self._kv, share.layers, share.heads)
+                places.copy_(piece.view(places.shape))
+            else:
+                first = tokens.start // self._kv.block_size
+                reshard.scatter(piece, blocks, self._kv, first, part, share.layers, share.heads)
         return torch.zeros(shape, dtype=torch.uint8) if blocks is None else blocks
 
     def _parts(

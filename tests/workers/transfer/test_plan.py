@@ -19,20 +19,27 @@ from workers.transfer.errors import TransferError
 from workers.transfer.exports import Exports
 from workers.transfer.pull import Pull
 
-LAYERS, DIM, STALE = 2, 3, -1
+LAYERS, DIM, STALE = 3, 3, -1
 AXES = ("token", "kv", "head", "dim")
+PACKED = ("head", "kv", "dim", "token")  # what an opaque layout keeps to itself here
 
 
-def make_ranks(kv_heads, tp, pools, slots, axes, **fields):
-    ranks = []
-    for pool, heads in itertools.product(range(pools), split_heads(kv_heads * 4, kv_heads, tp)):
+def make_ranks(kv_heads, tp, pools, slots, axes, stages=(), **fields):
+    """`stages` has the layers at which a further pipeline stage begins."""
+    ranks, halves = [], 2 if "kv" in (axes or PACKED) else 1
+    for (first, end), pool, heads in itertools.product(
+        itertools.pairwise([0, *sorted(stages), LAYERS]),
+        range(pools),
+        split_heads(kv_heads * 4, kv_heads, tp),
+    ):
         layout = {
-            "layers": LAYERS,
+            "layers": end - first,
+            "first_layer": first,
             "kv_heads": len(heads.kv),
             "first_kv_head": heads.kv.start,
             "head_dim": DIM,
             "dtype": "int32",
-            "block_bytes": LAYERS * slots * 2 * len(heads.kv) * DIM * 4,
+            "block_bytes": (end - first) * slots * halves * len(heads.kv) * DIM * 4,
             "axes": axes,
             "pools": pools,
             "pool": pool,
@@ -47,11 +54,13 @@ def true_blocks(kv, tokens, rest):
     position = torch.arange(layout.pool, blocks * kv.block_size, layout.pools).view(
         blocks, 1, -1, 1, 1, 1
     )
-    layer, half = torch.arange(LAYERS).view(-1, 1, 1, 1, 1), torch.arange(2).view(2, 1, 1)
+    axes = list(layout.axes or PACKED)
+    layer = torch.tensor(plan.layers_of(layout)).view(-1, 1, 1, 1, 1)
+    half = torch.arange(2 if "kv" in axes else 1).view(-1, 1, 1)
     head = torch.tensor(plan.heads_of(layout))[:, None]
-    values = 1 + torch.arange(DIM) + 4 * (head + 8 * (half + 2 * (layer + 2 * position)))
+    values = 1 + torch.arange(DIM) + 4 * (head + 8 * (half + 2 * (layer + LAYERS * position)))
     values = values.where(position < tokens, rest).int()
-    values = values.permute(0, 1, *(2 + AXES.index(axis) for axis in layout.axes))
+    values = values.permute(0, 1, *(2 + AXES.index(axis) for axis in dict.fromkeys([*axes, "kv"])))
     return values.contiguous().view(blocks, -1).view(torch.uint8)
 
 
@@ -68,6 +77,10 @@ class Source:
     def read_blocks(self, block_ids):
         return self._blocks[block_ids]
 
+    def clear_tail(self, block, tokens):
+        block.view(torch.int32).view(-1, self._kv.block_size)[:, tokens:] = 0
+        return True
+
     def receive(self):
         return self._exports.read(self._asked.pop(0), self._kv).numpy().data
 
@@ -78,29 +91,51 @@ class Source:
         pass
 
 
-shapes = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 5), st.permutations(AXES))
+degrees, stages = st.integers(1, 4), st.sets(st.integers(1, LAYERS - 1))
+shapes = st.tuples(degrees, st.integers(1, 3), st.integers(1, 5), st.permutations(AXES), stages)
+pulls = {
+    "tokens": st.integers(1, 40),
+    "cached_blocks": st.integers(0, 2),
+    "chunk_bytes": st.integers(1, 2000),
+}
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(
-    st.integers(1, 5),
-    shapes,
-    shapes | st.none(),
-    st.integers(1, 40),
-    st.integers(0, 2),
-    st.integers(1, 2000),
-)
-def test_every_rank_gets_its_own_heads_and_tokens_and_nothing_else(
-    kv_heads, theirs, ours, tokens, cached_blocks, chunk_bytes
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(kv_heads=st.integers(1, 5), theirs=shapes, ours=shapes | st.none(), **pulls)
+def test_every_rank_gets_its_own_layers_heads_and_tokens_and_nothing_else(
+    kv_heads, theirs, ours, **pull
 ):
-    sources = make_ranks(kv_heads, *theirs)
+    assert_pulls(make_ranks(kv_heads, *theirs), make_ranks(kv_heads, *ours or theirs), **pull)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(
+    kv_heads=st.integers(1, 5),
+    sides=st.lists(st.tuples(degrees, stages), min_size=2, max_size=2),
+    **pulls,
+)
+def test_opaque_blocks_are_cut_along_their_outer_axes(kv_heads, sides, **pull):
+    opaque = {"packing": "tiles", "outer_axes": ["layer", "head"]}
+    assert_pulls(*(make_ranks(kv_heads, tp, 1, 4, (), at, **opaque) for tp, at in sides), **pull)
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(
+    sides=st.lists(st.tuples(degrees, st.integers(1, 5), stages), min_size=2, max_size=2), **pulls
+)
+def test_a_latent_comes_once_to_each_rank(sides, **pull):
+    latent = ("token", "head", "dim")
+    assert_pulls(*(make_ranks(1, tp, 1, size, latent, at) for tp, size, at in sides), **pull)
+
+
+def assert_pulls(sources, targets, tokens, cached_blocks, chunk_bytes):
     offer = Offer(sources=[{"port": port, "kv": kv} for port, kv in enumerate(sources)])
 
     class Wire:
         def open(self, source, seconds):
             return Source(source.kv, tokens)
 
-    for rank, target in enumerate(make_ranks(kv_heads, *ours or theirs)):
+    for rank, target in enumerate(targets):
         expected = true_blocks(target, tokens, 0)
         cached = min(cached_blocks, tokens // target.block_size)
         fetch = Fetch(
@@ -141,6 +176,10 @@ def test_replicas_share_the_reads():
         ({"packing": "other"}, "packing is tiles on the prefill side and other"),
         ({"packing": "", "axes": AXES}, "packing is tiles on the prefill side and plain"),
         ({"dtype": "float8"}, "dtype is int32 on the prefill side and float8"),
+        ({"stages": [1]}, "opaque.*layers is 3 on the prefill side and 2"),
+        ({"encoding": "e5m2"}, "encoding is plain on the prefill side and e5m2"),
+        ({"outer_axes": ["layer", "head"]}, "opaque.*the sides' blocks differ"),
+        ({"first_layer": 3}, "no prefill rank has KV of layer 3"),
         ({"head_dim": 5}, "head_dim is 3 on the prefill side and 5"),
     ],
 )
@@ -148,7 +187,7 @@ def test_opaque_blocks_move_only_between_equal_layouts(change, text):
     shape = {"kv_heads": 2, "tp": 2, "pools": 1, "slots": 4, "axes": (), "packing": "tiles"}
     sources, target = make_ranks(**shape), make_ranks(**shape | change)[-1]
     if text is None:
-        assert plan.make_plan(sources, target) == [plan.Share(1, range(1, 2), whole_blocks=True)]
+        assert plan.make_plan(sources, target) == [plan.Share(1, range(LAYERS), range(1, 2), True)]
     else:
         with pytest.raises(TransferError, match=text):
             plan.make_plan(sources, target)
