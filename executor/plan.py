@@ -16,6 +16,7 @@ from stepring.v1.worker_pb2 import Partition, Spec, Split, TransferSpec
 
 VERSION = version("stepring")
 HEARTBEATS_TO_MISS = 8
+REQUESTS_FOR_A_STAGE = 4  # two steps, and a cleanup before each
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
     return Spec(
         tp=sizes["tp"],
         dp=sizes["dp"] if topology.lockstep else 1,
+        pp=sizes["pp"],
         cp=sizes["cp"],
         sp=sizes["sp"],
         ep=sizes["ep"],
@@ -87,7 +89,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,
             max_step_tokens=settings.max_step_tokens,
-            max_steps_in_flight=16,
+            max_steps_in_flight=max(16, REQUESTS_FOR_A_STAGE * settings.pp),
             max_iterations=64,
             max_live_sequences=16384,
             max_logprobs=20,
@@ -97,9 +99,15 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             max_grammar_token_seconds=0.025,
             max_logit_bias=1024,
             max_bad_word_tokens=4096,
-            overlapping_steps=settings.overlapping_steps if settings.role == "edge" else 0,
+            overlapping_steps=_overlapping_steps(settings),
         ),
     )
+
+
+def _overlapping_steps(settings: Settings) -> int:
+    if settings.role == "edge":
+        return settings.overlapping_steps
+    return settings.pp if settings.pp > 1 else 0
 
 
 def _split(settings: Settings) -> Split | None:
@@ -147,6 +155,6 @@ def make_info(plan: Plan) -> pb.Info:
         dp_groups=sizes["dp"],
         role=pb.Role.Value(f"ROLE_{settings.role.upper()}"),
         parallel=pb.ParallelInfo(
-            tp=spec.tp, cp=spec.cp, sp=spec.sp, ep=spec.ep, etp=spec.etp, nodes=settings.nodes
+            **{name: size for name, size in sizes.items() if name != "dp"}, nodes=settings.nodes
         ),
     )

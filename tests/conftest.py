@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--overlap", action="store_true", help="for tests/conformance: also on the cpu"
     )
+    parser.addoption("--pp", type=int, help="for tests/conformance: pipeline stages, on vllm")
     parser.addoption(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
@@ -86,6 +87,8 @@ def target(pytestconfig):
     options = {"backend_options": {"enforce_eager": True}} if backend == "vllm" else {}
     if pytestconfig.getoption("overlap"):
         options["overlap"] = True
+    if stages := pytestconfig.getoption("pp"):
+        options["pp"] = stages
     if pytestconfig.getoption("queued"):
         options["max_step_sequences"] = 8  # the double is slow to warm up a graph of each size
     return {"backend": backend, "device": device, "dtype": dtype, **options}

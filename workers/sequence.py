@@ -44,6 +44,7 @@ class Sequence:
     unchecked_until: int = 0
     open_block: int = 0
     lost_blocks: frozenset[int] = frozenset()  # where its KV has been overwritten
+    has_failed: bool = False  # in a pass that has been read. Only a pipeline's stage notes it
     # With both marks, and as int64, so that a pass joins them at little cost.
     packed_stop_ids: bytes = field(init=False)
 

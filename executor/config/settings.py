@@ -135,6 +135,7 @@ class Settings(BaseModel):
 
     tp: Size = Field(1, description="tensor parallel size")
     dp: Size = Field(1, description="data parallel size: groups that each take their own steps")
+    pp: Size = Field(1, description="pipeline parallel size: stages that each run some layers")
     cp: Size = Field(1, description="context parallel size")
     sp: Size = Field(1, description="sequence parallel size: 1, or --tp to spread KV by token")
     ep: Size | None = Field(
@@ -309,6 +310,8 @@ class Settings(BaseModel):
             yield from self._speculation_problems()
         if self.weights_dir and self.is_layerwise:
             yield f"weights_dir: --role {self.role} has only some layers, and takes no update"
+        if self.pp > 1 and self.is_layerwise:
+            yield f"pp: --role {self.role} splits the layers in its own way; use --pp 1"
         if self.max_loras and self.is_layerwise:
             yield f"max_loras: --role {self.role} does not support LoRA"
         if self.lora_modules:
@@ -374,6 +377,8 @@ class Settings(BaseModel):
     def _speculation_problems(self) -> Iterator[str]:
         if self.speculate not in (None, "off") and self.is_layerwise:
             yield f"speculate: --role {self.role} does not support speculation"
+        if self.speculate not in (None, "off") and self.pp > 1:
+            yield f"speculate: --pp {self.pp} does not support speculation; use --speculate off"
         if self.speculate in ("eagle", "draft") and not self.draft_model:
             yield f"speculate: {self.speculate} needs a model; set --draft-model to its folder"
         if self.draft_model and self.speculate not in ("eagle", "draft", "off"):

@@ -1,6 +1,7 @@
 """From parallel sizes to ranks, devices and groups. Pure functions.
 
-A rank is (dp_group * cp + cp_rank) * tp + tp_rank, and nodes take equal runs of ranks in order.
+A rank is ((dp_group * pp + stage) * cp + cp_rank) * tp + tp_rank, and nodes take equal runs of
+ranks in order.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from itertools import groupby
 
 from executor.errors import ConfigError
 
-SIZES = ("tp", "dp", "cp", "sp", "ep", "etp")
+SIZES = ("tp", "dp", "pp", "cp", "sp", "ep", "etp")
 MAX_SIZE = 1024
 MAX_WORKERS_ON_A_NODE = 64
 WORLDS_TO_TRY = 16
@@ -27,6 +28,7 @@ class Shape:
     heads: int = 0
     experts: int = 0
     expert_width: int = 0
+    layers: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,20 @@ class Layout:
     nodes: int = 1
     # One node's, the same on each, or else all nodes' in rank order.
     device_ids: tuple[int, ...] | None = None
+    pp: int = 1
 
     @property
     def group_size(self) -> int:
-        return self.tp * self.cp
+        return self.tp * self.cp * self.pp
 
     @property
     def world(self) -> int:
         return self.dp * self.group_size
+
+    @property
+    def expert_ranks(self) -> int:
+        """Those that have the same layers, in all DP groups."""
+        return self.world // self.pp
 
 
 @dataclass(frozen=True)
@@ -97,12 +105,17 @@ def make_topology(layout: Layout, shape: Shape | None) -> Topology:
         raise ConfigError(*broken[:-1], f"{broken[-1]}. {_advice(layout, shape)}")
     ep, etp = _expert_sizes(layout, shape)
     tp, world, group_size = layout.tp, layout.world, layout.group_size
-    per_node = world // layout.nodes
+    per_node, width = world // layout.nodes, tp * layout.cp
     ids = layout.device_ids or tuple(range(per_node))
 
     def along(size: int, stride: int) -> tuple[Ranks, ...]:
         firsts = (rank for rank in range(world) if rank // stride % size == 0)
         return tuple(tuple(range(first, first + size * stride, stride)) for first in firsts)
+
+    def in_each_stage(size: int, stride: int) -> tuple[Ranks, ...]:
+        """Like `along`, among the ranks that have the same layers."""
+        ranks = sorted(range(world), key=lambda rank: rank // width % layout.pp)
+        return tuple(sorted(tuple(ranks[at] for at in each) for each in along(size, stride)))
 
     return Topology(
         sizes={name: getattr(layout, name) for name in SIZES} | {"ep": ep, "etp": etp},
@@ -113,11 +126,12 @@ def make_topology(layout: Layout, shape: Shape | None) -> Topology:
         groups={
             "tp": along(tp, 1),
             "cp": along(layout.cp, tp),
+            "pp": along(layout.pp, width),
             "dp": along(group_size, 1),
-            "etp": along(etp, 1),
-            "ep": along(ep, etp),
+            "etp": in_each_stage(etp, 1),
+            "ep": in_each_stage(ep, etp),
         },
-        meshes=along(max(group_size, ep * etp), 1),
+        meshes=along(world if ep * etp > 1 else group_size, 1),
     )
 
 
@@ -133,13 +147,16 @@ def broken_rules(layout: Layout, shape: Shape | None) -> Iterator[str]:
         yield f"a node runs at most {MAX_WORKERS_ON_A_NODE} ranks, not {per_node} ({ranks})"
     else:
         if per_node % layout.group_size and layout.group_size % per_node:
+            factors = "pp x cp x tp" if layout.pp > 1 else "cp x tp"
             yield (
-                f"a DP group of {layout.group_size} ranks (cp x tp) must fit in one node or span "
+                f"a DP group of {layout.group_size} ranks ({factors}) must fit in one node or span "
                 f"whole nodes, and each node has {per_node}"
             )
         yield from _device_rules(layout.device_ids, per_node, world, ranks)
     if shape and 0 < shape.heads < tp:
         yield f"tp {tp} must not pass the model's {shape.heads} attention heads"
+    if shape and 0 < shape.layers < layout.pp:
+        yield f"pp {layout.pp} must not pass the model's {shape.layers} layers"
     yield from _expert_rules(layout, shape)
 
 
@@ -154,8 +171,12 @@ def _expert_rules(layout: Layout, shape: Shape | None) -> Iterator[str]:
     if not _has_experts(layout, shape):
         if ep * etp > 1:
             yield f"ep {ep} and etp {etp} must both be 1, since the model has no experts"
-    elif ep * etp != layout.world:
-        yield f"ep {ep} x etp {etp} must equal the number of ranks ({_ranks(layout)})"
+    elif ep * etp != layout.expert_ranks:
+        ranks = "ranks in a stage" if layout.pp > 1 else "ranks"
+        yield (
+            f"ep {ep} x etp {etp} must equal the number of {ranks} "
+            f"({_ranks(replace(layout, pp=1))})"
+        )
     elif shape and ep > shape.experts:
         yield f"ep {ep} must not pass the model's {shape.experts} experts"
     elif shape and 0 < shape.expert_width < etp:
@@ -173,7 +194,8 @@ def _distance(layout: Layout, shape: Shape | None, other: Layout) -> tuple[float
 
 
 def _ranks(layout: Layout) -> str:
-    return f"dp {layout.dp} x cp {layout.cp} x tp {layout.tp} = {layout.world}"
+    stages = f" x pp {layout.pp}" if layout.pp > 1 else ""
+    return f"dp {layout.dp}{stages} x cp {layout.cp} x tp {layout.tp} = {layout.world}"
 
 
 def _device_rules(ids: Ranks | None, per_node: int, world: int, ranks: str) -> Iterator[str]:
@@ -195,8 +217,8 @@ def _has_experts(layout: Layout, shape: Shape | None) -> bool:
 def _expert_sizes(layout: Layout, shape: Shape | None) -> tuple[int, int]:
     if not _has_experts(layout, shape):
         return layout.ep or 1, layout.etp or 1
-    ep = layout.ep or max(1, layout.world // (layout.etp or 1))
-    return ep, layout.etp or max(1, layout.world // ep)
+    ep = layout.ep or max(1, layout.expert_ranks // (layout.etp or 1))
+    return ep, layout.etp or max(1, layout.expert_ranks // ep)
 
 
 def _candidates(layout: Layout, shape: Shape | None) -> Iterator[Layout]:
@@ -206,16 +228,23 @@ def _candidates(layout: Layout, shape: Shape | None) -> Iterator[Layout]:
     if ids := layout.device_ids:
         worlds = {len(ids), len(ids) * layout.nodes}
     for world in sorted(worlds & set(every)):
-        if (base := _with_nearest_experts(layout, shape, world)) is None:
-            continue
-        for tp in _divisors(world):
-            for cp, sp in itertools.product(_divisors(world // tp), {1, tp}):
-                if max(tp, cp, dp := world // tp // cp) <= MAX_SIZE:
-                    yield replace(base, tp=tp, dp=dp, cp=cp, sp=sp)
+        # Not every backend has stages, so they are offered only to one who has asked for some.
+        for pp in _divisors(world) if layout.pp > 1 else [1]:
+            if pp <= MAX_SIZE:
+                yield from _stage_candidates(replace(layout, pp=pp), shape, world // pp)
+
+
+def _stage_candidates(layout: Layout, shape: Shape | None, ranks: int) -> Iterator[Layout]:
+    if (base := _with_nearest_experts(layout, shape, ranks)) is None:
+        return
+    for tp in _divisors(ranks):
+        for cp, sp in itertools.product(_divisors(ranks // tp), {1, tp}):
+            if max(tp, cp, dp := ranks // tp // cp) <= MAX_SIZE:
+                yield replace(base, tp=tp, dp=dp, cp=cp, sp=sp)
 
 
 def _with_nearest_experts(layout: Layout, shape: Shape | None, world: int) -> Layout | None:
-    """The rules for experts depend only on the world, so their sizes are chosen apart."""
+    """The rules for experts depend only on a stage's ranks, so their sizes are chosen apart."""
     splits = [(ep, world // ep) for ep in _divisors(world)] + [(1, 1)]
     # A size that the user left unset stays so, if that can work.
     experts = splits + [(layout.ep and ep, layout.etp and etp) for ep, etp in splits]

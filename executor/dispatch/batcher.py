@@ -44,7 +44,7 @@ class Batcher:
         timeout: float,
         on_error: Callable[[CallError, Call], None],
     ) -> None:
-        """`leaders` has the first rank of each group, which answers for it."""
+        """`leaders` has the rank of each group that answers for it."""
         self.steps_done = [0] * len(leaders)
         self.computed_tokens = [0] * len(leaders)
         self.sampled_tokens = [0] * len(leaders)

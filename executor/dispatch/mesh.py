@@ -41,7 +41,9 @@ class Mesh:
         self.ranks = [each.rank for each in rank_infos]
         self.nodes = sorted({each.node for each in rank_infos})
         self.dp_groups = sorted({each.dp_group for each in rank_infos})
-        self.leaders = self.ranks[:: len(rank_infos) // len(self.dp_groups)]
+        # Each DP group's is the first rank of its last stage, where the tokens are drawn.
+        size = len(rank_infos) // len(self.dp_groups)
+        self.leaders = self.ranks[size - size // settings.pp :: size]
         self.epochs = [pb.Epoch(boot_id=BOOT_ID) for _ in self.dp_groups]
         self.step_timeout = settings.step_timeout
         self._info = info

@@ -79,6 +79,7 @@ def make_model(settings: Settings, folder: Path, resolved: ResolvedModel) -> Mod
             number("num_attention_heads"),
             number("num_local_experts", "num_experts", "n_routed_experts"),
             number("moe_intermediate_size", "intermediate_size"),
+            number("num_hidden_layers", "n_layer", "num_layers"),
         ),
         config=config,
         tokenizer=resolved.tokenizer,

@@ -108,7 +108,7 @@ def mindie_flags(rank_info: RankInfo, topology: Topology, label: str, role: str)
     flags: dict[str, object] = {
         "local_rank": rank_info.local_rank,
         "local_world_size": len(topology.on_node(rank_info.node)),
-        "npu_num_per_dp": topology.sizes["tp"] * topology.sizes["cp"],
+        "npu_num_per_dp": len(topology.groups["dp"][0]),
         "npu_device_id": rank_info.device_id,
         "parent_pid": os.getpid(),
         "shm_name_prefix": label,

@@ -16,6 +16,7 @@ Options = dict[str, Any]
 SETTINGS = {
     "tensor_parallel_size": "tp",
     "data_parallel_size": "dp",
+    "pipeline_parallel_size": "pp",
     "block_size": "block_size",
     "revision": "revision",
     "chat_template": "chat_template",
@@ -27,10 +28,10 @@ SETTINGS = {
     "num_gpu_blocks_override": "kv_blocks",
     "swap_space": "swap_gib",
 }
+WORKER_FACTORS = ("tp", "dp", "pp", "cp")
 HANDLED_HERE = ("kv_transfer_config", "enable_prefix_caching", "enable_expert_parallel")
 ALWAYS_SO = {
     "enable_chunked_prefill": True,
-    "pipeline_parallel_size": 1,
     "dtype": "auto",
     "trust_remote_code": False,
 }
@@ -109,7 +110,7 @@ class LLMConfig(ConfigModel):
 
     def actor_options(self, settings: Options) -> Options:
         """What a replica reserves: a device for each of its daemon's workers."""
-        workers = math.prod(int(settings.get(size, 1)) for size in ("tp", "dp", "cp"))
+        workers = math.prod(int(settings.get(size, 1)) for size in WORKER_FACTORS)
         by_device: dict[str, Options] = {
             "cpu": {"num_cpus": workers},
             "cuda": {"num_cpus": 1, "num_gpus": workers},
@@ -138,8 +139,8 @@ class LLMConfig(ConfigModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         engine, own = self.engine_kwargs, self._own_settings
-        sizes = {key: engine.get(key) for key in ("tensor_parallel_size", "data_parallel_size")}
-        for key, size in (sizes | {key: own.get(key) for key in ("tp", "dp", "cp")}).items():
+        sizes = {key: engine.get(key) for key in SETTINGS if SETTINGS[key] in WORKER_FACTORS}
+        for key, size in (sizes | {key: own.get(key) for key in WORKER_FACTORS}).items():
             if size is not None and not (type(size) is int and size > 0):
                 raise ValueError(f"{key} must be a whole number from 1, not {size!r}")
         for key in "enable_prefix_caching", "enable_expert_parallel":

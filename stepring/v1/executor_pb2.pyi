@@ -1491,17 +1491,23 @@ class ParallelInfo(google.protobuf.message.Message):
     EP_FIELD_NUMBER: builtins.int
     ETP_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
+    PP_FIELD_NUMBER: builtins.int
     tp: builtins.int
-    """A DP group has tp * cp ranks."""
+    """A DP group has pp * cp * tp ranks."""
     cp: builtins.int
     sp: builtins.int
     """1, or tp."""
     ep: builtins.int
-    """Both are 1 for a model without experts. Otherwise ep * etp is the number of all ranks, and all
-    DP groups enter every forward pass: the daemon runs the idle ones' dummy batches itself.
+    """Both are 1 for a model without experts. Otherwise ep * etp is the number of all ranks in a
+    pipeline stage, and all DP groups enter every forward pass: the daemon runs the idle ones' dummy
+    batches itself.
     """
     etp: builtins.int
     nodes: builtins.int
+    pp: builtins.int
+    """Pipeline stages. It takes Limits.overlapping_steps batches to keep them all busy, and a step of
+    several iterations keeps only one busy. 0 means 1.
+    """
     def __init__(
         self,
         *,
@@ -1511,8 +1517,9 @@ class ParallelInfo(google.protobuf.message.Message):
         ep: builtins.int = ...,
         etp: builtins.int = ...,
         nodes: builtins.int = ...,
+        pp: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cp", b"cp", "ep", b"ep", "etp", b"etp", "nodes", b"nodes", "sp", b"sp", "tp", b"tp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cp", b"cp", "ep", b"ep", "etp", b"etp", "nodes", b"nodes", "pp", b"pp", "sp", b"sp", "tp", b"tp"]) -> None: ...
 
 global___ParallelInfo = ParallelInfo
 

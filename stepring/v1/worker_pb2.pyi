@@ -79,7 +79,7 @@ class Call(google.protobuf.message.Message):
     load: builtins.str
     """Joins the mesh at this rendezvous, and loads the weights unless it has them. Gives capacity."""
     count_lora_users: builtins.str
-    """Takes an adapter's name. The first rank of each DP group gives users."""
+    """Takes an adapter's name. The leader of each DP group gives users."""
     submit: builtins.bytes
     """On an edge, in place of run: a Call that has one, and the cloud's answer to a DP group's
     oldest pass. Both give progress.
@@ -105,7 +105,9 @@ class Call(google.protobuf.message.Message):
 
     @property
     def run(self) -> global___Round:
-        """The first rank of each DP group that has a request in it gives run."""
+        """The leader of each DP group that has a request in it gives run. That is the first rank of its
+        last pipeline stage.
+        """
 
     @property
     def probe(self) -> global___Nothing:
@@ -1286,6 +1288,7 @@ class Spec(google.protobuf.message.Message):
     SP_FIELD_NUMBER: builtins.int
     EP_FIELD_NUMBER: builtins.int
     ETP_FIELD_NUMBER: builtins.int
+    PP_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
     KV_BYTES_FIELD_NUMBER: builtins.int
@@ -1337,6 +1340,7 @@ class Spec(google.protobuf.message.Message):
     sp: builtins.int
     ep: builtins.int
     etp: builtins.int
+    pp: builtins.int
     nodes: builtins.int
     """How many nodes the mesh spans."""
     kv_bytes: builtins.int
@@ -1378,7 +1382,7 @@ class Spec(google.protobuf.message.Message):
 
     @property
     def groups(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Partition]:
-        """The mesh's groups by kind: "tp", "cp", "etp", "ep", and "dp" for the ranks of each DP group."""
+        """The mesh's groups by kind: "tp", "cp", "pp", "etp", "ep", and "dp" for the ranks of each DP group."""
 
     @property
     def limits(self) -> stepring.v1.executor_pb2.Limits: ...
@@ -1425,6 +1429,7 @@ class Spec(google.protobuf.message.Message):
         sp: builtins.int = ...,
         ep: builtins.int = ...,
         etp: builtins.int = ...,
+        pp: builtins.int = ...,
         groups: collections.abc.Mapping[builtins.str, global___Partition] | None = ...,
         nodes: builtins.int = ...,
         kv_bytes: builtins.int = ...,
@@ -1455,7 +1460,7 @@ class Spec(google.protobuf.message.Message):
         role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "limits", b"limits", "max_images", b"max_images", "max_loras", b"max_loras", "overlap", b"overlap", "speculation", b"speculation", "split", b"split", "thinking", b"thinking", "transfer", b"transfer", "vocabulary", b"vocabulary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "lora_modules", b"lora_modules", "max_images", b"max_images", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_images", b"no_images", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_images", b"_max_images", "_max_loras", b"_max_loras", "_overlap", b"_overlap", "backend", b"backend", "backend_options", b"backend_options", "bind_cpus", b"bind_cpus", "block_size", b"block_size", "cp", b"cp", "device", b"device", "device_ids", b"device_ids", "dp", b"dp", "draft_model_config", b"draft_model_config", "draft_model_dir", b"draft_model_dir", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "ep", b"ep", "etp", b"etp", "groups", b"groups", "heartbeat_seconds", b"heartbeat_seconds", "keep_memory", b"keep_memory", "kv_blocks", b"kv_blocks", "kv_bytes", b"kv_bytes", "limits", b"limits", "lora_modules", b"lora_modules", "max_images", b"max_images", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "memory_fraction", b"memory_fraction", "model_config", b"model_config", "model_dir", b"model_dir", "no_images", b"no_images", "no_prompt_logprobs", b"no_prompt_logprobs", "nodes", b"nodes", "overlap", b"overlap", "pp", b"pp", "profile_dir", b"profile_dir", "rendezvous", b"rendezvous", "role", b"role", "scratch_dir", b"scratch_dir", "sp", b"sp", "speculation", b"speculation", "split", b"split", "swap_bytes", b"swap_bytes", "thinking", b"thinking", "tp", b"tp", "transfer", b"transfer", "vocab_size", b"vocab_size", "vocabulary", b"vocabulary", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_images", b"_max_images"]) -> typing.Literal["max_images"] | None: ...
     @typing.overload

@@ -16,6 +16,8 @@ class SmallerCache(AsyncClient):
     async def info(self):
         info = await super().info()
         info.kv.device_blocks, info.kv.host_blocks = self.blocks
+        if self.blocks[0] < KV_BLOCKS:  # another batch's step would always be in flight
+            info.limits.overlapping_steps = 0
         return info
 
 

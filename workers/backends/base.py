@@ -43,7 +43,9 @@ class Backend(ABC):
         """`spec` is the one from `check`."""
         self.spec = spec
         self.placement = placement
-        self.leads_group = placement.rank % max(1, spec.tp * spec.cp) == 0  # and answers for it
+        stage, rank_in_stage = divmod(placement.rank, max(1, spec.tp * spec.cp))
+        self.is_last_stage = (stage + 1) % max(1, spec.pp) == 0  # only that has logits
+        self.leads_group = self.is_last_stage and not rank_in_stage  # and answers for it
         self.grammars = Grammars(spec, samples=self.leads_group)
         self.adapters: dict[str, Adapter] = {}  # by name; only the LoraManager changes it
 

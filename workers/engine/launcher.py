@@ -34,6 +34,9 @@ class Launcher:
         """Whether some rank may not yet have read the last pass's tokens."""
         return self._latest is not None
 
+    def is_unread(self, pending: Pending) -> bool:
+        return self.unread is pending
+
     def launch(self, rows: list[Row]) -> list[Sequence]:
         """Returns those that sample, and has then read all earlier passes. No rows make a dummy."""
         backend, latest, self._latest = self._backend, self._latest, None

@@ -12,8 +12,8 @@ _PROBE_ID = -1  # a scheduler's are not negative
 _CHUNK_BYTES = 16 << 20  # bounds the temporaries on the device
 
 
-def refusal(sequence: Sequence, dtype: str) -> pb.Error:
-    where = f"sequence {sequence.id}: after {sequence.computed} tokens"
+def refusal(sequence: Sequence, dtype: str, tokens: int) -> pb.Error:
+    where = f"sequence {sequence.id}: after {tokens} tokens"
     message = f"{where}, {_cause(sequence.adapter, dtype)}"
     return pb.Error(code=pb.CODE_DATA_LOSS, message=message, sequence_id=sequence.id)
 

@@ -15,6 +15,7 @@ from time import perf_counter_ns
 from typing import TypeAlias
 
 from stepring.v1 import executor_pb2 as pb
+from stepring.v1.worker_pb2 import PullNews
 from workers.backends.base import Backend
 from workers.engine import non_finite, state_rules
 from workers.engine.block_tables import BlockTables
@@ -32,6 +33,8 @@ Passes: TypeAlias = Generator[list[Row], list[Sequence], pb.RunResponse]
 
 
 class Runner:
+    launcher_type = Launcher
+
     def __init__(
         self,
         backend: Backend,
@@ -42,7 +45,7 @@ class Runner:
     ) -> None:
         """`leased` is a live view of the exported blocks, which no step may write."""
         self.dp_sync = DpSync(backend)
-        self.launcher = Launcher(backend)
+        self.launcher = self.launcher_type(backend)
         self._backend = backend
         self._mover = mover
         self._block_size, self._states = kv.block_size, kv.states
@@ -116,6 +119,9 @@ class Runner:
         self.tables.clear()
         self._speculator.drafter.reset()
 
+    def apply_pulls(self, news: PullNews) -> None:
+        self.tables.apply_pulls(news)
+
     def find(self, id_: int) -> Sequence | None:
         return row.sequence if (row := self._running.get(id_)) else None
 
@@ -176,9 +182,13 @@ class Runner:
                 self._end_stopping()
             if iteration + 1 == iterations:
                 break
+            self._before_next_iteration()
             rows = [row for sequence in sampling if (row := self._running.get(sequence.id))]
             if not (tokens := len(rows)):
                 break
+
+    def _before_next_iteration(self) -> None:
+        """Nothing here, where a pass can take its tokens on the device."""
 
     def _add(self, new: pb.NewSequence, result: pb.StepResult) -> None:
         try:
@@ -294,10 +304,13 @@ class Runner:
             sequence.token_ids[-1] = token
             if token in sequence.stop_ids:
                 stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_STOP)
-                self._stopping.add(sequence)
+                self._note_stop(sequence)
             elif len(sequence.token_ids) >= sequence.max_length:
                 stopped.add(sequence_id=sequence.id, reason=pb.FINISH_REASON_LENGTH)
         builder.passes.append((sequences, sampled))
+
+    def _note_stop(self, sequence: Sequence) -> None:
+        self._stopping.add(sequence)
 
     def _fail(self, row: Row, mark: int, builder: StepResultBuilder) -> None:
         sequence, size, result = row.sequence, self._block_size, builder.response.result
@@ -307,7 +320,8 @@ class Runner:
         else:
             first, last = (sequence.computed - row.count) // size, (sequence.computed - 1) // size
             self._spoilt += sequence.block_ids[first : last + 1]
-            result.refused.append(non_finite.refusal(sequence, self._backend.spec.dtype))
+            dtype = self._backend.spec.dtype
+            result.refused.append(non_finite.refusal(sequence, dtype, sequence.computed))
         builder.failed.add(sequence.id)
         self._stopping.add(sequence)
         if sequence.token_ids[-1] == PLACEHOLDER:

@@ -43,7 +43,7 @@ class CloudStepHandler(StepHandler):
         if answer.HasField("hidden"):
             reply.wait_ns, self._idle_since = started - self._idle_since, perf_counter_ns()
             reply.run_ns = self._idle_since - started
-        if not self._rank.rank_in_group:
+        if self._rank.leads_group:
             reply.run, reply.stepped = answer.SerializeToString(), answer.HasField("hidden")
             reply.computed_tokens = len(answer.hidden) // self._backend.token_bytes
         return lambda: reply

@@ -55,7 +55,7 @@ class EdgeHandlers(Handlers):
             self._stage_sync.finish()
 
         pipeline, progress = self._pipeline, Progress()
-        if not self.rank.rank_in_group:
+        if self.rank.leads_group:
             progress.passes.extend(pipeline.outgoing)
             for id_, response in pipeline.finished.items():
                 progress.finished.add(id=id_).MergeFrom(self._steps.reply_with(response))

@@ -64,7 +64,7 @@ class Handlers:
 
     def count_lora_users(self, call: Call) -> Reply:
         rank = self.rank
-        return Reply(users=0 if rank.rank_in_group else rank.runner.users(call.count_lora_users))
+        return Reply(users=rank.runner.users(call.count_lora_users) if rank.leads_group else 0)
 
     def start_trace(self, call: Call) -> Reply:
         name = call.start_trace

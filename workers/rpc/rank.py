@@ -10,6 +10,7 @@ from workers.backends import registry
 from workers.distributed.rendezvous import Rendezvous
 from workers.engine.kept_kv import KeptKv, Seal
 from workers.engine.runner import Runner
+from workers.engine.stages.runner import StageRunner
 from workers.engine.swap import BlockMover
 from workers.errors import HaltedError
 from workers.placement import Placement
@@ -30,8 +31,9 @@ class Rank:
     def __init__(self, spec: Spec, placement: Placement) -> None:
         self.spec = spec
         self.placement = placement
-        self.group, self.rank_in_group = divmod(placement.rank, spec.tp * spec.cp)
+        self.group = placement.rank // (spec.tp * spec.cp * max(1, spec.pp))
         self.backend = registry.for_spec(spec)(spec, placement)
+        self.leads_group = self.backend.leads_group
         self.rendezvous = Rendezvous(spec, placement.rank)
         self.control = StepControl(placement.store)
         self.transfer = TransferAgent(self.backend)
@@ -71,7 +73,8 @@ class Rank:
             self.mover, self._host_blocks = BlockMover(self.backend, kv), kv.host_blocks
             has_blocks &= self.mover.found
         self.kept = KeptKv(kv, store, has_blocks)
-        self.runner = Runner(self.backend, self.mover, kv, self.transfer.exports.leased, self.kept)
+        runner = StageRunner if self.spec.pp > 1 else Runner
+        self.runner = runner(self.backend, self.mover, kv, self.transfer.exports.leased, self.kept)
         self.replier = Replier(
             self.runner.launcher, self.control, self.spec.device, self.placement.device_id
         )

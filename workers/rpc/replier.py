@@ -23,7 +23,8 @@ class Replier:
     ) -> None:
         self._launcher = launcher
         self._control = control
-        # A pass is read before the next is watched, so at most one waits for this thread.
+        # A pass is read before the next is watched, so one at most waits for this thread: in a
+        # pipeline, one for each request in flight.
         self._thread = ThreadPoolExecutor(1, "replier", set_device, (device, device_id))
         self._watched: Pending | None = None
         self._unanswered: deque[Future[Reply]] = deque()  # bounded by the schedulers' windows
@@ -60,6 +61,6 @@ class Replier:
         except Exception as error:
             with self._launcher.lock:
                 # Otherwise the failure is known, and the mesh may have recovered from it since.
-                if self._launcher.unread is pending:
+                if self._launcher.is_unread(pending):
                     self._control.fail(error)
                     self.fail(error)

@@ -60,7 +60,7 @@ class StepHandler:
 
     def reply_with(self, response: RunResponse) -> Reply:
         result = response.result
-        if self._rank.rank_in_group:
+        if not self._rank.leads_group:
             return Reply(wait_ns=result.wait_ns, run_ns=result.run_ns)
         return Reply(
             run=response.SerializeToString(),
@@ -87,7 +87,7 @@ class StepHandler:
             response = SKIPPED
         elif body:
             if request.HasField("pulls"):
-                rank.runner.tables.apply_pulls(request.pulls)
+                rank.runner.apply_pulls(request.pulls)
             parsed = RunRequest.FromString(body)
             if self._profiler.is_on:
                 with self._profiler.step(parsed):
@@ -95,7 +95,7 @@ class StepHandler:
             else:
                 response = rank.runner.start(parsed)
         elif request.HasField("reclaim"):
-            response = RunResponse(kept=None if rank.rank_in_group else as_kept(request.reclaim))
+            response = RunResponse(kept=as_kept(request.reclaim) if rank.leads_group else None)
         else:
             response = self._apply_locks(request.locks)
         return partial(self.reply_with, response)

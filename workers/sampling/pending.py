@@ -32,6 +32,11 @@ class Pending:
         self._on_host = list(map(download, tensors))
         self._event = record_event(device)
 
+    @property
+    def is_done(self) -> bool:
+        """Whether `wait` is known to return at once."""
+        return self._event is None
+
     def wait(self) -> None:
         """For this pass alone, and not for one that was queued behind it."""
         if (event := self._event) is not None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from executor.config.mindie.document import COUNT, NUMBER, SWITCH, TEXT, Section
 from executor.config.mindie.thinking import offer_text
 from executor.config.settings import MAX_STEP_SEQUENCES
-from executor.config.sources import LAYOUT, Entry, Source, Sources
+from executor.config.sources import Entry, Source, Sources
 from executor.errors import ConfigError
 
-SIZES = {"tp": "tp", "dp": "dp", "cp": "cp", "sp": "sp", "moe_ep": "ep", "moe_tp": "etp"}
+SIZES = {name: name for name in ("tp", "dp", "pp", "cp", "sp")} | {"moe_ep": "ep", "moe_tp": "etp"}
 UNSET = -1
 BLOCK_SIZE = 128
 MEMORY_FRACTION = 0.8
@@ -108,11 +108,6 @@ def _offer_sizes(sources: Sources, section: Section) -> None:
         with sources.collecting(key):
             if section.get(name, NUMBER) not in (None, UNSET):
                 sources.offer(section.entry(name, key, section.raw(name)))
-    with sources.collecting(*LAYOUT):
-        if section.get("pp", NUMBER) not in (None, UNSET, 1):
-            raise ConfigError(
-                f"{section.origin('pp')} turns on pipeline parallelism, which stepring lacks"
-            )
     sources.notes += [
         f"{key} in {section.file.path} has no effect: the size is read from {section.prefix}{name}"
         for key in section.file.keys

@@ -38,7 +38,7 @@ def test_a_laptop_sees_the_whole_clusters_plan(files, check):
     code, plan = check("--config", config, "--rank-table", table, "--insecure", "--json")
     assert (code, plan["problems"]) == (0, [])
     assert (plan["nodes"], plan["node_rank"], plan["device"]) == (2, None, None)
-    assert plan["sizes"] == {"tp": 2, "dp": 2, "cp": 1, "sp": 1, "ep": 2, "etp": 2}
+    assert plan["sizes"] == {"tp": 2, "dp": 2, "pp": 1, "cp": 1, "sp": 1, "ep": 2, "etp": 2}
     assert [(each["host"], each["device_id"], each["dp_group"]) for each in plan["ranks"]] == [
         (AWAY[0], 0, 0),
         (AWAY[0], 1, 0),

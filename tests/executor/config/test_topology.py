@@ -25,14 +25,16 @@ def working(draw):
     world = nodes * per_node
     within, across = divisors(per_node), [per_node * each for each in divisors(nodes)]
     group = draw(st.sampled_from(within + across))
-    tp = draw(st.sampled_from(divisors(group)))
-    layout = Layout(tp, world // group, group // tp, draw(st.sampled_from([1, tp])), nodes=nodes)
+    pp = draw(st.sampled_from(divisors(group)))
+    tp = draw(st.sampled_from(divisors(group // pp)))
+    sp = draw(st.sampled_from([1, tp]))
+    layout = Layout(tp, world // group, group // pp // tp, sp, nodes=nodes, pp=pp)
     if draw(st.booleans()):
         layout = replace(layout, device_ids=tuple(draw(st.permutations(range(8)))[:per_node]))
     if draw(st.booleans()):
         return layout, DENSE
-    ep = draw(st.sampled_from(divisors(world)))
-    ep, etp = draw(st.sampled_from([(ep, world // ep), (ep, None), (None, world // ep)]))
+    ep = draw(st.sampled_from(divisors(ranks := world // pp)))
+    ep, etp = draw(st.sampled_from([(ep, ranks // ep), (ep, None), (None, ranks // ep)]))
     return replace(layout, ep=ep, etp=etp), MOE
 
 
@@ -43,10 +45,11 @@ ANY_LAYOUT = st.builds(
     *[st.sampled_from([1, 1, 2, 3])] * 2,
     *[st.none() | SIZE] * 2,
     nodes=st.integers(1, 3),
+    pp=st.sampled_from([1, 1, 2, 3]),
     device_ids=st.none() | st.lists(st.integers(0, 15), min_size=1, max_size=6).map(tuple),
 )
 ANY_SHAPE = st.none() | st.builds(
-    Shape, st.integers(0, 9), st.integers(0, 5), st.sampled_from([0, 3, 64])
+    Shape, st.integers(0, 9), st.integers(0, 5), st.sampled_from([0, 3, 64]), st.integers(0, 4)
 )
 
 
@@ -89,7 +92,7 @@ def test_unset_expert_sizes_fill_the_world_of_an_moe_model():
 def test_each_kind_of_group_has_every_rank_once(case):
     layout, shape = case
     topology = make_topology(layout, shape)
-    widths = topology.sizes | {"dp": layout.tp * layout.cp}
+    widths = topology.sizes | {"dp": layout.pp * layout.tp * layout.cp}
     for kind, groups in topology.groups.items():
         assert sorted(rank for group in groups for rank in group) == list(range(layout.world))
         assert {len(group) for group in groups} == {widths[kind]}
@@ -100,11 +103,23 @@ def test_each_kind_of_group_has_every_rank_once(case):
 def test_groups_that_cross_meet_in_one_rank(case):
     topology = make_topology(*case)
     groups = {kind: [set(each) for each in topology.groups[kind]] for kind in topology.groups}
-    for group in groups["dp"]:
-        tps, cps = ([each for each in groups[kind] if each & group] for kind in ("tp", "cp"))
-        assert all(tp | cp <= group and len(tp & cp) == 1 for tp in tps for cp in cps)
-    if case[1] is MOE:
-        assert all(len(ep & etp) == 1 for ep in groups["ep"] for etp in groups["etp"])
+    for stage in map(set, zip(*topology.groups["pp"], strict=True)):
+        for group in (each & stage for each in groups["dp"]):
+            tps, cps = ([each for each in groups[kind] if each & group] for kind in ("tp", "cp"))
+            assert all(tp | cp <= group and len(tp & cp) == 1 for tp in tps for cp in cps)
+        if case[1] is MOE:
+            eps, etps = ([each for each in groups[kind] if each & stage] for kind in ("ep", "etp"))
+            assert all(ep | etp <= stage and len(ep & etp) == 1 for ep in eps for etp in etps)
+
+
+def test_stages_lie_within_a_dp_group_and_experts_within_a_stage():
+    groups = make_topology(Layout(tp=2, pp=2, dp=2), MOE).groups
+    assert groups["pp"] == ((0, 2), (1, 3), (4, 6), (5, 7))
+    assert groups["ep"] == ((0, 1, 4, 5), (2, 3, 6, 7))
+    message = refusal(Layout(pp=4), Shape(heads=4, layers=3))
+    assert message == (
+        "pp 4 must not pass the model's 3 layers. The nearest layout that works has --pp 3"
+    )
 
 
 @SEEDED

@@ -17,6 +17,11 @@ def check(findings: Findings) -> None:
     spec, problems = findings.spec, findings.problems
     if not spec.HasField("max_loras"):
         spec.max_loras = DEFAULT_MAX_LORAS
+    if spec.pp > 1:
+        problems.append(
+            f"the torch backend has no pipeline parallelism, so it cannot run --pp {spec.pp}. "
+            "Use --backend vllm, or --pp 1"
+        )
     options = json.loads(spec.backend_options or "{}")
     if not isinstance(eager := options.pop("enforce_eager", False), bool):
         problems.append(

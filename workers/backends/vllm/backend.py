@@ -21,13 +21,15 @@ from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.kept.taints import Taints
 from workers.backends.vllm.scrubber import Scrubber
 from workers.backends.vllm.speculation import ProposerDrafter, restate
+from workers.backends.vllm.stage.scrubber import StageScrubber
 from workers.kept.weights import has_weights
-from workers.sampling import start_sampler
+from workers.sampling import Sampler, start_sampler
 from workers.sampling.feedback import Feedback
 from workers.sampling.pending import Pending
 from workers.sequence import Drafts, Row, Sequence, drafts_of, dummy_row
 
 if TYPE_CHECKING:
+    from workers.backends.vllm.stage.stage import Stage
     from workers.backends.vllm.worker import VllmWorker
 
 _FOR_A_CPU_WORKER = (
@@ -48,6 +50,7 @@ class VllmBackend(Backend):
     _drafts: Drafts | None = None  # of the last pass, if any row had one
     _verified: tuple[Sequence, ...] = ()  # that pass's sequences then, until they are released
     _states: States | None = None  # if it has layers of linear attention
+    _stage: "Stage | None" = None  # of a pipeline
     spare_block = -RESERVED  # the one that pads vLLM's tables
 
     @classmethod
@@ -78,6 +81,8 @@ class VllmBackend(Backend):
             self.device = self._worker.device
             if self.spec.max_loras:
                 self.lora = VllmLoraSlots(self._worker.wrapper)
+            if self.spec.pp > 1:
+                self._join_pipeline()
             return self._worker.measure()
 
     def allocate(self, device_blocks: int) -> KvInfo:
@@ -87,12 +92,17 @@ class VllmBackend(Backend):
 
         with explained(f"start with {device_blocks} KV blocks"):
             self._blocks, kv = self._worker.allocate(device_blocks, self.states)
-            self._sampler = start_sampler(self.spec, self.device, self.spec.vocab_size)
+            self._sampler = (
+                start_sampler(self.spec, self.device, self.spec.vocab_size)
+                if self.is_last_stage
+                else Sampler(self.device, self.spec.vocab_size, max_rows=1)  # it never draws
+            )
             lookahead = self.spec.speculation.lookahead_tokens
             self._states = self._worker.states
             self._builder = SchedulerOutputBuilder(kv.block_size, lookahead, self._states)
-            taints = Taints(self.placement.store, device_blocks)
-            self._scrubber = Scrubber(self._blocks, kv.block_size, self.device, taints)
+            taints = Taints(self.placement.store, device_blocks, max(1, self.spec.pp))
+            scrubber = StageScrubber if self._stage else Scrubber
+            self._scrubber = scrubber(self._blocks, kv.block_size, self.device, taints)
             model_runner = self._worker.wrapper.model_runner
             self._sampler_hook = hooks.SamplerHook(model_runner, self._sampler)
             self._slot_hook = hooks.SlotHook(model_runner)
@@ -104,6 +114,8 @@ class VllmBackend(Backend):
                 self._tails = TailClearer(model_runner, self._blocks, kv.block_size)
             self._try_out(is_opaque=not kv.layout.axes)
             self.kv_found = self._worker.kv_found
+        if self._stage:
+            kv.layout.first_layer = self._stage.first_layer
         self._worker.freeze()
         return kv
 
@@ -122,8 +134,7 @@ class VllmBackend(Backend):
 
     def forward(self, rows: list[Row], feedback: Feedback | None = None) -> None:
         self._slot_hook.watched, self._rows = None, rows
-        if self._worker.late_graphs:
-            self._worker.late_graphs.before_pass()
+        self._before_any_pass()
         self._scrubber.before_forward(rows, feedback)
         if self._states:
             self._states.before_forward(rows)
@@ -131,7 +142,11 @@ class VllmBackend(Backend):
         if feedback:
             self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)
         with self._releasing_all_on_error():
-            self._worker.wrapper.execute_model(self._builder.build(rows))
+            step = self._builder.build(rows)
+            if self._stage:
+                self._stage.execute(step, self._builder.by_req_id(row.sequence for row in rows))
+            else:
+                self._worker.wrapper.execute_model(step)
         self._builder.mark_delivered()
 
     @torch.inference_mode()
@@ -144,12 +159,17 @@ class VllmBackend(Backend):
             return hooks.logits_after(self._worker.wrapper.model_runner, req_ids, counts, offsets)
 
     def sample(self, sequences: list[Sequence]) -> Pending:
+        if self._stage and not self.is_last_stage:
+            self._scrubber.after_sample(sequences, pending := self._stage.expect(len(sequences)))
+            return pending
         req_ids, drafts = self._builder.req_ids(sequences), self._drafts
         self._sampler_hook.wanted = sequences, req_ids, drafts
         with self._releasing_all_on_error():
             self._worker.wrapper.sample_tokens(None)
         draw = self._sampler_hook.draw
         pending = Pending(self.device, draw.tokens, draw)
+        if self._stage:
+            pending = self._stage.hand_back(pending)
         if self.drafter:
             self.drafter.collect(sequences, req_ids)
         if drafts:
@@ -164,8 +184,7 @@ class VllmBackend(Backend):
         return is_finite
 
     def forward_dummy(self) -> None:
-        if self._worker.late_graphs:
-            self._worker.late_graphs.before_pass()
+        self._before_any_pass()
         if self._states:
             self._states.before_dummy()
         wrapper, is_npu = self._worker.wrapper, self.device.type == "npu"
@@ -193,6 +212,19 @@ class VllmBackend(Backend):
         if self._tails.works:
             self._tails.clear(block, tokens)
         return self._tails.works
+
+    def _join_pipeline(self) -> None:
+        from workers.backends.vllm.stage.stage import Stage
+
+        self._stage = Stage(self._worker.wrapper, self.spec, self.placement.device_id)
+        if self.lora:
+            self._stage.share_modules(self.lora)
+
+    def _before_any_pass(self) -> None:
+        if self._stage:
+            self._stage.finish_sending()
+        if self._worker.late_graphs:
+            self._worker.late_graphs.before_pass()
 
     def _restate_around_drafts(self, rows: list[Row]) -> None:
         """Before a pass with drafts and after one, all tokens are on the host."""

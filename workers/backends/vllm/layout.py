@@ -11,8 +11,8 @@ def problems(spec: Spec, config: dict[str, Any]) -> Iterator[str]:
     for name, size in ("cp", spec.cp), ("sp", spec.sp):
         if size > 1:
             yield (
-                f"--backend vllm cannot run --{name} {size}: it drives only vLLM's tensor, data "
-                f"and expert parallelism. Use --{name} 1, or --backend torch"
+                f"--backend vllm cannot run --{name} {size}: it drives only vLLM's tensor, data, "
+                f"pipeline and expert parallelism. Use --{name} 1, or --backend torch"
             )
     yield from _head_problems(spec.tp, config)
     if spec.ep * spec.etp > 1:

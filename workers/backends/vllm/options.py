@@ -23,6 +23,7 @@ _REFUSED = {
     "use --max-step-sequences": "max_num_seqs",
     "use --tp": "tensor_parallel_size",
     "use --dp": "data_parallel_size",
+    "use --pp": "pipeline_parallel_size",
     "use --ep": "enable_expert_parallel",
     "use --swap-gib": "kv_offloading_*",
     "use --bind-cpus": "numa_bind*",
@@ -30,7 +31,6 @@ _REFUSED = {
         "distributed_executor_backend data_parallel_* nnodes node_rank master_* ray_* "
         "enable_elastic_ep"
     ),
-    "stepring cannot drive pipeline parallelism": "pipeline_parallel_size",
     "stepring cannot drive vLLM's context parallelism": "*_context_parallel_size",
     "use --speculate, --draft-model and --draft-tokens": "speculative_config spec_*",
     "use --overlap or --no-overlap": "async_scheduling",
@@ -136,6 +136,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
         "max_num_seqs": min(limits.max_step_sequences, limits.max_step_tokens),
         "tensor_parallel_size": spec.tp,
         "data_parallel_size": spec.dp,
+        "pipeline_parallel_size": max(1, spec.pp),
         # Without it, vLLM splits each expert among all ranks.
         "enable_expert_parallel": spec.ep > 1,
         # No executor is made. Under this name a worker takes its rank, device and rendezvous as

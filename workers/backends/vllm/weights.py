@@ -26,7 +26,7 @@ def safetensors_of(spec: Spec) -> list[Path]:
 def verify(spec: Spec, placement: Placement) -> None:
     itemsize = getattr(torch, spec.dtype).itemsize
     size = sum(_loaded_bytes(file, itemsize) for file in safetensors_of(spec))
-    size = size // spec.tp * placement.local_world_size
+    size = size // (spec.tp * max(1, spec.pp)) * placement.local_world_size
     # On the cpu no allocation fails: the kernel kills the process once the pages are written.
     if spec.device == "cpu" and size > (available := memory.available_host_bytes()):
         raise OutOfMemoryError(

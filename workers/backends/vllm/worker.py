@@ -168,15 +168,16 @@ class VllmWorker:
 
     def _join(self) -> None:
         parallel = self._config.parallel_config
+        group_size = self._spec.tp * parallel.pipeline_parallel_size
         if self._spec.dp == 1:
             # DP groups that are worlds of their own must not compile into the same folder.
-            parallel.data_parallel_index = self._placement.local_rank // self._spec.tp
+            parallel.data_parallel_index = self._placement.local_rank // group_size
         self.wrapper.init_worker([self._worker_args()])
         self.wrapper.init_device()
         calm_gloo_threads()
         # To join, this had to count all DP groups. Elsewhere it is multiplied by their number, and
         # vllm-ascend would choose its expert kernels for a world that is larger than this one.
-        parallel.world_size = self._spec.tp
+        parallel.world_size = group_size
         # Only vLLM's executor uses this queue, and a killed worker would leave it in /dev/shm.
         get_tp_group().mq_broadcaster = None
 

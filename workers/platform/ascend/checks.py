@@ -10,6 +10,6 @@ def check(findings: Findings) -> None:
     findings.faults.extend(devices.faults())
     findings.problems.extend(devices.problems(spec.device_ids))
     findings.problems.extend(software.problems(with_vllm=software.uses_vllm(spec)))
-    if spec.dp * spec.cp * spec.tp > 1:
+    if max(spec.dp, spec.pp, spec.cp, spec.tp) > 1:
         findings.problems.extend(hccl.problems())
     binding.choose_binder(findings)

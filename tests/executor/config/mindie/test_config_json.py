@@ -43,6 +43,9 @@ def test_memory_keeps_mindies_defaults(files):
         ({"dp": 2}, DENSE, (2, 2, 1, 1, 1, 1)),
         ({"cp": 2, "sp": 2}, DENSE, (2, 1, 2, 2, 1, 1)),
         ({"moe_ep": 1, "moe_tp": 4}, DENSE, (4, 1, 1, 1, 1, 1)),
+        ({"pp": 2}, DENSE, (2, 1, 1, 1, 1, 1)),
+        ({"pp": 2, "moe_tp": 2}, DENSE, (2, 1, 1, 1, 1, 1)),
+        ({"pp": 2, "dp": 2}, MOE, (1, 2, 1, 1, 1, 2)),
         ({}, MOE, (4, 1, 1, 1, 1, 4)),
         ({"moe_tp": 4}, MOE, (4, 1, 1, 1, 1, 4)),
         ({"moe_tp": 2}, MOE, (4, 1, 1, 1, 2, 2)),
@@ -51,7 +54,8 @@ def test_memory_keeps_mindies_defaults(files):
 )
 def test_unset_sizes_follow_from_the_devices(files, keys, shape, sizes):
     topology = make_topology(load(files.config(**keys)).layout, shape)
-    assert topology.sizes == dict(zip(("tp", "dp", "cp", "sp", "ep", "etp"), sizes, strict=True))
+    named = dict(zip(("tp", "dp", "cp", "sp", "ep", "etp"), sizes, strict=True))
+    assert topology.sizes == named | {"pp": keys.get("pp", 1)}
 
 
 def test_flags_and_variables_beat_the_file(files):
@@ -98,7 +102,7 @@ def test_either_key_is_enough_for_the_devices(files):
         ({"tp": float("nan")}, "tp in {}: "),
         ({"tp": 2.5}, "tp in {}: "),
         ({"moe_ep": 3, "moe_tp": 2}, "ep is moe_ep in {}; etp is moe_tp in {}"),
-        ({"pp": 2}, "pp in {} turns on pipeline parallelism"),
+        ({"pp": 5}, "pp is pp in {}"),
         ({"layerwiseDisaggregated": True}, "{} needs a value for ServerConfig.layerwiseDisagg"),
         ({"inferMode": "pd"}, "inferMode in {} is 'pd', not 'standard' or 'dmi'"),
         ({"multiNodesInferEnabled": True}, "multiNodesInferEnabled in {} is true, but nothing"),

@@ -1,0 +1,1 @@
+"""What the backend does as one stage of a pipeline."""
