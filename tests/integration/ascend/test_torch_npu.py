@@ -123,6 +123,13 @@ def test_the_doubles_of_int8_and_of_formats_have_the_real_schemas():
                 assert_fits_schema(node, real)
 
 
+def test_the_doubles_of_mla_have_the_real_schemas():
+    for name, node in doubled_definitions("_mla.py").items():
+        if not name.startswith("_"):
+            node.name += ".out" * (name == "npu_paged_cache_load")  # it is given its outputs
+            assert_fits_schema(node, binaries())
+
+
 def test_attention_takes_only_half_precision():
     docs = (REAL / "_op_plugin_docs.py").read_text().partition('"npu_fused_infer_attention_score"')
     query = re.search(r"^query: .*", docs[2], re.MULTILINE)[0]

@@ -18,9 +18,14 @@ def moe_gating_top_k(
     eps,
     bias_opt,
 ):
-    assert (group_count, norm_type, bias_opt) == (1, 0, None)
-    weights, experts = x.float().softmax(-1).topk(k)
-    if renorm:
+    """The bias counts only for the choice. A group is as good as its two best experts together."""
+    assert group_select_mode == 1
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+    groups = (scores if bias_opt is None else scores + bias_opt).view(len(x), group_count, -1)
+    ranks = groups.topk(2).values.sum(-1).argsort(descending=True).argsort()
+    experts = groups.masked_fill(ranks[..., None] >= k_group, -torch.inf).flatten(1).topk(k).indices
+    weights = scores.gather(1, experts)
+    if renorm or norm_type:
         weights /= weights.sum(-1, keepdim=True) + eps
     return (weights * routed_scaling_factor).to(x.dtype), experts.int(), None
 

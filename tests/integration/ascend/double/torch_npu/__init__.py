@@ -8,9 +8,16 @@ import ascend_library
 import torch
 import torch.nn.functional as F
 
-from . import _C, _attention, _emulation, distributed, npu, profiler  # noqa: F401
+from . import _C, _attention, _emulation, _mla, atb, distributed, npu, profiler  # noqa: F401
 from ._formats import get_npu_format, get_storage_size, npu_format_cast  # noqa: F401
 from ._int8 import npu_dynamic_quant, npu_quant_matmul, npu_quantize  # noqa: F401
+from ._mla import (  # noqa: F401
+    npu_attention_update,
+    npu_fused_infer_attention_score_v2,
+    npu_interleave_rope,
+    npu_kv_rmsnorm_rope_cache,
+    npu_transpose_batchmatmul,
+)
 
 _emulation.install(npu)
 ascend_library.install()
@@ -90,16 +97,27 @@ def npu_fused_infer_attention_score(
     atten_mask=None,
     actual_seq_lengths=None,
     actual_seq_lengths_kv,
-    block_table,
+    antiquant_scale=None,
+    block_table=None,
+    query_rope=None,
+    key_rope=None,
     num_heads,
     scale,
     input_layout,
     num_key_value_heads,
     sparse_mode=0,
-    block_size,
+    block_size=0,
+    antiquant_mode=0,
+    softmax_lse_flag=False,
 ):
     assert query.dtype in (torch.float16, torch.bfloat16)
+    assert antiquant_scale is None
     shape, ends = query.shape, actual_seq_lengths
+    if softmax_lse_flag:
+        assert (input_layout, block_table, num_heads) == ("TND", None, num_key_value_heads)
+        ropes, all_ends = (query_rope, key_rope), (ends, actual_seq_lengths_kv)
+        return _mla._attend_unpaged(query, key, value, *ropes, *all_ends, scale, sparse_mode)
+    assert query_rope is None
     if input_layout == "BSH":
         _attention.check_paged_decode(
             query, key, value, block_table, block_size, actual_seq_lengths_kv
