@@ -12,7 +12,8 @@ class Cadence:
         self._overlaps = info.overlap
         self._most = info.limits.max_iterations
         self.iterations = self._least = min(iterations, self._most)
-        self._stream_interval = stream_interval
+        # A step's iterations would each have all the stages of a pipeline to themselves.
+        self._stream_interval = 0 if info.parallel.pp > 1 else stream_interval
 
     def observe(self, result: pb.StepResult, iterations: int) -> None:
         """Takes as many iterations as fit in the stream interval, if they are as quick as these."""

@@ -175,7 +175,7 @@ class Driver:
         # A suspect runs alone on all the devices that it could take down.
         elif next((each for each in self.partners if each.planner.has_suspects), self) is self:
             each = self._options.depth or planner.depth
-            depth = min(each * planner.batches, planner.info.limits.max_steps_in_flight)
+            depth = min(each * planner.busy_batches, planner.info.limits.max_steps_in_flight)
             while planner.steps_in_flight < depth and (messages := planner.plan()):
                 for message in messages:
                     sent = await stream.send(message, self._options.step_timeout)

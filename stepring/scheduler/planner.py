@@ -98,6 +98,12 @@ class Planner:
         return self._cadence.depth
 
     @property
+    def busy_batches(self) -> int:
+        """Steps for more would only queue up behind each other, and keep a new prompt waiting."""
+        is_full = self.active >= self.batches or self._has_prompts()  # whose chunks may overlap
+        return self.batches if is_full else max(1, self.active)
+
+    @property
     def has_suspects(self) -> bool:
         return bool(self._suspects.ids)
 

@@ -19,6 +19,7 @@ class BlockTable:
     answered: int  # those of them that the daemon has answered for
     is_confirmed: bool = False  # a row has run, so the hits were really there
     sequence_id: int = 0  # 0 while the daemon has no sequence on it
+    turn: int | None = None  # which of a batch's overlapping steps has its rows
 
 
 @dataclass(slots=True, eq=False)

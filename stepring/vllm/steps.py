@@ -1,6 +1,7 @@
 """Turns vLLM's scheduler outputs into the daemon's requests."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Translator:
     def follow(self, info: pb.Info) -> None:
         self._block_size = info.kv.block_size
         self._drafts = info.speculation.draft_tokens
+        self._turns = info.limits.overlapping_steps or 1
         # The other half is ample for the rows.
         self._max_new_bytes = info.limits.max_message_bytes // 2
 
@@ -77,9 +79,11 @@ class Translator:
     def _make_steps(
         self, token_counts: dict[str, int], appended: dict[str, list[int]]
     ) -> tuple[list[pb.Step], list[list[Row]]]:
-        """Mostly one step. But vLLM lets a request hit blocks that an earlier row of the same
-        batch fills, as with n > 1, and the daemon shares only blocks that are already computed.
+        """Mostly as many as the daemon overlaps. But vLLM lets a request hit blocks that an earlier
+        row of the same batch fills, as with n > 1, and the daemon shares only computed blocks.
         """
+        if self._turns > 1:
+            self._deal(token_counts)
         steps: list[pb.Step] = []
         rows: list[list[Row]] = []
         new_bytes: dict[int, int] = {}
@@ -89,15 +93,15 @@ class Translator:
             table = req_state.table
             assert table is not None
             first = table.scheduled // self._block_size
-            index = 0
+            index = (table.turn or 0) % self._turns
             if new := None if table.sequence_id else self._add(req_state, table):
                 hits = table.block_ids[:first]
-                index = max((filled_by.get(block, -1) for block in hits), default=-1) + 1
+                index = max([index, *(filled_by.get(block, -1) + 1 for block in hits)])
                 size = new.ByteSize()
                 while index in new_bytes and new_bytes[index] + size > self._max_new_bytes:
                     index += 1
                 new_bytes[index] = new_bytes.get(index, 0) + size
-            if index == len(steps):
+            while index >= len(steps):
                 steps.append(pb.Step())
                 rows.append([])
 
@@ -117,7 +121,16 @@ class Translator:
         if self._drafts:
             for step in steps:
                 step.draft_counts.extend([self._drafts] * len(step.sequence_ids))
-        return steps, rows
+        return [step for step in steps if step.sequence_ids], rows
+
+    def _deal(self, request_ids: Iterable[str]) -> None:
+        """A request keeps its turn, since an earlier one would come before its token is there."""
+        tables = [table for each in request_ids if (table := self._req_states[each].table)]
+        rows = Counter(table.turn for table in tables)
+        for table in tables:
+            if table.turn is None:
+                table.turn = min(range(self._turns), key=rows.__getitem__)
+                rows[table.turn] += 1
 
 
 def _daemon_blocks(block_ids: Iterable[int]) -> list[int]:
