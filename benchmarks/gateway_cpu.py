@@ -9,12 +9,13 @@ import asyncio
 import ctypes
 import json
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import uvloop
 
@@ -28,6 +29,7 @@ from tests.stepring.gateway.support import NAME, run_gateway
 
 STREAMS, TOKENS, STEP_SECONDS = 500, 80, 0.1
 ROUNDS, TIMEOUT, TARGET = 5, 120, 0.5
+POLL_SECONDS, IDLE_SHARE = 0.5, 0.05
 OURS, THEIRS = "gateway", "vllm serve"
 VLLM_LOG = machine.ROOT / "build/bench/vllm-serve.log"
 MEASURES = {
@@ -41,6 +43,7 @@ MEASURES = {
 class Front:
     address: str
     pid: int
+    gate: Path  # its device waits while this file exists
 
     def cpu_seconds(self) -> float:
         """Of all its threads, and none of its children."""
@@ -93,7 +96,8 @@ def figures() -> Iterator[Figure]:
 def run_round(front: Front, tokens: int) -> Round:
     async def run() -> None:
         async with asyncio.timeout(TIMEOUT):
-            await asyncio.gather(*(_stream(round_, number, tokens) for number in range(STREAMS)))
+            streams = (_stream(round_, number, tokens) for number in range(STREAMS))
+            await asyncio.gather(_hold_until_all_are_in(front), *streams)
 
     round_, counted, before = Round(front), front.counted_tokens(), front.cpu_seconds()
     uvloop.run(run())
@@ -102,6 +106,16 @@ def run_round(front: Front, tokens: int) -> Round:
     if not round_.tokens == counted == STREAMS * tokens:
         raise RuntimeError(f"{round_.tokens} tokens came, and the metrics have {counted:g}")
     return round_
+
+
+async def _hold_until_all_are_in(front: Front) -> None:
+    """While it streams, vLLM takes requests so slowly that the first would end before the last."""
+    front.gate.touch()
+    before = 0.0
+    while (now := front.cpu_seconds()) - before > IDLE_SHARE * POLL_SECONDS:
+        before = now
+        await asyncio.sleep(POLL_SECONDS)
+    front.gate.unlink()
 
 
 async def _stream(round_: Round, number: int, tokens: int) -> None:
@@ -131,22 +145,28 @@ async def _stream(round_: Round, number: int, tokens: int) -> None:
     round_.tokens += int(usage[1])
 
 
-def _daemon() -> Any:
-    return run_daemon(
-        smollm2(),
-        model_name=NAME,
-        backend="tests.stepring.gateway.doubles:WordyBackend",
-        backend_options={"step_seconds": STEP_SECONDS},
-        kv_blocks=16 * STREAMS,
-        max_step_sequences=STREAMS,
-        max_step_tokens=64 * STREAMS,
-    )
+@contextmanager
+def _daemon() -> Iterator[tuple[str, Path]]:
+    """Its address and its gate."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        run_daemon(
+            smollm2(),
+            model_name=NAME,
+            backend="tests.stepring.gateway.doubles:WordyBackend",
+            backend_options={"step_seconds": STEP_SECONDS, "gate": f"{folder}/gate"},
+            kv_blocks=16 * STREAMS,
+            max_step_sequences=STREAMS,
+            max_step_tokens=64 * STREAMS,
+        ) as daemon,
+    ):
+        yield daemon.address, Path(folder, "gate")
 
 
 @contextmanager
 def gateway() -> Iterator[Front]:
-    with _daemon() as daemon, run_gateway([daemon.address]) as api:
-        yield Front(api.address, api.process.pid)
+    with _daemon() as (target, gate), run_gateway([target]) as api:
+        yield Front(api.address, api.process.pid, gate)
 
 
 @contextmanager
@@ -155,9 +175,10 @@ def _vllm_serve() -> Iterator[Front]:
     host, port = address.split(":")
     command = [machine.VLLM_PYTHON.with_name("vllm"), "serve", smollm2(), "--host", host]
     command += ["--port", port, "--served-model-name", NAME, "--max-num-seqs", str(STREAMS)]
+    command += ["--max-num-batched-tokens", str(64 * STREAMS)]
     command += ["--distributed-executor-backend", "stepring.vllm.RemoteExecutor"]
-    with _daemon() as daemon:
-        variables = {"STEPRING_TARGET": daemon.address, "HF_HUB_OFFLINE": "1"}
+    with _daemon() as (target, gate):
+        variables = {"STEPRING_TARGET": target, "HF_HUB_OFFLINE": "1"}
         variables |= machine.VLLM_OFF_THE_NETWORK
         with running(command, variables, VLLM_LOG, partial(answers_http, address)) as pid:
-            yield Front(address, pid)
+            yield Front(address, pid, gate)

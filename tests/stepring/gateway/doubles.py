@@ -1,6 +1,8 @@
 """A device that is much faster than this machine's, for answers of a size that only it reaches."""
 
 import random
+import time
+from pathlib import Path
 
 import torch
 
@@ -40,9 +42,17 @@ class _Scored(Pending):
 
 
 class WordyBackend(NullBackend):
-    """Its tokens come from all over the vocabulary, so no two streams are alike."""
+    """Its tokens come from all over the vocabulary, so no two streams are alike.
+
+    It runs no pass while the file exists that the option `gate` names.
+    """
 
     PAST_THE_BYTES = 300
+
+    def forward_dummy(self):
+        while Path(self.options["gate"]).exists():
+            time.sleep(0.01)
+        super().forward_dummy()
 
     def sample(self, sequences):
         tokens = torch.randint(self.PAST_THE_BYTES, self.spec.vocab_size, (len(sequences),))
