@@ -90,6 +90,10 @@ class Planner:
         return len(self) - len(self.waiting.held)
 
     @property
+    def running(self) -> Iterable[Request]:
+        return self._running.values()
+
+    @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
@@ -411,7 +415,11 @@ class Planner:
         # A spare block for each running request keeps this one from being preempted at once.
         if not self.kv_cache.allocate(request, watermark=len(self._running) + spare):
             return False
-        self.counters.prefix_hit_tokens += request.cached_blocks * self._block_size
+        self.counters.prefix_hit_tokens += (hits := request.cached_blocks * self._block_size)
+        if request.usage and not request.was_admitted:
+            request.usage.prefix_queries += len(request.token_ids)
+            request.usage.prefix_hits += hits
+        request.was_admitted = True
         return True
 
     def _start(self, request: Request) -> Request:
@@ -428,6 +436,8 @@ class Planner:
     def _preempt_youngest(self, step: pb.Step, rows: PlannedStep) -> Request:
         victim = next(reversed(self._running.values()))
         self.counters.preemptions += 1
+        if victim.usage:
+            victim.usage.preemptions += 1
         if self.kv_cache.swap_out(victim, step):
             self.counters.swaps += 1
             rows.swapped_out.append(victim)

@@ -8,6 +8,7 @@ import grpc
 
 from stepring.errors import StepringError
 from stepring.scheduler.block_pool import hash_blocks, hash_root
+from stepring.scheduler.usage import Usage
 from stepring.v1 import executor_pb2 as pb
 
 
@@ -65,6 +66,8 @@ class Request:
     cached_blocks: int = 0  # leading blocks that the prefix cache has been told of
     strikes: int = 0  # faults in a row that struck while it was running
     length_at_strike: int = 0
+    usage: Usage | None = None  # its caller's
+    was_admitted: bool = False
 
     @property
     def adapter_digest(self) -> str:

@@ -20,6 +20,7 @@ from stepring.scheduler.output_queue import OutputQueue
 from stepring.scheduler.planner import Counters
 from stepring.scheduler.prefill import asked, export
 from stepring.scheduler.request import Handover, Output, length_limit
+from stepring.scheduler.usage import Usage
 from stepring.timeouts import STEP_TIMEOUT
 from stepring.v1 import executor_pb2 as pb
 
@@ -130,6 +131,11 @@ class Scheduler:
         return any(driver.takes_requests for driver in self._drivers)
 
     @property
+    def has_failed(self) -> bool:
+        """For good, so that only another scheduler can go on."""
+        return all(driver.failure for driver in self._drivers)
+
+    @property
     def is_updating(self) -> bool:
         """New requests would wait for new weights."""
         return any(driver.awaits_weights for driver in self._drivers)
@@ -138,6 +144,13 @@ class Scheduler:
     def load(self) -> int:
         """Requests that are running or waiting."""
         return self._compiling + sum(len(driver.planner) for driver in self._drivers)
+
+    def measure(self, usage: Usage) -> None:
+        """Brings `running` and `kv_usage` up to date, in a `usage` that requests were given."""
+        planners = [driver.planner for driver in self._drivers]
+        usage.running = sum(each.usage is usage for one in planners for each in one.running)
+        pools = [planner.kv_cache.device for planner in planners]
+        usage.kv_usage = 1 - sum(each.num_free for each in pools) / sum(each.size for each in pools)
 
     def cached_tokens(
         self, prompt: Sequence[int], lora: str | None = None, cache_salt: str = ""
@@ -159,6 +172,7 @@ class Scheduler:
         weights_fingerprint: str = "",
         handover: Handover | None = None,
         prefill: "Scheduler | None" = None,
+        usage: Usage | None = None,
     ) -> AsyncGenerator[Output, None]:
         """Yields the output as it comes. Closing the generator aborts the request.
 
@@ -195,6 +209,7 @@ class Scheduler:
                 cache_salt=cache_salt,
                 weights_fingerprint=weights_fingerprint,
                 is_pinned=bool(weights_fingerprint),
+                usage=usage,
                 handover=None if generated else _usable(handover, digest, chosen.planner),
             )
             while isinstance(output := await outputs.get(), Output):
@@ -218,6 +233,7 @@ class Scheduler:
         ignore_eos: bool = False,
         lora: str | None = None,
         cache_salt: str = "",
+        usage: Usage | None = None,
     ) -> Handover:
         """Computes the prompt and the first token on a prefill instance, and exports the KV.
 
@@ -227,7 +243,7 @@ class Scheduler:
         options = self._complete_options(sampling, ignore_eos)
         options.max_tokens = 1
         try:
-            return await self._export(prompt, options, lora, cache_salt)
+            return await self._export(prompt, options, lora, cache_salt, usage)
         except StepringError as error:
             # A prompt that is too long here may still fit on the decode side.
             if error.code == grpc.StatusCode.INVALID_ARGUMENT and error.field != "token_ids":
@@ -245,7 +261,12 @@ class Scheduler:
         self.info = info
 
     async def _export(
-        self, prompt: Sequence[int], options: pb.Sampling, lora: str | None, cache_salt: str
+        self,
+        prompt: Sequence[int],
+        options: pb.Sampling,
+        lora: str | None,
+        cache_salt: str,
+        usage: Usage | None,
     ) -> Handover:
         if not (driver := self._least_busy()).is_up:
             raise StepringError(grpc.StatusCode.UNAVAILABLE, f"{self._client.address} is down")
@@ -254,7 +275,13 @@ class Scheduler:
         if options.HasField("grammar"):
             options.grammar.CopyFrom(await self._client.compile_grammar(options.grammar))
         handover = await export(
-            self._least_busy(), self._abort, prompt, options, adapter=adapter, cache_salt=cache_salt
+            self._least_busy(),
+            self._abort,
+            prompt,
+            options,
+            adapter=adapter,
+            cache_salt=cache_salt,
+            usage=usage,
         )
         return replace(handover, peer=self._peer, asked=digest)
 
