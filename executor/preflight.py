@@ -17,6 +17,7 @@ from executor.model.config import (
 from executor.model.template_file import read_template
 from executor.plan import Plan, make_spec
 from executor.process.forkserver import ForkServer
+from stepring._shared.weight_files import are_all_there
 
 Progress = Callable[[str], object]
 
@@ -37,7 +38,8 @@ async def make_plan(settings: Settings, forks: ForkServer, progress: Progress) -
     model = await read_model(settings, forks, progress)
     topology = make_topology(settings.layout, model.shape)
     progress("checking the device and the backend")
-    findings = await forks.examine(make_spec(settings, model, topology), preload=True)
+    spec = make_spec(settings, model, topology)
+    findings = await forks.examine(spec, preload=True, fully=not are_all_there(model.folder))
     for note in *model.notes, *findings.notes:
         log.warning(note)
     if findings.problems:

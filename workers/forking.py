@@ -27,6 +27,8 @@ from workers.platform import checks, device
 from workers.platform.failures import failure_kind
 from workers.transfer import protocols
 
+_CHECKS = registry.check, protocols.check, lora_checks.check
+
 
 class ForkServerHandlers:
     """One handler for each field of `ForkServerCall.body`, under that field's name."""
@@ -59,7 +61,10 @@ class ForkServerHandlers:
         return _examine(spec, checks.check, registry.choose, _resolve_draft)
 
     def check(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, registry.check, protocols.check, lora_checks.check)
+        return _examine(spec, *_CHECKS, registry.dry_run)
+
+    def check_fully(self, spec: Spec) -> ForkServerReply:
+        return _examine(spec, *_CHECKS, partial(registry.dry_run, is_load_near=False))
 
     def preload(self, spec: Spec) -> ForkServerReply:
         # Optional imports of gRPC, such as OpenTelemetry's, then find nothing.

@@ -131,7 +131,7 @@ class Inspection:
             sources.notes.append("the device and the backend can be checked only on a node")
         elif not sources.spoiled & {"backend", "backend_options", "device", "dtype"}:
             spec = make_spec(settings, self.model, self.topology)
-            findings = await self._forks.examine(spec, preload=False)
+            findings = await self._forks.examine(spec, preload=False, fully=True)
             self.spec = findings.spec
             sources.notes += findings.notes
             sources.problems += map(sources.explain, findings.problems)

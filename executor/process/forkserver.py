@@ -58,7 +58,7 @@ class ForkServer:
                         ) from None
             return (await self._order(order, self._timeout)).model
 
-    async def examine(self, spec: Spec, *, preload: bool) -> Findings:
+    async def examine(self, spec: Spec, *, preload: bool, fully: bool) -> Findings:
         """Gives the spec with its choices made, or its problems. Touches no weights."""
         async with self._turn:
             findings = (await self._order(ForkServerCall(choose=spec), self._timeout)).findings
@@ -68,9 +68,9 @@ class ForkServer:
                 await self._preload(findings.spec)
                 self._spec = findings.spec
                 self._spawn(self._keep_warm())
-            checked = (
-                await self._order(ForkServerCall(check=findings.spec), self._timeout)
-            ).findings
+            spec = findings.spec
+            order = ForkServerCall(check_fully=spec) if fully else ForkServerCall(check=spec)
+            checked = (await self._order(order, self._timeout)).findings
         checked.notes.extend(findings.notes)
         return checked
 

@@ -21,6 +21,20 @@ def weight_files(folder: Path, index_first: bool = False) -> list[Path]:
     return [single] if single.exists() else []
 
 
+def modelslim_shards(folder: Path) -> list[Path]:
+    """What the index of Ascend's quantizer lists. vLLM passes it over, and reads every file."""
+    indexes = sorted(folder.glob("quant_model_weight*.safetensors.index.json"))
+    return [shard for index in indexes for shard in _shards(index)]
+
+
+def are_all_there(folder: Path) -> bool:
+    try:
+        listed = weight_files(folder, index_first=True) or modelslim_shards(folder)
+        return all(map(Path.exists, listed)) and any(folder.glob("*.safetensors"))
+    except (DamagedIndexError, OSError):
+        return False
+
+
 def _shards(index: Path) -> list[Path]:
     try:
         content = json.loads(index.read_bytes())

@@ -943,6 +943,7 @@ class ForkServerCall(google.protobuf.message.Message):
     CHECK_FIELD_NUMBER: builtins.int
     FORK_FIELD_NUMBER: builtins.int
     RESOLVE_FIELD_NUMBER: builtins.int
+    CHECK_FULLY_FIELD_NUMBER: builtins.int
     @property
     def choose(self) -> global___Spec:
         """Chooses the device and the backend. Needs no weights. Gives findings."""
@@ -963,6 +964,10 @@ class ForkServerCall(google.protobuf.message.Message):
     def resolve(self) -> global___Resolve:
         """Has transformers read the model's config and tokenizer. Gives model."""
 
+    @property
+    def check_fully(self) -> global___Spec:
+        """As check, and also looks for what otherwise only a load would find. It takes seconds."""
+
     def __init__(
         self,
         *,
@@ -971,10 +976,11 @@ class ForkServerCall(google.protobuf.message.Message):
         check: global___Spec | None = ...,
         fork: global___Fork | None = ...,
         resolve: global___Resolve | None = ...,
+        check_fully: global___Spec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork", "resolve"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "check", b"check", "check_fully", b"check_fully", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "check", b"check", "check_fully", b"check_fully", "choose", b"choose", "fork", b"fork", "preload", b"preload", "resolve", b"resolve"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["choose", "preload", "check", "fork", "resolve", "check_fully"] | None: ...
 
 global___ForkServerCall = ForkServerCall
 

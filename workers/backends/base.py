@@ -58,6 +58,13 @@ class Backend(ABC):
         """
 
     @classmethod  # noqa: B027
+    def dry_run(cls, findings: Findings, *, is_load_near: bool) -> None:
+        """After a `check` that found nothing: the slower checks, still without weights.
+
+        If the load is near, it leaves out what that would find before it reads a tensor.
+        """
+
+    @classmethod  # noqa: B027
     def preload(cls, spec: Spec) -> None:
         """Imports what `load` would, in the process that workers are forked from.
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks as vllm_checks
+from workers.backends.vllm.quantization import modelslim_problems
 from workers.errors import ConfigError
 from workers.speculation import checks as speculation_checks
 
@@ -51,6 +52,12 @@ def check(findings: Findings) -> None:
     # On a device stack that is broken, a backend would only fail less clearly.
     if not findings.problems:
         for_spec(findings.spec).check(findings)
+        findings.problems.extend(modelslim_problems(findings.spec))
+
+
+def dry_run(findings: Findings, *, is_load_near: bool = True) -> None:
+    if not (findings.problems or findings.faults):
+        for_spec(findings.spec).dry_run(findings, is_load_near=is_load_near)
 
 
 def default(findings: Findings) -> str:

@@ -19,6 +19,7 @@ from workers.backends.vllm.blocks import RESERVED
 from workers.backends.vllm.failures import explained
 from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.kept.taints import Taints
+from workers.backends.vllm.quantization import is_quantized
 from workers.backends.vllm.scrubber import Scrubber
 from workers.backends.vllm.speculation import ProposerDrafter, restate
 from workers.backends.vllm.stage.scrubber import StageScrubber
@@ -56,6 +57,13 @@ class VllmBackend(Backend):
     @classmethod
     def check(cls, findings: Findings) -> None:
         checks.check(findings)
+
+    @classmethod
+    def dry_run(cls, findings: Findings, *, is_load_near: bool) -> None:
+        spec = findings.spec
+        if not is_load_near or (spec.device == "cpu" and is_quantized(spec)):
+            cls.preload(spec)
+            import_module(f"{__package__}.dry_run").check(findings)
 
     @classmethod
     def preload(cls, spec: Spec) -> None:

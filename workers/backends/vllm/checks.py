@@ -16,6 +16,7 @@ import torch
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import environment, layout, options
 from workers.backends.vllm.hybrid import checks as hybrid
+from workers.backends.vllm.quantization import has_16_bit_inputs
 
 TESTED_RELEASE = "0.23"
 
@@ -36,6 +37,10 @@ def check(findings: Findings) -> None:
         findings.problems.append(problem)
     elif chosen := options.chosen(spec):
         findings.problems.extend(options.problems(chosen, _engine_arg_names(spec.device)))
+    if config.get("is_encoder_decoder"):
+        findings.problems.append(
+            "this is an encoder-decoder model, and stepring serves only models that decode alone"
+        )
     findings.problems.extend(layout.problems(spec, config))
     findings.problems.extend(hybrid.problems(spec, config, options.chosen(spec)))
     if options.shares_lm_head(spec):
@@ -72,7 +77,7 @@ def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
 
 
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
-    if device == "cpu":
+    if device == "cpu" and not has_16_bit_inputs(config):
         return "bfloat16" if hybrid.is_hybrid(config) else "float32"
     return "float16" if config.get("dtype") == "float16" else "bfloat16"
 

@@ -106,6 +106,10 @@ def obstacle_to_keeping(spec: Spec) -> str:
     return next((f"{name} is set" for name in _STATEFUL.split() if tables.get(name)), "")
 
 
+def offloads(spec: Spec) -> bool:
+    return any(chosen(spec).get(name) for name in ("cpu_offload_gb", "offload_group_size"))
+
+
 def shares_lm_head(spec: Spec) -> bool:
     """vllm-ascend's DP groups then compute logits together, once a pass and for a fixed count."""
     match chosen(spec):

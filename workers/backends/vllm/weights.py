@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from stepring._shared.weight_files import DamagedIndexError, weight_files
+from stepring._shared.weight_files import DamagedIndexError, modelslim_shards, weight_files
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm import options
 from workers.errors import ConfigError, OutOfMemoryError
@@ -52,7 +52,8 @@ def detach_from_files(model: torch.nn.Module) -> None:
 
 def files(folder: Path) -> list[Path]:
     try:
-        return weight_files(folder, index_first=True) or sorted(folder.glob("*.safetensors"))
+        listed = weight_files(folder, index_first=True)
+        return listed or sorted({*folder.glob("*.safetensors"), *modelslim_shards(folder)})
     except DamagedIndexError as error:
         raise ConfigError(str(error)) from None
 

@@ -21,13 +21,14 @@ from stepring.v1.worker_pb2 import Spec
 from workers import sampling
 from workers.backends.vllm import options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
-from workers.backends.vllm.cache import KvCacheLayout, refuse_unpaged
+from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.hybrid.checks import is_hybrid
 from workers.backends.vllm.hybrid.layers import StateLayers, avoid_amx
 from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.kept.cache import KeptCache
 from workers.backends.vllm.kept.late_graphs import LateGraphs
 from workers.backends.vllm.kept.outline import Outline
+from workers.backends.vllm.servable import refuse_unservable
 from workers.errors import ConfigError
 from workers.kept import KeptMemory
 from workers.kept.weights import has_weights
@@ -61,7 +62,7 @@ class VllmWorker:
         self._config, outline = _configure(spec, placement.store)
         # The cpu's platform turns it off, whatever was asked.
         self._config.scheduler_config.async_scheduling = spec.overlap
-        refuse_unpaged(self._config.model_config)
+        refuse_unservable(self._config)
         # Not sooner: the platform has just set variables that a device's allocator reads only once.
         self.device = device.select(spec.device, placement.device_id, placement.local_world_size)
         obstacle = options.obstacle_to_keeping(spec)

@@ -1,0 +1,157 @@
+"""Has vLLM configure and build one rank's model without weights, to hear what it would refuse.
+
+It changes vLLM's globals for good, so it runs in a process that ends afterwards.
+"""
+
+import json
+import re
+import threading
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe import FusedMoE
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.transformers_utils import config as vllms_files
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from stepring.v1.worker_pb2 import Findings, Spec
+from workers.backends.vllm import cpu_trial, environment, options
+from workers.backends.vllm.failures import REFUSALS, explained, summary
+from workers.backends.vllm.servable import refuse_unservable
+from workers.errors import ConfigError, WorkerError
+from workers.placement import Placement
+from workers.platform import memory
+
+# Failures that come of having no tensors and no other ranks, and say nothing of the model.
+_OF_THE_DRY_RUN = re.compile(r"\bmeta\b|not initialized", re.IGNORECASE)
+_USUALLY_QUANTIZED = [
+    *(f"self_attn.{name}_proj.qweight" for name in "qkvo"),
+    *(f"mlp.{name}_proj.qweight" for name in ("gate", "up", "down")),
+]
+
+
+def check(findings: Findings) -> None:
+    spec = findings.spec
+    environment.join(spec, Placement(0, 1, 0, 1, 0))
+    _stand_in_for_headers(Path(spec.model_dir))
+    with explained("load the model"):
+        config = EngineArgs(**options.engine_args(spec)).create_engine_config()
+        refuse_unservable(config)
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+            try:
+                model = _build(spec, config)
+            except WorkerError:
+                raise
+            except Exception as error:
+                if isinstance(error, REFUSALS) and not _OF_THE_DRY_RUN.search(str(error)):
+                    _blame_a_layer(error, spec, config)
+                    raise
+                findings.notes.append(
+                    "only a load can tell whether vLLM runs this model's layers, since it cannot "
+                    f"build them without weights: {summary(error)}"
+                )
+                return
+            _check_size(model, spec)
+            if spec.device == "cpu" and (method := config.model_config.quantization):
+                torch.compiler.set_stance("force_eager")
+                cpu_trial.try_kernels(model, method, config.model_config.dtype)
+
+
+def _stand_in_for_headers(folder: Path) -> None:
+    """GPTQ and AWQ look in the weight files for the layers that are quantized."""
+    if any(folder.glob("*.safetensors")):
+        return
+    index = folder / "model.safetensors.index.json"
+    try:
+        names = list(json.loads(index.read_bytes())["weight_map"])
+    except (OSError, ValueError, LookupError, TypeError):
+        names = _USUALLY_QUANTIZED
+    headers = {name: {"dtype": "I32" if name.endswith("qweight") else "F16"} for name in names}
+    vllms_files._read_safetensors_metadata_in_dir = lambda _: headers
+
+
+def _build(spec: Spec, config: VllmConfig) -> nn.Module:
+    """The first rank's part of every layer, whichever stage would have it."""
+    ranks = spec.tp * spec.dp
+    sizes = {"_TP": spec.tp, "_DP": spec.dp, "_EP": ranks, "_WORLD": ranks}
+    for name in *sizes, "_PP", "_PCP", "_DCP":
+        setattr(parallel_state, name, _group(sizes.get(name, 1)))
+    if spec.device == "npu":
+        # Its worker puts vllm-ascend's layers in the place of vLLM's, and leaves the device alone.
+        place = {"local_rank": 0, "rank": 0, "distributed_init_method": ""}
+        arguments = {"vllm_config": config, "shared_worker_lock": threading.Lock(), **place}
+        WorkerWrapperBase(rpc_rank=0).init_worker([arguments])
+        from vllm_ascend.distributed import parallel_state as ascends_state
+
+        ascends_state._MC2 = _group(ranks)
+    with torch.device("meta"):
+        model: nn.Module = initialize_model(config)
+    return model
+
+
+def _group(size: int) -> SimpleNamespace:
+    places = dict.fromkeys(["rank", "local_rank", "rank_in_group"], 0)
+    inner = SimpleNamespace(rank=lambda: 0, size=lambda: size)
+    ends = {"is_first_rank": True, "is_last_rank": True}
+    return SimpleNamespace(world_size=size, device_group=inner, **ends, **places)
+
+
+def _blame_a_layer(error: Exception, spec: Spec, config: VllmConfig) -> None:
+    """vLLM's message names no layer, and is often empty."""
+    layer: Any = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(owner := frame.f_locals.get("self"), LinearBase | FusedMoE):
+            layer = frame.f_locals.get("prefix") or type(owner).__name__
+        if layer and "/quantization/" in frame.f_code.co_filename:
+            is_split = spec.tp > 1 and frame.f_code.co_name != "get_quant_method"
+            raise ConfigError(
+                f"vLLM on {spec.device} cannot run {layer} as {config.model_config.quantization} "
+                f"has quantized it{f' and --tp {spec.tp} splits it' * is_split}: "
+                f"{_reason(error)}. "
+                f"Use {'another --tp or ' * is_split}another checkpoint"
+            ) from error
+    if layer and spec.tp > 1 and isinstance(error, AssertionError):
+        raise ConfigError(
+            f"vLLM cannot split {layer} evenly for --tp {spec.tp}: {_reason(error)}. "
+            "Use another --tp"
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"the checkpoint's description lacks {error}"
+    if not str(error):
+        return f"it fails at `{traceback.extract_tb(error.__traceback__)[-1].line}`"
+    # Of the kernels that it has weighed, the last is the one that asks the least.
+    return " ".join(str(error).rpartition("cannot implement due to:")[2].split())[:400].rstrip(".")
+
+
+def _check_size(model: nn.Module, spec: Spec) -> None:
+    """Against all the memory there is, since the daemon to be replaced may hold some."""
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    shrinks = any(getattr(method, "uses_meta_device", False) for method in methods)
+    if shrinks or options.offloads(spec):
+        return
+    size = sum(each.nbytes for each in model.parameters()) // max(1, spec.pp)
+    if spec.device == "cpu":
+        size, total = size * max(1, len(spec.device_ids)), psutil.virtual_memory().total
+    else:
+        device = next(iter(spec.device_ids), 0)
+        total = torch.get_device_module(spec.device).get_device_properties(device).total_memory
+    if size > total:
+        where = "this machine" if spec.device == "cpu" else f"each {spec.device} device"
+        raise ConfigError(
+            f"the weights need {memory.format_bytes(size)} of {where}, which has "
+            f"{memory.format_bytes(total)}. Spread them with --tp, --pp or --nodes, or use a "
+            "quantized checkpoint"
+        )

@@ -1,0 +1,18 @@
+"""The refusals that need vLLM's view of the model. A dry run and a worker both make them."""
+
+from vllm.config import VllmConfig
+from vllm.config.model import try_match_architecture_defaults
+
+from workers.backends.vllm.cache import refuse_unpaged
+from workers.backends.vllm.failures import POOLING
+from workers.errors import ConfigError
+
+
+def refuse_unservable(config: VllmConfig) -> None:
+    model = config.model_config
+    # Told to generate, vLLM would take LlamaForSequenceClassification for LlamaForCausalLM.
+    for name in set(model.architectures) - model.registry.get_supported_archs():
+        match try_match_architecture_defaults(name):
+            case _, ("pooling", _):
+                raise ConfigError(POOLING)
+    refuse_unpaged(model)
