@@ -1,6 +1,6 @@
 """Text from tokens that come one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
@@ -12,6 +12,8 @@ MAX_HELD, TAIL = 24, 12
 
 class Vocabulary(Protocol):
     special_ids: frozenset[int]
+    # Each token's text, if that is the same after any whole character. Else it is empty.
+    whole_texts: Mapping[int, str]
 
     def decode(self, token_ids: Sequence[int]) -> str: ...
 
@@ -34,6 +36,8 @@ class StreamingDecoder:
         self._sent = 0  # characters of the held tokens' text
 
     def __call__(self, token_id: int) -> str:
+        if not self._held and (text := self._codec.whole_texts[token_id]):
+            return text
         if token_id in self._codec.special_ids:
             return ""
         self._held.append(token_id)

@@ -27,8 +27,20 @@ _BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET)
 _BYTE_OF = dict(zip(_ALPHABET, _BYTES, strict=True))
 
 
+class _WholeTexts(dict[int, str]):
+    """Filled as tokens come. Without a `decode`, a token's text may depend on those before it."""
+
+    def __init__(self, decode: Callable[[list[int]], str] | None = None) -> None:
+        self._decode = decode
+
+    def __missing__(self, token_id: int) -> str:
+        text = self._decode([token_id]) if self._decode else ""
+        return self.setdefault(token_id, "" if BROKEN in text else text)
+
+
 class _Backend(ABC):
     special_ids: frozenset[int]
+    whole_texts: Mapping[int, str] = _WholeTexts()
     added_ids: Mapping[str, int]
 
     @abstractmethod
@@ -75,6 +87,8 @@ class RustTokenizer(_Backend):
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.added_ids = {token.content: id_ for id_, token in added.items()}
         self.render = ChatTemplates(files).render
+        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            self.whole_texts = _WholeTexts(self._tokenizer.decode)
         self._find_anchor()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

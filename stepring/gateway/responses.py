@@ -16,6 +16,7 @@ from stepring.gateway.logprobs import LogprobsWriter
 from stepring.gateway.tools.reader import CallDelta
 
 _quoted = partial(json.dumps, ensure_ascii=False)
+_escaped: Callable[[str], str] = json.encoder.encode_basestring_ascii
 
 
 class ResponseBuilder(ABC):
@@ -48,7 +49,10 @@ class ResponseBuilder(ABC):
         self._count(delta)
         text = self._chunk_text(delta, is_first=delta.index not in self._begun)
         self._begun.add(delta.index)
-        choice = "".join(self._choice(delta, text))
+        if self._has_logprobs or delta.finish_reason:
+            choice = "".join(self._choice(delta, text))
+        else:  # nearly every token
+            choice = f'{{"index":{delta.index},{text},"logprobs":null,"finish_reason":null}}'
         return f'{{{self._head},"object":"{self.chunk_kind}","choices":[{choice}]}}'
 
     def usage_chunk(self) -> str:
@@ -92,7 +96,7 @@ class CompletionResponseBuilder(ResponseBuilder):
         return f'"text":{_quoted(delta.text)}'
 
     def _chunk_text(self, delta: Delta, is_first: bool) -> str:
-        return f'"text":{json.dumps(delta.text)}'
+        return f'"text":{_escaped(delta.text)}'
 
     def _logprobs(self, delta: Delta) -> Iterator[str]:
         return self._logprobs_writer.for_completion(delta.scored_tokens)
@@ -124,8 +128,8 @@ class ChatResponseBuilder(ResponseBuilder):
     def _chunk_text(self, delta: Delta, is_first: bool) -> str:
         role = '"role":"assistant",' if is_first else ""
         # Clients join the contents, which must stay null for an answer that is only calls.
-        content = json.dumps(delta.text) if delta.text or not self._may_call else "null"
-        more = _reasoning_and_calls(delta, json.dumps, is_indexed=True)
+        content = _escaped(delta.text) if delta.text or not self._may_call else "null"
+        more = _reasoning_and_calls(delta, _escaped, is_indexed=True)
         return f'"delta":{{{role}"content":{content}{more}}}'
 
     def _logprobs(self, delta: Delta) -> Iterator[str]:
