@@ -1,8 +1,9 @@
-"""Tells systemd how the daemon is, by the sd_notify protocol. Does nothing outside systemd."""
+"""Tells systemd how a daemon or a gateway is, by sd_notify. Does nothing outside systemd."""
 
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 
 from executor.lifecycle import Lifecycle, describe
 from executor.logs import log
@@ -11,6 +12,7 @@ from stepring.v1.executor_pb2 import STATE_DRAINING, STATE_READY
 ANNOUNCEMENTS = {STATE_READY: "READY=1\n", STATE_DRAINING: "STOPPING=1\n"}
 # systemd ignores a datagram of more than 4096 bytes.
 MAX_STATUS_TEXT = 500
+LOOK_SECONDS = 0.2
 
 
 async def report_states(lifecycle: Lifecycle) -> None:
@@ -18,6 +20,15 @@ async def report_states(lifecycle: Lifecycle) -> None:
         # On one line, or the text could carry assignments of its own.
         text = " ".join(describe(event).split())[:MAX_STATUS_TEXT]
         _notify(f"{ANNOUNCEMENTS.get(event.state, '')}STATUS={text}")
+
+
+async def report_gateway(is_up: Callable[[], bool]) -> None:
+    """It is ready once it has a daemon, so that the next gateway is not restarted before."""
+    told = None
+    while os.environ.get("NOTIFY_SOCKET"):
+        if told != (told := is_up()):
+            _notify("READY=1\nSTATUS=serving" if told else "STATUS=waiting for a daemon")
+        await asyncio.sleep(LOOK_SECONDS)
 
 
 async def feed_watchdog() -> None:

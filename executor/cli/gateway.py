@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
+from executor import systemd
 from executor.address import Address
 from executor.cli.log_flags import add_log_flags
 from executor.cli.remote_code import add_trust_flag, keep_torch_out
@@ -19,8 +20,7 @@ from executor.logs import logging_to_stderr
 from executor.model.template_file import read_template
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
-from stepring import AsyncClient
-from stepring.channel import DEFAULT_ADDRESS
+from stepring import AsyncClient, discovery
 from stepring.gateway.instance import Instance
 from stepring.gateway.routing import WAIT_SECONDS, Router
 
@@ -37,7 +37,7 @@ DEFAULT_LISTEN = "127.0.0.1:8000"
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument
-    default = f"default STEPRING_TARGET, or {DEFAULT_ADDRESS}"
+    default = f"default {discovery.HOW}"
     for flag, kind, what in (
         ("--target", address, f"a daemon that generates ({default})"),
         ("--prefill", peer_address, "a daemon that computes prompts for the targets"),
@@ -91,7 +91,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     keep_torch_out(flags)
     if not flags.target:
         try:
-            flags.target = [address(os.environ.get("STEPRING_TARGET") or DEFAULT_ADDRESS)]
+            flags.target = [address(discovery.default_target())]
         except argparse.ArgumentTypeError as error:
             raise ConfigError(f"STEPRING_TARGET: {error}") from None
     _check(flags)
@@ -138,8 +138,9 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
 
         targets = [await attach(each, len(flags.target) > 1) for each in flags.target]
         prefills = [await attach(each, True) for each in flags.prefill]
+        router = Router(targets, prefills, flags.wait)
         app = create_app(
-            Router(targets, prefills, flags.wait),
+            router,
             api_key=flags.api_key,
             max_requests=flags.max_requests,
             max_body_bytes=flags.max_body_bytes,
@@ -155,5 +156,7 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
         bound = listener.getsockname()
         where = flags.listen if isinstance(bound, str) else Address(*bound[:2])
         logging.getLogger("stepring").info("listening on %s", where)
+        spawn(systemd.report_gateway(lambda: router.is_up))
+        spawn(systemd.feed_watchdog())
         gc.freeze()  # a collection that scanned the imports would leave the devices without steps
         await server.serve([listener])

@@ -32,6 +32,7 @@ def examine(settings: Settings, device_ids: list[int]) -> tuple[str, list[Findin
         model_config="{}",
         tp=settings.tp,
         cp=settings.cp,
+        pp=settings.pp,
         dp=1,
     )
     try:

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,13 +13,13 @@ from executor.errors import ConfigError
 from tests.daemon import COMMAND, EXEC, ROOT
 
 UNIT = (ROOT / "systemd/stepring@.service").read_text()
-UNITS = ("stepring@example.service", "stepring-nvidia.service")
+UNITS = ("stepring@example.service", "stepring-nvidia.service", "stepring-gateway@example.service")
 
 
 def test_systemd_accepts_the_unit(tmp_path):
-    unit = tmp_path / "stepring@.service"
-    unit.write_text(UNIT.replace("/opt/stepring/bin", str(Path(sys.executable).parent)))
-    shutil.copy(ROOT / "systemd/stepring-nvidia.service", tmp_path)
+    for unit in ROOT.glob("systemd/*.service"):
+        text = unit.read_text().replace("/opt/stepring/bin", str(Path(sys.executable).parent))
+        (tmp_path / unit.name).write_text(text)
     verified = subprocess.run(
         ["systemd-analyze", "verify", *(tmp_path / name for name in UNITS)],
         capture_output=True,
@@ -36,6 +35,16 @@ def test_the_unit_agrees_with_the_daemon():
     settings = load_settings({}, {}, str(ROOT / "systemd/example.toml"))
     assert int(keys["RestartPreventExitStatus"]) == ConfigError.exit_code
     assert int(keys["TimeoutStopSec"]) > settings.drain_timeout
+
+
+def test_under_the_unit_the_default_address_is_its_socket():
+    def listen(folder, **flags):
+        return load_settings({"model": "m"} | flags, {"RUNTIME_DIRECTORY": folder}).listen
+
+    example = load_settings({}, {}, str(ROOT / "systemd/example.toml")).listen
+    assert listen("/run/stepring/example") == example == "unix:/run/stepring/example/stepring.sock"
+    assert listen("/run/stepring/example", listen="127.0.0.1:1") == "127.0.0.1:1"
+    assert listen("/run/another-service") == "127.0.0.1:7650"
 
 
 def test_the_daemon_starts_after_the_unit_that_may_load_nvidias_modules():
