@@ -31,6 +31,8 @@ BENCHMARKS = {
     "overhead": "benchmarks.overhead:idle_and_death",
     "workers": "benchmarks.overhead:cost_by_workers",
     "vllm": "benchmarks.vllm_executor:figures",
+    "pp": "benchmarks.pipeline:against_vllm",
+    "pp-idle": "benchmarks.pipeline:idle_stages",
     "weights": "benchmarks.weights:figures",
     "transfer": "benchmarks.transfer:figures",
     "burst": "benchmarks.burst:figures",
