@@ -82,6 +82,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             method=settings.speculate or "", draft_tokens=settings.draft_tokens or 0
         ),
         draft_model_dir="" if settings.speculate == "off" else settings.draft_model or "",
+        max_images=settings.max_images,
         max_loras=settings.lora_slots,
         lora_modules=settings.lora_modules,
         max_lora_rank=settings.max_lora_rank,
@@ -148,6 +149,7 @@ def make_info(plan: Plan) -> pb.Info:
             eos_token_ids=model.eos_token_ids,
         ),
         limits=spec.limits,
+        no_images=spec.no_images,
         backend=spec.backend,
         overlap=spec.overlap,
         speculation=spec.speculation if spec.speculation.draft_tokens else None,

@@ -14,6 +14,7 @@ from stepring.timeouts import (
     CALL_TIMEOUT,
     DRAIN_SECONDS,
     GRAMMAR_TIMEOUT,
+    IMAGES_TIMEOUT,
     PROFILE_TIMEOUT,
     RECOVER_TIMEOUT,
     STEP_TIMEOUT,
@@ -63,6 +64,20 @@ class UnaryCalls(ABC):
         if reply.HasField("error"):
             raise StepringError.from_proto(reply.error)
         return reply.grammar
+
+    async def prepare_images(
+        self,
+        token_ids: Iterable[int],
+        files: Iterable[bytes],
+        dp_group: int = 0,
+        timeout: float = IMAGES_TIMEOUT,
+    ) -> pb.PrepareImagesResponse:
+        """The prompt with its images' tokens, and where each lies. Raises if one is refused."""
+        prompt = pb.ImagePrompt(token_ids=token_ids, files=files, dp_group=dp_group)
+        reply = await self._call(self._executor.PrepareImages, prompt, timeout)
+        if reply.HasField("error"):
+            raise StepringError.from_proto(reply.error)
+        return reply
 
     async def status(self, timeout: float = CALL_TIMEOUT) -> pb.Status:
         return await self._call(self._admin.GetStatus, pb.GetStatusRequest(), timeout)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -44,6 +45,7 @@ class ChatTemplates:
     def __init__(self, tokenizer: pb.Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._compiled: dict[str, jinja2.Template] = {}
+        self._needs_parts: set[str] = set()
         self._jinja = sandbox()
 
     def choose(self, variables: Mapping[str, Any]) -> str:
@@ -59,7 +61,10 @@ class ChatTemplates:
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         source = self.choose(variables)
         if source not in self._compiled:
-            self._compiled[source] = self._jinja.from_string(source)
+            template = self._jinja.from_string(source)
+            if "image" in source and _takes_only_parts(template):
+                self._needs_parts.add(source)
+            self._compiled[source] = template
         context = {"tools": None, "documents": None, **self._tokenizer.special_tokens, **variables}
         context.pop("chat_template", None)
         continued = context.pop("continue_final_message", False)
@@ -68,6 +73,8 @@ class ChatTemplates:
 
         def render(chat: Messages) -> str:
             pieces, length = [], 0
+            if source in self._needs_parts:
+                chat = [_in_parts(message) for message in chat]
             for piece in self._compiled[source].generate(context, messages=chat):
                 if (length := length + len(piece)) > MAX_CHARACTERS:
                     _refuse(f"it makes a text of over {MAX_CHARACTERS} characters")
@@ -93,6 +100,24 @@ class _Generation(jinja2.ext.Extension):
 
     def _body(self, caller: Callable[[], str]) -> str:
         return caller()
+
+
+def _takes_only_parts(template: jinja2.Template) -> bool:
+    """Some templates for images loop over a text's characters, and silently write none."""
+
+    def shows(message: Mapping[str, Any]) -> bool:
+        with suppress(Exception):
+            return END_MARK.strip() in template.render(messages=[message])
+        return False
+
+    message = {"role": "user", "content": END_MARK}
+    return not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _with_reasoning_aliases(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -130,6 +130,7 @@ class Client:
     info = _blocking(UnaryCalls.info)
     tokenizer = _blocking(UnaryCalls.tokenizer)
     compile_grammar = _blocking(UnaryCalls.compile_grammar)
+    prepare_images = _blocking(UnaryCalls.prepare_images)
     status = _blocking(UnaryCalls.status)
     probe = _blocking(UnaryCalls.probe)
     recover = _blocking(UnaryCalls.recover)

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM_REVISION = "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -39,6 +41,10 @@ _MOE_CONFIGS = {
 
 def smollm2() -> Path:
     return _download(SMOLLM2, SMOLLM2_REVISION)
+
+
+def smolvlm() -> Path:
+    return _download(SMOLVLM, SMOLVLM_REVISION)
 
 
 def granite() -> Path:

@@ -40,6 +40,7 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     constraints: Constraints | None = None
     adapter: Adapter | None = None
+    images: tuple[Any, ...] = ()  # in the backend's own form
     # It alone may write `open_block`, up to this many tokens, so those rows need no check.
     unchecked_until: int = 0
     open_block: int = 0

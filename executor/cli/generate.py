@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import grpc
 import uvloop
@@ -19,6 +20,7 @@ from executor.cli.target import add_target, peer_address, ranged, text, tls_of
 from executor.model.template_file import read_template
 from executor.tasks import background_tasks
 from stepring import AsyncClient, Sampling, Scheduler, StepringError, TextCodec
+from stepring._shared.image_limits import FIELD, MAX_IMAGE_BYTES, past_limits
 from stepring.chat_template import with_template
 
 # Enough to fill any batch, without holding a whole large file's requests in the scheduler.
@@ -54,6 +56,14 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add("--chat", action="store_true", help="send each prompt as a user's message in a chat")
     add("--chat-template", metavar="FILE", help="a Jinja file for --chat, in place of the model's")
     add(
+        "--image",
+        metavar="FILE",
+        type=_read_image,
+        action="append",
+        default=[],
+        help="an image ahead of each prompt, which is then sent as a chat; may be repeated",
+    )
+    add(
         "--reconnect-timeout",
         metavar="S",
         type=ranged(float, 0, 10**6),
@@ -66,6 +76,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
     if flags.prompt_logprobs and not flags.json:
         parser.error("--prompt-logprobs needs --json")
+    flags.chat |= bool(flags.image)
     if flags.chat_template is not None and not flags.chat:
         parser.error("--chat-template needs --chat")
     flags.chat_template = read_template(flags.chat_template)
@@ -73,6 +84,17 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     logging.basicConfig(format="stepring generate: %(message)s")
     prompts = {0: flags.prompt} if flags.input is None else read_prompts(flags.input)
     return uvloop.run(_generate_all(flags, prompts))
+
+
+def _read_image(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise argparse.ArgumentTypeError(f"{path} is over the limit of {MAX_IMAGE_BYTES} bytes")
+    return data
 
 
 async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -> int:
@@ -90,6 +112,9 @@ async def _generate_all(flags: argparse.Namespace, prompts: dict[int, Prompt]) -
     async with AsyncExitStack() as stack, background_tasks() as spawn:
         client = await stack.enter_async_context(AsyncClient(flags.target, tls_of(flags)))
         scheduler, prefill = await schedule(client), None
+        info = scheduler.info
+        if why := past_limits(flags.image, info.limits.max_images, info.no_images):
+            raise StepringError(grpc.StatusCode.INVALID_ARGUMENT, f"{FIELD}: {why}", FIELD)
         if flags.prefill:
             peer = await stack.enter_async_context(AsyncClient(flags.prefill, tls_of(flags)))
             try:
@@ -166,6 +191,7 @@ class Job:
                         sampling,
                         ignore_eos=flags.ignore_eos,
                         lora=flags.lora,
+                        images=flags.image,
                         prefill=self._prefill,
                     )
                 ) as outputs,
@@ -195,6 +221,9 @@ class Job:
         if not isinstance(prompt, str):
             return prompt
         assert self._codec
+        if images := self._flags.image:
+            parts = [*[{"type": "image"}] * len(images), {"type": "text", "text": prompt}]
+            return self._codec.encode_chat([{"role": "user", "content": parts}])
         if self._flags.chat:
             return self._codec.encode_chat([{"role": "user", "content": prompt}])
         return self._codec.encode(prompt)

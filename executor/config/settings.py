@@ -214,6 +214,11 @@ class Settings(BaseModel):
     lora_modules: Annotated[dict[str, str], BeforeValidator(parse_lora_modules)] = Field(
         {}, description="LoRA adapters to load at the start, each as NAME=FOLDER"
     )
+    max_images: Annotated[Index, Field(le=256)] | None = Field(
+        None,
+        description="images in a prompt; by default 16 if the model takes them, and 0 is text only",
+    )
+
     max_loras: Annotated[Index, Field(le=MAX_LORAS)] | None = Field(
         None,
         description="LoRA adapters loaded at once; by default 4 more than --lora-modules, or 0 on "

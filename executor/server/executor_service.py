@@ -4,10 +4,12 @@ from typing import Any
 
 import grpc
 
+from executor.dispatch.lane import CallError
 from executor.grammars.compiler import GrammarCompiler
+from executor.images import ImagePreparer
 from executor.node.base import Node
 from executor.server.service import Service
-from executor.server.status_codes import Context, abort, until_it_ends
+from executor.server.status_codes import Context, abort, abort_with, until_it_ends
 from executor.server.step_stream import StepStream, read_open
 from stepring.v1 import executor_pb2 as pb
 
@@ -18,6 +20,7 @@ class ExecutorService(Service):
     def __init__(self, node: Node, grammars: GrammarCompiler) -> None:
         super().__init__(node)
         self._grammars = grammars
+        self._images = ImagePreparer()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """By hand, since the generated one would turn Run's bytes into messages and back."""
@@ -32,6 +35,11 @@ class ExecutorService(Service):
                 self.compile_grammar,
                 request_deserializer=pb.Grammar.FromString,
                 response_serializer=pb.CompileGrammarResponse.SerializeToString,
+            ),
+            "PrepareImages": grpc.unary_unary_rpc_method_handler(
+                self.prepare_images,
+                request_deserializer=pb.ImagePrompt.FromString,
+                response_serializer=pb.PrepareImagesResponse.SerializeToString,
             ),
             "Run": grpc.stream_stream_rpc_method_handler(self.run),
         }
@@ -51,6 +59,15 @@ class ExecutorService(Service):
     ) -> pb.CompileGrammarResponse:
         spec, master = (await self._instance(context)).plan.spec, await self._master(context)
         return await self._grammars.compile(grammar, spec, master.meshes)
+
+    async def prepare_images(
+        self, prompt: pb.ImagePrompt, context: Context
+    ) -> pb.PrepareImagesResponse:
+        info, master = (await self._instance(context)).info, await self._master(context)
+        try:
+            return await self._images.prepare(prompt, info, master.meshes)
+        except CallError as error:
+            await abort_with(context, error)
 
     async def run(self, _: object, context: Context) -> None:
         # First, since gRPC's client hides a refusal that overtakes its own write.

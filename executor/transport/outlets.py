@@ -14,7 +14,7 @@ from shm import Ring
 from stepring.v1.cluster_pb2 import MasterMessage, Relayed, SlaveMessage
 
 # Bytes in each lane's ring. A larger message still passes, in pieces.
-CALL_BYTES = {"step": 4 << 20, "control": 16 << 10, "transfer": 64 << 10, "recovery": 16 << 10}
+CALL_BYTES = {"step": 4 << 20, "control": 1 << 20, "transfer": 64 << 10, "recovery": 16 << 10}
 # It has no ring: each node's daemon answers it for its workers.
 PROCESS_LANE = "process"
 LANES = (*CALL_BYTES, PROCESS_LANE)

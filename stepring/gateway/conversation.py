@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -14,6 +15,7 @@ from pydantic import (
 from stepring import TextCodec
 from stepring.gateway.body import check_counts
 from stepring.gateway.fields import FIRST_ERROR, OpenAIBaseModel, refused
+from stepring.gateway.images import ImagePart
 from stepring.gateway.prompts import too_long
 from stepring.gateway.tools.definitions import MAX_TOOLS, Tool, ToolChoice
 from stepring.gateway.tools.dialect import Dialect, dialect_of
@@ -24,6 +26,15 @@ MAX_SPECIAL_TOKEN_CHARACTERS = 256
 class TextPart(OpenAIBaseModel):
     type: Literal["text"]
     text: str
+
+
+def _as_part(part: object) -> TextPart | ImagePart:
+    """A union would put its members' names into an error's path."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return ImagePart.model_validate(part) if kind == "image_url" else TextPart.model_validate(part)
+
+
+Part = Annotated[TextPart | ImagePart, PlainValidator(_as_part)]
 
 
 class FunctionCall(OpenAIBaseModel):
@@ -43,7 +54,7 @@ class ToolCall(OpenAIBaseModel):
 
 class Message(OpenAIBaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], FIRST_ERROR] | None = None
+    content: Annotated[list[Part], FIRST_ERROR] | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], FIRST_ERROR] = []
     tool_call_id: str | None = None
@@ -65,11 +76,24 @@ class Message(OpenAIBaseModel):
             raise ValueError("tool_call_id and the role tool go together")
         return self
 
+    @property
+    def images(self) -> list[bytes]:
+        return [part.image_url.file for part in self.content or () if isinstance(part, ImagePart)]
+
+    def _content(self) -> str | list[dict[str, str]]:
+        parts = self.content or ()
+        if not self.images:
+            return "\n".join(part.text for part in parts if isinstance(part, TextPart))
+        return [
+            {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": "image"}
+            for part in parts
+        ]
+
     def for_template(self) -> dict[str, Any]:
         """Templates ask whether a key is there, so none is without a value."""
         message: dict[str, Any] = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content or ()),
+            "content": self._content(),
         }
         if self.name:
             message["name"] = self.name
@@ -137,6 +161,10 @@ class Conversation(OpenAIBaseModel):
             ):
                 raise ValueError(f"{name[:200]} must be a text of at most {most} characters")
         return variables
+
+    @property
+    def images(self) -> tuple[bytes, ...]:
+        return tuple(file for message in self.messages for file in message.images)
 
     @property
     def offered_tools(self) -> list[Tool]:

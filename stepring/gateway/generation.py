@@ -124,6 +124,10 @@ class Generation:
             output, outputs = await self._start(jobs[index], stack)
             await all_started.wait()
             meter = self._exchange.choices[index]
+            if output.image_tokens:  # only the daemon knows them
+                tokens = len(jobs[index].prompt) + output.image_tokens
+                self._plan.reply.prompt_tokens = self._exchange.prompt_tokens = tokens
+                meter.prompt_tokens = tokens
             meter.begin()
             for delta in choice.before(output):
                 await shared.other_tokens.turn()

@@ -105,6 +105,7 @@ class Instance:
                 ignore_eos=job.ignore_eos,
                 lora=job.lora,
                 cache_salt=job.cache_salt,
+                images=job.images,
             )
         try:
             yield handover
@@ -122,6 +123,7 @@ class Instance:
                 ignore_eos=job.ignore_eos,
                 lora=job.lora,
                 handover=handover,
+                images=job.images,
                 generated=job.generated,
                 cache_salt=job.cache_salt,
                 weights_fingerprint=job.weights,
@@ -187,6 +189,8 @@ def _cards(info: pb.Info, boot_id: int, first_weights: str) -> dict[str, ModelCa
         parts=parts,
         weights=model.weights_fingerprint,
         vocab_size=model.vocab_size,
+        max_images=info.limits.max_images,
+        no_images=info.no_images,
         eos_token_ids=tuple(model.eos_token_ids),
         thinking_ids=(thinking.start_token_id, thinking.stop_token_id)
         if model.HasField("thinking")

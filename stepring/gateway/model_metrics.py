@@ -41,7 +41,7 @@ class ModelMetrics:
 class ChoiceMeter:
     """Times one choice, from when its request arrived."""
 
-    __slots__ = ("_arrived", "_last", "_model", "_prompt_tokens", "ending", "first", "tokens")
+    __slots__ = ("_arrived", "_last", "_model", "ending", "first", "prompt_tokens", "tokens")
 
     def __init__(self, model: ModelMetrics, arrived: float, prompt_tokens: int) -> None:
         self.tokens = 0
@@ -49,12 +49,12 @@ class ChoiceMeter:
         self.first = self._last = 0.0
         self._model = model
         self._arrived = arrived
-        self._prompt_tokens = prompt_tokens
+        self.prompt_tokens = prompt_tokens
 
     def begin(self) -> None:
         self.first = monotonic()
         self._model.first_token.observe(self.first - self._arrived)
-        self._model.prompt_tokens += self._prompt_tokens
+        self._model.prompt_tokens += self.prompt_tokens
 
     def add(self, tokens: int) -> None:
         """For each output, the first included."""
@@ -72,7 +72,7 @@ class ChoiceMeter:
         model.decoding.observe(last - self.first)
         if self.tokens > 1:
             model.mean_next_token.observe((last - self.first) / (self.tokens - 1))
-        model.prompt_lengths.observe(self._prompt_tokens)
+        model.prompt_lengths.observe(self.prompt_tokens)
         model.answer_lengths.observe(self.tokens)
 
     def cut_off(self, ending: str) -> None:

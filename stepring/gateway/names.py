@@ -25,6 +25,8 @@ class ModelCard:
     vocab_size: int = 0
     eos_token_ids: tuple[int, ...] = ()
     thinking_ids: tuple[int, int] | None = None  # that start and stop it
+    max_images: int = 0
+    no_images: str = ""  # why that is 0
 
     def is_among(self, cards: Mapping[str, "ModelCard"]) -> bool:
         """A model stays the same one when its operator updates its weights."""

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from stepring import TextCodec
+from stepring._shared.image_limits import FIELD, past_limits
 from stepring.gateway.conversation import Conversation
 from stepring.gateway.fields import (
     FIRST_ERROR,
@@ -44,6 +45,7 @@ MAX_LOGIT_BIAS = 1024
 MAX_ALLOWED_TOKENS = 1 << 18
 # Each choice has its own copy of the grammar and the lists of tokens.
 MAX_OPTION_BYTES = 16 << 20
+MAX_CHOICES_IMAGE_BYTES = 128 << 20  # each also sends the images
 # Sampling reads 0 as "keep all", and OpenAI as "keep the likeliest".
 SMALLEST_TOP_P = 1e-30
 
@@ -191,6 +193,7 @@ class GenerationRequest(RequestBody):
         reading: CompletionReading | ChatReading,
         reply: ResponseBuilder,
         grammar_field: str = "",
+        images: tuple[bytes, ...] = (),
     ) -> Plan:
         longest = max(map(len, prompts))
         if longest + (self.max_tokens or 1) > card.max_model_len:
@@ -199,8 +202,18 @@ class GenerationRequest(RequestBody):
         if (size := sampling.ByteSize()) * self.choices > MAX_OPTION_BYTES:
             why = f"{self.choices} choices with {size} bytes of grammar and token lists each"
             raise refused("n", f"{why} are over the limit of {MAX_OPTION_BYTES} in all")
+        if (size := sum(map(len, images))) * self.choices > MAX_CHOICES_IMAGE_BYTES:
+            why = f"{self.choices} choices with {size} bytes of images each"
+            raise refused("n", f"{why} are over the limit of {MAX_CHOICES_IMAGE_BYTES} in all")
         jobs = [
-            Job(card, prompt, self._seeded(sampling, index), self.ignore_eos, self.cache_salt)
+            Job(
+                card,
+                prompt,
+                self._seeded(sampling, index),
+                self.ignore_eos,
+                self.cache_salt,
+                images=images,
+            )
             for prompt in prompts
             for index in range(self.n)
         ]
@@ -292,6 +305,8 @@ class ChatCompletionRequest(GenerationRequest, Conversation):
         return self.top_logprobs if self.logprobs else None
 
     def plan(self, codec: TextCodec, card: ModelCard, share: GilShare) -> Plan:
+        if why := past_limits(self.images, card.max_images, card.no_images):
+            raise refused(FIELD, why)
         texts, limit = [share.call(partial(self.render, codec))], card.max_model_len
         [prompt] = tokenize_in(share, texts, codec, limit, "messages", add_special_tokens=False)
         return share.call(partial(self._plan_for, prompt, codec, card))
@@ -324,4 +339,4 @@ class ChatCompletionRequest(GenerationRequest, Conversation):
             may_think=bool(thinking),
             may_call=bool(reading.calls),
         )
-        return self._plan(card, [prompt], sampling, reading, reply, grammar_field)
+        return self._plan(card, [prompt], sampling, reading, reply, grammar_field, self.images)

@@ -37,6 +37,7 @@ class Job:
     generated: tuple[int, ...] = ()  # before it was moved
     weights: str = ""  # the fingerprint of those that it needs, since its request began on them
     is_pinned: bool = False  # to its card's identity, by a router further up
+    images: tuple[bytes, ...] = ()  # files, for which the prompt has placeholders
 
     @property
     def lora(self) -> str | None:
@@ -222,6 +223,7 @@ class Router:
         # Where none is fit, the one that gets the job says why.
         able = [each for each in able if each.cards[name].weights == job.weights] or able
         able = [each for each in able if length <= each.cards[name].room] or able
+        able = [each for each in able if len(job.images) <= each.cards[name].max_images] or able
         able = [each for each in able if not each.is_updating] or able
         return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
 

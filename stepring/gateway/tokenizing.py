@@ -39,6 +39,10 @@ class TokenizeRequest(TokenizerRequest, Conversation):
     def _has_one_input(self) -> Self:
         if (self.prompt is not None) == bool(self.messages):
             raise refused("prompt", "give either it or messages")
+        if self.images:
+            raise refused(
+                "messages", "images have no tokens here; see a chat's usage for their count"
+            )
         return self
 
     def answer(self, codec: TextCodec, card: ModelCard, share: GilShare) -> Iterator[str]:

@@ -32,6 +32,8 @@ TOKENIZER_FILES = (
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 # What vLLM reads beside config.json: Mistral's config, and those of quantized checkpoints.
 LOADER_FILES = ("params.json", "*quant*.json")
+# They say how an image becomes tokens.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 INDEX = "model.safetensors.index.json"
 _MISTRAL = ("consolidated*.safetensors", "consolidated.safetensors.index.json")
@@ -126,6 +128,10 @@ class ModelFolder:
     def config_parts(self) -> dict[str, str]:
         return self.config_keys() | self._hashes(self._loader_files(), CONFIG)
 
+    def processor_parts(self) -> dict[str, str]:
+        """Those of `config_parts` that a front end reads too."""
+        return self._hashes(self._find(*PROCESSOR_FILES), CONFIG)
+
     def text_parts(self) -> dict[str, str]:
         """What only the daemon and its clients read."""
         files = self._find(*TOKENIZER_FILES)
@@ -145,7 +151,7 @@ class ModelFolder:
         return {WEIGHTS: f"{total % 2**128:032x}"}
 
     def _loader_files(self) -> list[Path]:
-        files = self._find(*LOADER_FILES, "*.py" if self.loader.runs_code else "")
+        files = self._find(*LOADER_FILES, *PROCESSOR_FILES, "*.py" if self.loader.runs_code else "")
         return [file for file in files if not file.name.endswith(".index.json")]
 
     def _find(self, *patterns: str) -> list[Path]:

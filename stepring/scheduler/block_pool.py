@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
 
@@ -18,9 +18,16 @@ def hash_block(previous: bytes, token_ids: Sequence[int]) -> bytes:
     return hashlib.sha256(previous + array("I", token_ids).tobytes()).digest()
 
 
-def hash_blocks(previous: bytes, token_ids: Sequence[int], block_size: int) -> Iterator[bytes]:
-    """The hashes of the full blocks."""
-    for end in range(block_size, len(token_ids) + 1, block_size):
+def hash_blocks(
+    previous: bytes,
+    token_ids: Sequence[int],
+    block_size: int,
+    marks: Mapping[int, bytes] | None = None,
+) -> Iterator[bytes]:
+    """Of the full blocks. `marks` has, by a block's index, what its tokens do not say."""
+    for index, end in enumerate(range(block_size, len(token_ids) + 1, block_size)):
+        if marks:
+            previous += marks.get(index, b"")
         yield (previous := hash_block(previous, token_ids[end - block_size : end]))
 
 

@@ -70,10 +70,11 @@ class Driver:
         self.partners: Sequence[Driver] = [self]
         self.attempted = asyncio.Event()  # for its first lease
         self.is_up = False
+        self.expected = 0  # requests whose images its workers are preparing
         self.awaits_weights = False  # the daemon is well, but gives no lease until it has them
         self.failure: StepringError | None = None
         self._client = client
-        self._group = dp_group
+        self.dp_group = dp_group
         self._options = options
         self._on_lease = on_lease
         self._wakeup = asyncio.Event()
@@ -118,14 +119,14 @@ class Driver:
         """Returns why it has ended, if that may pass."""
         stream = None
         try:
-            async with self._client.open(self._options.name, self._group) as stream:
+            async with self._client.open(self._options.name, self.dp_group) as stream:
                 self.planner.adopt(await self._client.info())
                 self._on_lease(self.planner.info)
                 self.is_up, self.awaits_weights = True, False
                 self.attempted.set()
                 stream.on_end(self._wakeup.set)
                 transfer_client = TransferClient(
-                    self._client, self._group, self.planner, self._wakeup.set
+                    self._client, self.dp_group, self.planner, self._wakeup.set
                 )
                 async with aclosing(transfer_client):
                     await self._drive(stream, transfer_client)
@@ -239,7 +240,7 @@ class Driver:
             self.planner.reject_prefills(why)
             if len(self.planner) and not self._logged_outage:
                 self._logged_outage = True
-                log.warning("waiting for DP group %d: %s", self._group, why)
+                log.warning("waiting for DP group %d: %s", self.dp_group, why)
             started, heard = time.monotonic(), False
             try:
                 async with (
@@ -248,7 +249,7 @@ class Driver:
                 ):
                     async for event in events:
                         heard, self.awaits_weights = True, event.weights_update
-                        if served := _serves(event, self._group, has_lease):
+                        if served := _serves(event, self.dp_group, has_lease):
                             break
                         state = pb.State.Name(event.state).removeprefix("STATE_").lower()
                         why = f"{state}: {event.detail}"
@@ -279,7 +280,9 @@ class Driver:
 
     def _migrate_to_a_lower_group(self) -> None:
         """The daemon has come back with fewer groups. The target need not have noticed that yet."""
-        if lower := [peer for peer in self.peers if peer._group < self._group and not peer.failure]:
+        if lower := [
+            peer for peer in self.peers if peer._group < self.dp_group and not peer.failure
+        ]:
             self._migrate_requests(lower, struck_too=True)
 
     def _migrate_requests(self, targets: Sequence["Driver"], struck_too: bool) -> None:

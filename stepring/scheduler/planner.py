@@ -333,7 +333,7 @@ class Planner:
             if resumes and request.id in self._unsent:
                 if sent_tokens >= ADMITTED_TOKENS:
                     continue
-                sent_tokens += len(request.token_ids)
+                sent_tokens += request.size
             if (
                 budget
                 and request.id in self._running
@@ -349,7 +349,7 @@ class Planner:
             if not (admitted := self._admit(step, rows)):
                 break
             budget -= self._add_row(step, rows, admitted, budget)
-            sent_tokens += len(admitted.token_ids)
+            sent_tokens += admitted.size
 
     def _add_row(self, step: pb.Step, rows: PlannedStep, request: Request, budget: int) -> int:
         """Returns how many tokens the row computes; 0 if there were no blocks for it."""

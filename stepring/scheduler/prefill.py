@@ -7,6 +7,7 @@ from typing import Any, cast
 from stepring.errors import StepringError
 from stepring.scheduler.block_pool import hash_block, hash_root
 from stepring.scheduler.driver import Driver
+from stepring.scheduler.images import Prompt
 from stepring.scheduler.request import Handover, Output
 from stepring.v1 import executor_pb2 as pb
 
@@ -41,7 +42,7 @@ async def export(
     )
 
 
-def asked(prompt: Sequence[int], sampling: pb.Sampling, cache_salt: str) -> bytes:
+def asked(prompt: Prompt, sampling: pb.Sampling, cache_salt: str) -> bytes:
     """A digest of all that decides the first output, and of who may share the KV."""
     drawing = pb.Sampling()
     drawing.CopyFrom(sampling)
@@ -49,4 +50,5 @@ def asked(prompt: Sequence[int], sampling: pb.Sampling, cache_salt: str) -> byte
     if not (drawing.min_tokens or drawing.HasField("grammar")):
         drawing.ClearField("stop_token_ids")
     options = drawing.SerializeToString(deterministic=True)
-    return hash_block(hash_root("", cache_salt) + options, prompt)
+    images = b"".join(image.key for image in prompt.images)
+    return hash_block(hash_root("", cache_salt) + options + images, prompt.token_ids)

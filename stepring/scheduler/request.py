@@ -11,6 +11,9 @@ from stepring.scheduler.block_pool import hash_blocks, hash_root
 from stepring.scheduler.usage import Usage
 from stepring.v1 import executor_pb2 as pb
 
+# For a step's size. It keeps a step that adds many sequences well within a message.
+IMAGE_BYTES_PER_TOKEN = 32
+
 
 @dataclass(slots=True)  # not frozen, which would make it several times as slow to build
 class Output:
@@ -25,6 +28,19 @@ class Output:
     finish_reason: Literal["stop", "length"] | None
     weights_fingerprint: str = ""  # of the weights that gave the tokens
     prompt_logprobs: Sequence[pb.Logprobs] = ()
+    image_tokens: int = 0  # in the first: how much longer its images have made the prompt
+
+
+@dataclass(frozen=True)
+class PromptImage:
+    file: bytes = field(repr=False)
+    digest: bytes  # of the file
+    offset: int
+    length: int
+
+    @property
+    def key(self) -> bytes:
+        return self.digest + self.offset.to_bytes(4)
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,7 @@ class Request:
     deliver: Callable[[Output | StepringError], None]
     adapter: pb.Adapter | None = None
     cache_salt: str = ""
+    images: tuple[PromptImage, ...] = ()
     weights_fingerprint: str = ""  # of the weights that it last ran on
     is_pinned: bool = False  # to those, even while it has no output
     prompt_logprobs: list[pb.Logprobs] | None = None  # those so far, while it is owed them
@@ -72,6 +89,12 @@ class Request:
     @property
     def adapter_digest(self) -> str:
         return self.adapter.digest if self.adapter else ""
+
+    @property
+    def size(self) -> int:
+        """What it takes to add it to the workers, in tokens."""
+        image_bytes = sum(len(image.file) for image in self.images)
+        return len(self.token_ids) + image_bytes // IMAGE_BYTES_PER_TOKEN
 
     @property
     def has_output(self) -> bool:
@@ -95,7 +118,11 @@ class Request:
         hashes = self.block_hashes
         previous = hashes[-1] if hashes else hash_root(self.adapter_digest, self.cache_salt)
         rest = self.token_ids[len(hashes) * block_size : blocks * block_size]
-        hashes += hash_blocks(previous, rest, block_size)
+        marks: dict[int, bytes] = {}
+        for image in self.images:  # each goes into its first block, and so into all that follow
+            index = image.offset // block_size - len(hashes)
+            marks[index] = marks.get(index, b"") + image.key
+        hashes += hash_blocks(previous, rest, block_size, marks)
 
     def take_prompt_logprobs(self) -> Sequence[pb.Logprobs]:
         """For its first output. No worker computes them again after that."""
@@ -112,6 +139,9 @@ class Request:
             block_ids=self.blocks,
             sampling=self.sampling,
             adapter=self.adapter,
+            images=[
+                pb.Image(file=it.file, offset=it.offset, length=it.length) for it in self.images
+            ],
         )
 
 

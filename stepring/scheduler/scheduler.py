@@ -14,8 +14,9 @@ from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
 from stepring.scheduler.block_pool import hash_blocks, hash_root
 from stepring.scheduler.driver import Driver, Options
-from stepring.scheduler.grammars import compile_when_reachable
 from stepring.scheduler.handover import HandoverPlanner
+from stepring.scheduler.images import ImageQueue, Prompt
+from stepring.scheduler.outages import when_reachable
 from stepring.scheduler.output_queue import OutputQueue
 from stepring.scheduler.planner import Counters
 from stepring.scheduler.prefill import asked, export
@@ -87,6 +88,7 @@ class Scheduler:
         )
         self._drivers: list[Driver] = []
         self._compiling = 0
+        self._images = ImageQueue(client, self._options, 1, self._best_driver)
 
     async def __aenter__(self) -> Self:
         self.info = info = await self._client.info()
@@ -94,6 +96,9 @@ class Scheduler:
             Driver(self._client, group, self._make_planner(info), self._options, self._on_lease)
             for group in dict.fromkeys(self._dp_groups or range(info.dp_groups))
         ]
+        self._images = ImageQueue(
+            self._client, self._options, len(self._drivers), self._best_driver
+        )
         for driver in self._drivers:
             driver.peers = self._drivers
             if info.parallel.ep * info.parallel.etp > 1:
@@ -143,7 +148,11 @@ class Scheduler:
     @property
     def load(self) -> int:
         """Requests that are running or waiting."""
-        return self._compiling + sum(len(driver.planner) for driver in self._drivers)
+        return (
+            self._compiling
+            + self._images.waiting
+            + sum(len(driver.planner) for driver in self._drivers)
+        )
 
     def measure(self, usage: Usage) -> None:
         """Brings `running` and `kv_usage` up to date, in a `usage` that requests were given."""
@@ -168,6 +177,7 @@ class Scheduler:
         ignore_eos: bool = False,
         lora: str | None = None,
         cache_salt: str = "",
+        images: Sequence[bytes] = (),
         generated: Sequence[int] = (),
         weights_fingerprint: str = "",
         handover: Handover | None = None,
@@ -178,6 +188,8 @@ class Scheduler:
 
         `lora` names a loaded adapter. Only requests with the same `cache_salt` share prefixes.
 
+        `images` are files. The prompt has a placeholder for each, as a chat template writes it.
+
         `generated` is output that the caller has already, to go on from. With a
         `weights_fingerprint`, such as that output's, it fails rather than run on other weights.
 
@@ -186,26 +198,34 @@ class Scheduler:
         """
         adapter = await self._adapter(lora)
         options = self._complete_options(sampling, ignore_eos)
-        digest = b""
-        # A wrong request must cost no prefill or compilation, and count as no fallback.
-        if prefill or handover or options.HasField("grammar"):
-            length_limit(prompt, options, self._least_busy().planner.info)
-            digest = asked(prompt, options, cache_salt) if prefill or handover else b""
-            await self._compile(options)
-        request_id = 0
+        if images:
+            self._least_busy()  # raises if there is no room for the request
+        whole = await self._images.prepare(prompt, images, sit_out_outages=True)
+        digest, request_id, image_tokens = b"", 0, len(whole.token_ids) - len(prompt)
         try:
+            # A wrong request must cost no prefill or compilation, and count as no fallback.
+            if prefill or handover or options.HasField("grammar"):
+                length_limit(whole.token_ids, options, self._least_busy().planner.info)
+                digest = asked(whole, options, cache_salt) if prefill or handover else b""
+                await self._compile(options)
             if prefill and not generated:
                 handover = await prefill.prefill(
-                    prompt, sampling, ignore_eos=ignore_eos, lora=lora, cache_salt=cache_salt
+                    prompt,
+                    sampling,
+                    ignore_eos=ignore_eos,
+                    lora=lora,
+                    cache_salt=cache_salt,
+                    images=images,
                 )
-            chosen = self._least_busy()
+            chosen = self._driver_for(whole)
             outputs = OutputQueue()
             request_id = chosen.add(
-                prompt,
+                whole.token_ids,
                 options,
                 outputs.put,
                 generated,
                 adapter=adapter,
+                images=whole.images,
                 cache_salt=cache_salt,
                 weights_fingerprint=weights_fingerprint,
                 is_pinned=bool(weights_fingerprint),
@@ -216,12 +236,16 @@ class Scheduler:
                 if prefill and handover:  # at once, in case it was not pulled
                     prefill.release(handover)
                     handover = None
+                if images:
+                    self._images.release(whole)
+                    output.image_tokens, image_tokens = image_tokens, 0
                 yield output
                 if output.finish_reason:
                     return
             raise output
         finally:
             self._abort(request_id)
+            self._images.release(whole)
             if prefill and handover:
                 prefill.release(handover)
 
@@ -233,6 +257,7 @@ class Scheduler:
         ignore_eos: bool = False,
         lora: str | None = None,
         cache_salt: str = "",
+        images: Sequence[bytes] = (),
         usage: Usage | None = None,
     ) -> Handover:
         """Computes the prompt and the first token on a prefill instance, and exports the KV.
@@ -243,7 +268,7 @@ class Scheduler:
         options = self._complete_options(sampling, ignore_eos)
         options.max_tokens = 1
         try:
-            return await self._export(prompt, options, lora, cache_salt, usage)
+            return await self._export(prompt, images, options, lora, cache_salt, usage)
         except StepringError as error:
             # A prompt that is too long here may still fit on the decode side.
             if error.code == grpc.StatusCode.INVALID_ARGUMENT and error.field != "token_ids":
@@ -263,6 +288,7 @@ class Scheduler:
     async def _export(
         self,
         prompt: Sequence[int],
+        images: Sequence[bytes],
         options: pb.Sampling,
         lora: str | None,
         cache_salt: str,
@@ -271,26 +297,33 @@ class Scheduler:
         if not (driver := self._least_busy()).is_up:
             raise StepringError(grpc.StatusCode.UNAVAILABLE, f"{self._client.address} is down")
         length_limit(prompt, options, driver.planner.info)
-        adapter, digest = await self._adapter(lora), asked(prompt, options, cache_salt)
-        if options.HasField("grammar"):
-            options.grammar.CopyFrom(await self._client.compile_grammar(options.grammar))
-        handover = await export(
-            self._least_busy(),
-            self._abort,
-            prompt,
-            options,
-            adapter=adapter,
-            cache_salt=cache_salt,
-            usage=usage,
-        )
+        adapter = await self._adapter(lora)
+        whole = await self._images.prepare(prompt, images, sit_out_outages=False)
+        try:
+            digest = asked(whole, options, cache_salt)
+            if options.HasField("grammar"):
+                options.grammar.CopyFrom(await self._client.compile_grammar(options.grammar))
+            handover = await export(
+                self._driver_for(whole),
+                self._abort,
+                whole.token_ids,
+                options,
+                adapter=adapter,
+                cache_salt=cache_salt,
+                images=whole.images,
+                usage=usage,
+            )
+        finally:
+            self._images.release(whole)
         return replace(handover, peer=self._peer, asked=digest)
 
     async def _compile(self, options: pb.Sampling) -> None:
         if options.HasField("grammar"):
             self._compiling += 1
             try:
-                compiled = await compile_when_reachable(
-                    self._client, options.grammar, self._options, self._best_driver
+                call = partial(self._client.compile_grammar, options.grammar)
+                compiled = await when_reachable(
+                    call, self._client, self._options, self._best_driver
                 )
             finally:
                 self._compiling -= 1
@@ -324,6 +357,10 @@ class Scheduler:
         for driver in self._drivers:  # it may have moved
             driver.abort(request_id)
 
+    def _driver_for(self, prompt: Prompt) -> Driver:
+        best, prepared = self._least_busy(), prompt.driver
+        return prepared if prepared and prepared.takes_requests and not prepared.failure else best
+
     def _least_busy(self) -> Driver:
         if self.load >= self._max_requests:
             message = f"{self._max_requests} requests are running or waiting, which is the limit"
@@ -335,7 +372,8 @@ class Scheduler:
             message = "enter the scheduler with `async with`"
             raise StepringError(grpc.StatusCode.FAILED_PRECONDITION, message)
         driver = min(
-            self._drivers, key=lambda d: (bool(d.failure), not d.takes_requests, len(d.planner))
+            self._drivers,
+            key=lambda d: (bool(d.failure), not d.takes_requests, len(d.planner) + d.expected),
         )
         if driver.failure:
             raise StepringError(driver.failure.code, str(driver.failure))

@@ -682,7 +682,7 @@ class Image(google.protobuf.message.Message):
     LENGTH_FIELD_NUMBER: builtins.int
     file: builtins.bytes
     """A PNG, JPEG, WebP, GIF or BMP file. Workers take its first frame, turn it as its EXIF data says,
-    and lay it on white if it has an alpha channel.
+    and lay it on white if it is RGBA.
     """
     offset: builtins.int
     """The tokens that stand for it, as PrepareImages gives them. A sequence that has others there is
@@ -1819,7 +1819,7 @@ class Limits(google.protobuf.message.Message):
     max_image_bytes: builtins.int
     """Of their files together."""
     max_image_pixels: builtins.int
-    """Of each one's width times its height, as its header gives them."""
+    """Of their widths times their heights together, as the files' headers give them."""
     image_cache_bytes: builtins.int
     """Of the prepared images that each worker keeps on the host. See PrepareImages."""
     def __init__(

@@ -71,7 +71,7 @@ class ExecutorStub:
     ]
     """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
     preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
-    ready.
+    ready, and ABORTED if one of its workers fails meanwhile.
 
     The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
     latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
@@ -135,7 +135,7 @@ class ExecutorAsyncStub:
     ]
     """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
     preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
-    ready.
+    ready, and ABORTED if one of its workers fails meanwhile.
 
     The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
     latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's
@@ -207,7 +207,7 @@ class ExecutorServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[stepring.v1.executor_pb2.PrepareImagesResponse, collections.abc.Awaitable[stepring.v1.executor_pb2.PrepareImagesResponse]]:
         """Puts each image's tokens in the place of its placeholder, and has a DP group's workers decode and
         preprocess the images beside the steps. It needs no lease. UNAVAILABLE while that group is not
-        ready.
+        ready, and ABORTED if one of its workers fails meanwhile.
 
         The result is good on any daemon with the same ModelInfo.weights_fingerprint. Workers keep the
         latest Limits.image_cache_bytes of prepared images, so call this shortly before the sequence's

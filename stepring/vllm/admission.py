@@ -9,6 +9,7 @@ from stepring.errors import StepringError
 from stepring.vllm.adapters import Adapters
 from stepring.vllm.failures import Failures
 from stepring.vllm.grammars import Grammars
+from stepring.vllm.images import Images
 from stepring.vllm.lease import Lease
 from stepring.vllm.request_state import RequestState
 from stepring.vllm.scheduler_state import SchedulerState
@@ -24,22 +25,27 @@ class Admission:
         lease: Lease,
         grammars: Grammars,
         adapters: Adapters,
+        images: Images,
         failures: Failures,
     ) -> None:
         self._sched_state, self._req_states, self._lease = sched_state, req_states, lease
         self._grammars, self._adapters, self._failures = grammars, adapters, failures
+        self._images = images
 
     def held(self) -> list[Request]:
-        """Also fails those whose grammar or adapter is refused."""
+        """Also fails those whose grammar, images or adapter are refused."""
         for req_state, error in self._grammars.collect():
             self._fail(req_state, error)
+        for req_state, error in self._images.advance(self._lease.info.limits):
+            self._fail(req_state, error)
+        unprepared = self._images.unprepared
         compiling, suspects = self._grammars.compiling, self._failures.suspects()
         is_draining = self._lease.is_draining
-        if not (compiling or suspects or is_draining or self._adapters.is_used):
+        if not (compiling or unprepared or suspects or is_draining or self._adapters.is_used):
             return []
 
         waiting = [self._req_states[request.request_id] for request in self._sched_state.waiting]
-        held = {each for each in waiting if each in compiling}
+        held = {each for each in waiting if each in compiling or each in unprepared}
         if is_draining:
             held.update(each for each in waiting if not each.has_begun)
         if suspects:

@@ -17,6 +17,7 @@ from stepring.tls import Tls
 from stepring.vllm.adapters import Adapters
 from stepring.vllm.fit import Fit
 from stepring.vllm.grammars import Grammars
+from stepring.vllm.images import Images
 from stepring.vllm.lease import Lease
 from stepring.vllm.options import check_options
 from stepring.vllm.outputs import to_output
@@ -41,6 +42,7 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
         fit = Fit(self.vllm_config, options, client)
         self._lease = Lease(client, options.dp_group, options.wait, fit.vet)
         self._grammars, self._adapters = Grammars(client), Adapters(client)
+        self._images = Images(client, options.dp_group)
         info = self._lease.info
         self._blocks = info.kv.device_blocks
         extend_scheduler(self.vllm_config, self._attach)
@@ -52,7 +54,7 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
 
     def _attach(self, sched_state: SchedulerState) -> Driver:
         self._driver = Driver(
-            self.vllm_config, sched_state, self._lease, self._grammars, self._adapters
+            self.vllm_config, sched_state, self._lease, self._grammars, self._adapters, self._images
         )
         return self._driver
 
@@ -91,10 +93,10 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
         return self._adapters.ids()
 
     def reset_mm_cache(self) -> None:
-        """There is none, as multimodal input is refused."""
+        """The daemon keeps images by their content, so none goes stale."""
 
     def reset_encoder_cache(self) -> None:
-        """There is none, as multimodal input is refused."""
+        """The daemon empties its own when its weights change."""
 
     def collective_rpc(self, method: str | Callable[..., Any], *_: Any, **__: Any) -> NoReturn:
         name = getattr(method, "__name__", method)
@@ -109,3 +111,4 @@ class RemoteExecutor(Executor):  # type: ignore[misc]
     def shutdown(self) -> None:
         self._lease.close()
         self._grammars.close()
+        self._images.close()

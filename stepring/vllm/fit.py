@@ -1,12 +1,21 @@
 """Fits vLLM to the first daemon that it meets, and makes sure that each later one still fits."""
 
+import json
+
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from stepring.client import Client
-from stepring.identity.parts import CHAT_TEMPLATE, differences, in_order, without_weights
+from stepring.identity.parts import (
+    CHAT_TEMPLATE,
+    as_part,
+    differences,
+    in_order,
+    parse_json,
+    without_weights,
+)
 from stepring.v1 import executor_pb2 as pb
 from stepring.vllm.identity import other_model
 from stepring.vllm.options import Options, refuse
@@ -88,6 +97,7 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
             f"--no-enable-chunked-prefill needs steps of {length} tokens, "
             f"and the daemon's --max-step-tokens is {limits.max_step_tokens}"
         )
+    problems += _other_processor_options(config, info)
     refuse(problems)
 
     cache.block_size = kv.block_size
@@ -118,6 +128,17 @@ def _fit_to_states(config: VllmConfig) -> list[str]:
     if config.cache_config.enable_prefix_caching:
         return ["--enable-prefix-caching is not supported for a hybrid model"]
     return []
+
+
+def _other_processor_options(config: VllmConfig, info: pb.Info) -> list[str]:
+    """vLLM counts an image's tokens, and the daemon makes its pixels."""
+    media = config.model_config.multimodal_config
+    if not (media and info.limits.max_images):
+        return []
+    ours = as_part(parse_json(json.dumps(media.mm_processor_kwargs or {})))
+    theirs = info.model.identity_parts.get("backend_options.mm_processor_kwargs", as_part({}))
+    why = f"--mm-processor-kwargs is {ours}, and the daemon's mm_processor_kwargs is {theirs}"
+    return [] if ours == theirs else [why]
 
 
 def _too_small(config: VllmConfig, info: pb.Info) -> list[str]:

@@ -18,6 +18,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.executor.abstract import Executor
 
 from stepring.vllm.executor import RemoteExecutor
+from stepring.vllm.image_inputs import ImageInputs
 from stepring.vllm.options import check_options
 from stepring.vllm.requests import check_input, check_params, check_size
 from stepring.vllm.scheduler_state import INVALID
@@ -41,6 +42,8 @@ def guard_frontend() -> None:
                 _name_the_cause()
                 _end_responses_with_the_cause()
         init(self, vllm_config, *args, **kwargs)
+        if self.uses_stepring and self.supports_mm_inputs:
+            ImageInputs(self.renderer, vllm_config)
 
     @functools.wraps(process_inputs)
     def checked_inputs(

@@ -39,7 +39,8 @@ def _parts_on_disk(config: VllmConfig, info: pb.Info) -> dict[str, str]:
         return {}
     options = {"load_format": config.load_config.load_format}
     folder = ModelFolder(path, Loader.of(info.backend, options))
-    parts = folder.config_keys() | (folder.text_parts() if model.tokenizer == model.model else {})
+    parts = folder.config_keys() | folder.processor_parts()
+    parts |= folder.text_parts() if model.tokenizer == model.model else {}
     if info.model.weights_updates:  # the operator has put these in place of the folder's
         return parts | {WEIGHTS: info.model.identity_parts[WEIGHTS]}
     if (files := folder.weight_files()) and all(map(Path.is_file, files)):

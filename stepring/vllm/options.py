@@ -34,6 +34,7 @@ def check_options(config: VllmConfig) -> Options:
 
 def _unsupported(config: VllmConfig) -> list[str]:
     model, parallel = config.model_config, config.parallel_config
+    media = model.multimodal_config
     used = {
         "--kv-transfer-config or --kv-offloading-size": config.kv_transfer_config,
         "--ec-transfer-config": config.ec_transfer_config,
@@ -47,6 +48,10 @@ def _unsupported(config: VllmConfig) -> list[str]:
         f"--logprobs-mode {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
         "--logits-processors": model.logits_processors,
         "--enable-prompt-embeds": model.enable_prompt_embeds,
+        "--enable-mm-embeds": media and media.enable_mm_embeds,
+        "--mm-processor-cache-type shm": media and media.mm_processor_cache_type == "shm",
+        "--mm-tensor-ipc torch_shm": media and media.mm_tensor_ipc == "torch_shm",
+        "--media-io-kwargs for images": media and media.media_io_kwargs.get("image"),
         "--enable-return-routed-experts": model.enable_return_routed_experts,
         "--enable-sleep-mode": model.enable_sleep_mode,
         # Its requests would bypass the checks in frontend.py.

@@ -27,6 +27,7 @@ class RequestState:
     request: Request
     sampling: pb.Sampling  # with the seed, which must outlast a preemption
     adapter: pb.Adapter | None = None
+    images: tuple[pb.Image, ...] = ()
     table: BlockTable | None = None
     prompt_logprobs: LogprobsTensors | None = None  # of the chunks so far
     strikes: int = 0  # faults in a row at which it was running

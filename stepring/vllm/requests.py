@@ -15,6 +15,7 @@ from vllm.v1.structured_output.backend_guidance import process_for_additional_pr
 
 from stepring.channel import MAX_MESSAGE_BYTES
 from stepring.v1 import executor_pb2 as pb
+from stepring.vllm.image_inputs import check_features
 
 # Fields of SamplingParams, each with the other ways in which an HTTP client can come to set it.
 REFUSED = {"extra_args": "vllm_xargs, kv_transfer_params", "logprob_token_ids": ""}
@@ -39,7 +40,7 @@ def check_params(params: object) -> None:
 
 def check_input(request: EngineCoreRequest, vocab_size: int) -> None:
     if request.mm_features:
-        raise _refusal("multimodal input")
+        check_features(request.mm_features)
     if request.prompt_embeds is not None:
         raise _refusal("prompt_embeds")
     if request.resumable:

@@ -18,6 +18,8 @@ from stepring.vllm.adapters import Adapters
 from stepring.vllm.admission import Admission
 from stepring.vllm.failures import Failures
 from stepring.vllm.grammars import Grammars
+from stepring.vllm.image_inputs import images_of
+from stepring.vllm.images import Images
 from stepring.vllm.lease import Lease
 from stepring.vllm.outputs import StepOutput, keep_prompt_logprobs
 from stepring.vllm.recovery import Recovery
@@ -45,9 +47,10 @@ class Driver:
         lease: Lease,
         grammars: Grammars,
         adapters: Adapters,
+        images: Images,
     ) -> None:
         self._config, self._sched_state, self._lease = config, sched_state, lease
-        self._grammars, self._adapters = grammars, adapters
+        self._grammars, self._adapters, self._images = grammars, adapters, images
         self._info = lease.info
         self._seeds = random.Random(config.model_config.seed)
         self._req_states: dict[str, RequestState] = {}
@@ -55,7 +58,7 @@ class Driver:
         self._failures = Failures(sched_state, self._translator, adapters)
         self._recovery = Recovery(sched_state, self._req_states, self._failures, lease.info)
         self._admission = Admission(
-            sched_state, self._req_states, lease, grammars, adapters, self._failures
+            sched_state, self._req_states, lease, grammars, adapters, images, self._failures
         )
         self._batches = 0  # in flight, with rows
         self.stopped: dict[str, RequestStatus] = {}  # by the daemon, in the latest output
@@ -69,6 +72,9 @@ class Driver:
         is_constrained = request.use_structured_output
         at_once = is_constrained and self._sched_state.take_over_grammar(request)
         add(request)
+        if request.mm_features:
+            req_state.images = images_of(request.mm_features)
+            self._images.add(req_state)
         if request.lora_request:
             try:
                 self._adapters.enter(req_state)
@@ -82,6 +88,7 @@ class Driver:
         req_state = self._req_states.pop(request.request_id)
         self._translator.release(req_state)
         self._grammars.drop(req_state)
+        self._images.drop(req_state)
         self._adapters.drop(req_state)
 
     def preempting(self, request: Request) -> None:

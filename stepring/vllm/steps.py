@@ -74,6 +74,7 @@ class Translator:
             block_ids=_daemon_blocks(table.block_ids),
             sampling=req_state.sampling,
             adapter=req_state.adapter,
+            images=req_state.images,
         )
 
     def _make_steps(

@@ -1,14 +1,16 @@
 """The interface between a worker's runner and the code that runs a model."""
 
 from abc import ABC, abstractmethod
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stepring.v1.executor_pb2 import KvInfo
+from stepring._shared.image_limits import FIELD, past_limits
+from stepring.v1.executor_pb2 import ImagePrompt, KvInfo, NewSequence, PrepareImagesResponse
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.errors import ConfigError
+from workers.errors import ConfigError, Refusal
 from workers.grammars.cache import Grammars
 from workers.lora.slots import LoraSlots
 from workers.placement import Placement
@@ -109,6 +111,14 @@ class Backend(ABC):
     def settle_weights(self, version: int) -> None:
         """Keeps this version, be it the new one or the old, and frees the other."""
         raise NotImplementedError
+
+    def prepare_images(self, prompt: ImagePrompt) -> Future[PrepareImagesResponse]:
+        """On any thread, and only if the spec's limits allow images. It does not wait."""
+        raise NotImplementedError
+
+    def place_images(self, new: NewSequence) -> tuple[Any, ...]:
+        """Gives `Sequence.images`, or raises a Refusal, on all ranks alike."""
+        raise Refusal(FIELD, past_limits([b""], 0, self.spec.no_images))
 
     def sync_dp(self, tokens: int) -> bool:
         """Tells the other DP groups how many tokens this one will compute. Only if `spec.dp` > 1.

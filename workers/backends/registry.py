@@ -51,7 +51,11 @@ def check(findings: Findings) -> None:
     choose(findings)
     # On a device stack that is broken, a backend would only fail less clearly.
     if not findings.problems:
-        for_spec(findings.spec).check(findings)
+        spec = findings.spec
+        spec.no_images = f"the {spec.backend} backend runs text alone; use --backend vllm"
+        for_spec(spec).check(findings)
+        if spec.max_images and not spec.limits.max_images:
+            findings.problems.append(f"--max-images cannot be met: {spec.no_images}")
         findings.problems.extend(modelslim_problems(findings.spec))
 
 

@@ -198,7 +198,10 @@ class Runner:
             self.validator.check_limit("new_sequences", count, "max_live_sequences")
             if self._states:
                 state_rules.check_new(new, count, self._states)
-            self._running[new.id] = row = Row(self.validator.make_sequence(new), 1)
+            row = Row(self.validator.make_sequence(new), 1)
+            if new.images:
+                row.sequence.images = self._backend.place_images(new)
+            self._running[new.id] = row
             self.tables.extend(row.sequence, new.block_ids)
         except Refusal as refusal:
             result.refused.append(refusal.error(new.id))

@@ -5,6 +5,7 @@ A handler only unpacks its call and packs the reply. The work is done elsewhere.
 
 from concurrent.futures import Future
 
+from stepring.v1.executor_pb2 import PrepareImagesResponse
 from stepring.v1.worker_pb2 import Call, Reply, Spec
 from workers.engine.lora_manager import LoraManager
 from workers.placement import Placement
@@ -105,6 +106,20 @@ class Handlers:
             compiling.add_done_callback(lambda _: reply.set_result(Reply()))
         else:
             reply.set_result(Reply())
+        return reply
+
+    def prepare_images(self, call: Call) -> Reply | Future[Reply]:
+        rank, reply = self.rank, Future[Reply]()
+        if call.prepare_images.dp_group != rank.group:
+            return Reply()
+
+        def answer(done: Future[PrepareImagesResponse]) -> None:
+            if error := done.exception():
+                reply.set_exception(error)
+            else:
+                reply.set_result(Reply(images=done.result() if rank.leads_group else None))
+
+        rank.backend.prepare_images(call.prepare_images).add_done_callback(answer)
         return reply
 
     # The transfer lane

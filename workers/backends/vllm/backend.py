@@ -4,14 +4,15 @@ What imports vLLM is imported late, since vLLM picks its platform from the envir
 """
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stepring.v1.executor_pb2 import KvInfo
+from stepring.v1.executor_pb2 import ImagePrompt, KvInfo, NewSequence, PrepareImagesResponse
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.base import Backend
 from workers.backends.vllm import checks, environment, weights
@@ -30,6 +31,7 @@ from workers.sampling.pending import Pending
 from workers.sequence import Drafts, Row, Sequence, drafts_of, dummy_row
 
 if TYPE_CHECKING:
+    from workers.backends.vllm.images.encoder import Encoder
     from workers.backends.vllm.stage.stage import Stage
     from workers.backends.vllm.worker import VllmWorker
 
@@ -52,6 +54,7 @@ class VllmBackend(Backend):
     _verified: tuple[Sequence, ...] = ()  # that pass's sequences then, until they are released
     _states: States | None = None  # if it has layers of linear attention
     _stage: "Stage | None" = None  # of a pipeline
+    _encoder: "Encoder | None" = None  # if it takes images
     spare_block = -RESERVED  # the one that pads vLLM's tables
 
     @classmethod
@@ -95,6 +98,7 @@ class VllmBackend(Backend):
 
     def allocate(self, device_blocks: int) -> KvInfo:
         from workers.backends.vllm import hooks
+        from workers.backends.vllm.images.encoder import Encoder
         from workers.backends.vllm.scheduler_output import SchedulerOutputBuilder
         from workers.backends.vllm.tails import TailClearer
 
@@ -118,6 +122,8 @@ class VllmBackend(Backend):
                 self.drafter = ProposerDrafter(model_runner, self.spec, self.device)
             hooks.expose_norm_overflow(model_runner)
             hooks.skip_output_copy(model_runner)
+            if images := self._worker.images:
+                self._encoder = Encoder(model_runner, images.processor, bool(lookahead))
             if not kv.layout.axes:
                 self._tails = TailClearer(model_runner, self._blocks, kv.block_size)
             self._try_out(is_opaque=not kv.layout.axes)
@@ -131,11 +137,21 @@ class VllmBackend(Backend):
         self._worker.weights.check(model_dir)
 
     def update_weights(self, model_dir: Path, version: int) -> None:
+        if self._encoder:
+            self._encoder.forget()
         with explained("load the new weights"):
             self._worker.weights.update(model_dir, version)
 
     def settle_weights(self, version: int) -> None:
         self._worker.weights.settle(version)
+
+    def prepare_images(self, prompt: ImagePrompt) -> Future[PrepareImagesResponse]:
+        assert self._worker.images
+        return self._worker.images.prepare(prompt)
+
+    def place_images(self, new: NewSequence) -> tuple[Any, ...]:
+        images = self._worker.images
+        return images.place(new) if images else super().place_images(new)
 
     def sync_dp(self, tokens: int) -> bool:
         return self._worker.any_dp_group_has(tokens)
@@ -146,6 +162,8 @@ class VllmBackend(Backend):
         self._scrubber.before_forward(rows, feedback)
         if self._states:
             self._states.before_forward(rows)
+        if self._encoder:
+            self._encoder.before_forward(rows)
         self._restate_around_drafts(rows)
         if feedback:
             self._slot_hook.watched = feedback, self._builder.req_ids(feedback.sequences)

@@ -16,6 +16,7 @@ import torch
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import environment, layout, options
 from workers.backends.vllm.hybrid import checks as hybrid
+from workers.backends.vllm.images import checks as images
 from workers.backends.vllm.quantization import has_16_bit_inputs
 
 TESTED_RELEASE = "0.23"
@@ -24,6 +25,7 @@ TESTED_RELEASE = "0.23"
 def check(findings: Findings) -> None:
     spec, config = findings.spec, json.loads(findings.spec.model_config)
     spec.dtype = spec.dtype or _default_dtype(spec.device, config)
+    images.check(findings)
     if spec.block_size and (forced := options.block_size(spec)) != spec.block_size:
         findings.notes.append(
             f"vLLM on {spec.device} uses blocks of {forced} tokens, not the {spec.block_size} "

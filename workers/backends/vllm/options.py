@@ -9,6 +9,7 @@ from typing import Any
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm import speculation
 from workers.backends.vllm.hybrid import checks as hybrid
+from workers.backends.vllm.images import checks as images
 
 # Why an option is refused, and the patterns of the names that the reason holds for.
 _REFUSED = {
@@ -54,7 +55,11 @@ _REFUSED = {
     ),
     "workers take token ids and give token ids": (
         "runner convert pooler_config *tokenizer* enable_prompt_embeds enable_mm_embeds "
-        "language_model_only limit_mm_per_prompt mm_* enable_return_routed_experts"
+        "enable_return_routed_experts"
+    ),
+    "use --max-images": "language_model_only limit_mm_per_prompt",
+    "stepring decodes images, and keeps them, itself": (
+        "mm_processor_cache_* mm_shm_* mm_tensor_ipc mm_encoder_only skip_mm_profiling"
     ),
 }
 _COMPILE_OPTIONS = {"enforce_eager", "compilation_config", "optimization_level"}
@@ -155,6 +160,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
     }
     args.setdefault("use_tqdm_on_load", False)
     args |= speculation.engine_args(spec, args) | hybrid.engine_args(spec)
+    args |= images.engine_args(spec)
     if spec.max_loras:
         # The last slot stays empty. vLLM marks the base model's tokens with slot -1, and its plain
         # torch kernels, which vllm-ascend also uses from rank 128 on, take that as an index.

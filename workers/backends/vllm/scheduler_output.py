@@ -78,7 +78,7 @@ class SchedulerOutputBuilder:
             NewRequestData(
                 req_id=request.req_id,
                 prompt_token_ids=sequence.token_ids.copy(),
-                mm_features=[],
+                mm_features=[image.feature for image in sequence.images],
                 sampling_params=self._no_sampling,
                 pooling_params=None,
                 block_ids=(self._new_blocks(request, row) or [], *state),

@@ -16,3 +16,9 @@ def refuse_unservable(config: VllmConfig) -> None:
             case _, ("pooling", _):
                 raise ConfigError(POOLING)
     refuse_unpaged(model)
+    media = model.multimodal_config
+    if media and media.get_limit_per_prompt("image") and model.is_mm_prefix_lm:
+        raise ConfigError(
+            "this model's image tokens attend to later ones, which a chunk or a shared prefix "
+            "would cut off. Leave out --max-images"
+        )

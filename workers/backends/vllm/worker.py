@@ -3,7 +3,7 @@
 import gc
 import json
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.hybrid.checks import is_hybrid
 from workers.backends.vllm.hybrid.layers import StateLayers, avoid_amx
 from workers.backends.vllm.hybrid.states import States
+from workers.backends.vllm.images import memory as image_memory
+from workers.backends.vllm.images.intake import Intake, reading_processor_files
 from workers.backends.vllm.kept.cache import KeptCache
 from workers.backends.vllm.kept.late_graphs import LateGraphs
 from workers.backends.vllm.kept.outline import Outline
@@ -45,6 +47,7 @@ CPU_DEFAULT_KV_BYTES = 2 << 30
 
 class VllmWorker:
     late_graphs: LateGraphs | None = None
+    images: Intake | None = None
     states: States | None = None  # from `allocate` on
 
     def __init__(self, spec: Spec, placement: Placement) -> None:
@@ -59,7 +62,8 @@ class VllmWorker:
         has_states = is_hybrid(json.loads(spec.model_config))
         if has_states:
             avoid_amx()
-        self._config, outline = _configure(spec, placement.store)
+        folder = ExitStack()  # a replacement's copy of the model's files
+        self._config, outline = _configure(spec, placement.store, folder)
         # The cpu's platform turns it off, whatever was asked.
         self._config.scheduler_config.async_scheduling = spec.overlap
         refuse_unservable(self._config)
@@ -73,7 +77,12 @@ class VllmWorker:
         self._resident_before = psutil.Process().memory_info().rss
 
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
-        self._join()
+        with folder, reading_processor_files(self._config.model_config):
+            self._join()
+            if spec.limits.max_images:
+                measures = spec.device != "cpu" and not kept.facts
+                self._config.model_config.multimodal_config.skip_mm_profiling = not measures
+                self.images = Intake(spec, self.wrapper.model_runner)
         self.hurries = self._on_all_ranks(kept.may_hurry)
         # Not sooner: the cpu's worker replaces functions that vLLM's layers bind as they load.
         from workers.backends.vllm.kept.weights import VllmWeights
@@ -107,6 +116,7 @@ class VllmWorker:
                 self.wrapper.model_runner.profile_run()
         else:
             room = self._room_on_cpu() if spec.device == "cpu" else self._room_on_accelerator()
+            room -= image_memory.reserved_bytes(spec, self.wrapper.model_runner)
             if not kept.facts:
                 states = self._hybrid.fit(room, kv.layout.block_bytes) if self._hybrid else 0
                 room -= self._hybrid.bytes_for(states) if self._hybrid else 0
@@ -232,14 +242,16 @@ class VllmWorker:
         return sampling.scratch_bytes(rows, spec.vocab_size) + logits
 
 
-def _configure(spec: Spec, store: Store) -> tuple[VllmConfig, Outline]:
+def _configure(spec: Spec, store: Store, files: ExitStack) -> tuple[VllmConfig, Outline]:
     arguments = options.engine_args(spec)
     if not has_weights(store, spec.weights_version):
         config = EngineArgs(**arguments).create_engine_config()
-        return config, Outline.of(Path(spec.model_dir), weights.safetensors_of(spec))
+        return config, Outline.of(
+            Path(spec.model_dir), weights.safetensors_of(spec), bool(spec.limits.max_images)
+        )
     outline = Outline.found_in(store)
-    with outline.as_folder(spec.scratch_dir) as folder:
-        config = EngineArgs(**arguments | {"model": folder}).create_engine_config()
+    folder = files.enter_context(outline.as_folder(spec.scratch_dir))
+    config = EngineArgs(**arguments | {"model": folder}).create_engine_config()
     # vLLM's compile cache goes by the path.
     models = [config.model_config]
     if config.speculative_config and not spec.draft_model_dir:

@@ -18,6 +18,7 @@ from workers.store import Store
 
 _NAME = f"{WEIGHTS}outline"
 _NOT_READ = ("tokenizer.json", "vocab.json", ".index.json")
+_FOR_A_PROCESSOR = ("*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -28,11 +29,14 @@ class Outline:
         self.model_dir = self._archive.comment.decode(errors="surrogateescape")
 
     @classmethod
-    def of(cls, folder: Path, weight_files: list[Path]) -> "Outline":
+    def of(cls, folder: Path, weight_files: list[Path], takes_images: bool = False) -> "Outline":
+        """An image's processor also needs the tokenizer."""
+        patterns = ("*.json", "*.py", *(_FOR_A_PROCESSOR if takes_images else ()))
+        not_read = (".index.json",) if takes_images else _NOT_READ
         with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
             archive.comment = str(folder).encode(errors="surrogateescape")
-            for file in (*folder.glob("*.json"), *folder.glob("*.py")):
-                if file.is_file() and not file.name.endswith(_NOT_READ):
+            for file in (file for pattern in patterns for file in folder.glob(pattern)):
+                if file.is_file() and not file.name.endswith(not_read):
                     archive.writestr(file.name, file.read_bytes())
             for file in weight_files:  # some quantization methods look at the headers
                 with file.open("rb") as stored:

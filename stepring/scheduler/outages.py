@@ -1,9 +1,10 @@
-"""Has a request's grammar compiled before it is queued, so that no step waits for that."""
+"""For the calls that a request needs before it is queued: for its grammar and its images."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import grpc
 
@@ -11,18 +12,22 @@ from stepring.async_client import AsyncClient
 from stepring.errors import StepringError
 from stepring.scheduler.driver import RETRYABLE, WATCH_SECONDS, Options
 from stepring.timeouts import RETRY_SECONDS
-from stepring.v1 import executor_pb2 as pb
+
+T = TypeVar("T")
 
 
-async def compile_when_reachable(
-    client: AsyncClient, grammar: pb.Grammar, options: Options, require_open: Callable[[], object]
-) -> pb.Grammar:
+async def when_reachable(
+    call: Callable[[], Awaitable[T]],
+    client: AsyncClient,
+    options: Options,
+    require_open: Callable[[], object],
+) -> T:
     """Sits out a restart of the daemon for as long as a queued request would."""
     pause, down_for, unreachable_for = RETRY_SECONDS, 0.0, 0.0
     while True:
         started = time.monotonic()
         try:
-            return await client.compile_grammar(grammar)
+            return await call()
         except StepringError as error:
             if error.code not in RETRYABLE or error.code == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise

@@ -1,0 +1,1 @@
+"""Images: from files to the embeddings of a pass. Only `checks` can do without vLLM."""
