@@ -33,6 +33,7 @@ BENCHMARKS = {
     "vllm": "benchmarks.vllm_executor:figures",
     "pp": "benchmarks.pipeline:against_vllm",
     "pp-idle": "benchmarks.pipeline:idle_stages",
+    "hybrid": "benchmarks.hybrid:figures",
     "weights": "benchmarks.weights:figures",
     "transfer": "benchmarks.transfer:figures",
     "burst": "benchmarks.burst:figures",

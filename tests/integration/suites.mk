@@ -60,7 +60,7 @@ test-vllm-in-process: venv-vllm
 
 test-vllm-plugin: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_non_finite.py $(HERE)/test_vllm_speculation.py \
-		$(HERE)/vllm_plugin
+		$(HERE)/test_vllm_hybrid.py $(HERE)/vllm_plugin
 
 # With the older FastAPI that vLLM and vllm-ascend hold an environment to.
 test-gateway-vllm: venv-vllm

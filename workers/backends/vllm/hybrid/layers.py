@@ -8,12 +8,14 @@ each layer gets a tensor of its own, blocks keep their usual size, and nothing i
 from dataclasses import replace
 
 import torch
+from vllm.config import VllmConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.v1 import kv_cache_interface as specs
 
 from stepring.v1.worker_pb2 import Spec
 from workers.backends.vllm import options
 from workers.backends.vllm.blocks import RESERVED
-from workers.errors import OutOfMemoryError
+from workers.errors import ConfigError, OutOfMemoryError
 from workers.platform.memory import format_bytes
 
 DEFAULT_BLOCK_SIZE = 128
@@ -79,6 +81,18 @@ class StateLayers:
             kv_cache_tensors=[*paged.kv_cache_tensors, *tensors],
             kv_cache_groups=[*paged.kv_cache_groups, group],
         )
+
+
+def refuse_stages_without_kv(config: VllmConfig) -> None:
+    kinds = config.model_config.hf_text_config.layer_types
+    stages = config.parallel_config.pipeline_parallel_size
+    for stage in range(stages):
+        first, end = get_pp_indices(len(kinds), stage, stages)
+        if "full_attention" not in kinds[first:end]:
+            raise ConfigError(
+                f"with --pp {stages}, stage {stage} would have no layer of full attention, and so "
+                "no KV blocks. Lower --pp, or move layers with VLLM_PP_LAYER_PARTITION"
+            )
 
 
 def avoid_amx() -> None:
