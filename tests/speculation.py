@@ -48,7 +48,6 @@ _DEEPSEEK = {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
     "routed_scaling_factor": 1.0,
-    # As the real one has. Without it, vLLM on the cpu does not give transformers' logprobs.
     "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
 }

@@ -1,6 +1,7 @@
 """Fits vLLM to the first daemon that it meets, and makes sure that each later one still fits."""
 
 import json
+import os
 
 import torch
 from vllm.config import VllmConfig
@@ -81,6 +82,10 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
     problems = []
     if kv.states:
         problems += _fit_to_states(config)
+    if current_platform.is_cpu() and model.use_mla:
+        # Each time that it checks the config, this platform turns chunks off for a latent cache.
+        os.environ["VLLM_MLA_DISABLE"] = "1"
+        scheduler.enable_chunked_prefill = True
     # vllm-ascend enlarges a hybrid model's blocks, whatever the user gave.
     is_given = cache.user_specified_block_size and not cache.mamba_page_size_padded
     if is_given and cache.block_size != kv.block_size:

@@ -400,7 +400,6 @@ def test_every_accelerator_layout_reads_as_the_same_bytes(layout, kernel_block):
             tensors.append(layer.permute(1, 0, 3, 2, 4).contiguous().transpose(2, 3))
     cache = cache_over({name: specs.FullAttentionSpec(**sizes) for name in "ab"}, tensors)
     blocks = cache.blocks(4)
-    assert blocks.axes(3, 8) == ["kv", "token", "head", "dim"]
     assert blocks.block_bytes == cache.describe().layout.block_bytes
 
     # Without vLLM's block 0, and as (block, layer, kv, token, head, dim).

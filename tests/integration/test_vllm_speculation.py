@@ -77,8 +77,8 @@ def test_mtp_on_two_ranks(tmp_path):
 
 def test_deepseeks_mtp_with_overlap_and_after_a_fault(tmp_path):
     model = speculation.deepseek_checkpoint(tmp_path)
-    env, reference = {"VLLM_MLA_DISABLE": "1"}, Reference(model)  # vLLM has no MLA for the cpu
-    with run_daemon(model, env=env, speculate="mtp", overlap=True, **SETTINGS) as daemon:
+    reference = Reference(model)
+    with run_daemon(model, speculate="mtp", overlap=True, **SETTINGS) as daemon:
         speculation.assert_no_token_changes(daemon, reference, 0.85)
         speculation.assert_recovers(daemon, reference, 0.85)
 

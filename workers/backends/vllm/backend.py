@@ -128,8 +128,6 @@ class VllmBackend(Backend):
                 self._tails = TailClearer(model_runner, self._blocks, kv.block_size)
             self._try_out(is_opaque=not kv.layout.axes)
             self.kv_found = self._worker.kv_found
-        if self._stage:
-            kv.layout.first_layer = self._stage.first_layer
         self._worker.freeze()
         return kv
 

@@ -17,7 +17,6 @@ class KvBlocks:
 
         A kernel that works on smaller blocks cuts each of ours into consecutive pieces.
         """
-        self._layers = layers
         self.parts = [part for parts in layers for part in parts]
         count = device_blocks + RESERVED
         self._pieces, rest = divmod(len(self.parts[0]), count)
@@ -29,13 +28,6 @@ class KvBlocks:
             )
         self._widths = [part.numel() * part.itemsize // count for part in self.parts]
         self.block_bytes = sum(self._widths)
-
-    def axes(self, kv_heads: int, head_dim: int) -> list[str]:
-        """As in KvLayout: empty unless every layer is plain keys and values."""
-        plain = [(kv_heads, head_dim)] * 2
-        if all([part.shape[2:] for part in parts] == plain for parts in self._layers):
-            return ["kv", "token", "head", "dim"]
-        return []
 
     def read(self, block_ids: list[int]) -> Tensor:
         index = self._index(block_ids)

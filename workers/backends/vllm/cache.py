@@ -1,8 +1,6 @@
 """Fits vLLM's description of a model's KV to stepring's: one block table for all layers."""
 
-import torch
 from torch import Tensor
-from vllm import __version__
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
@@ -11,6 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from stepring.v1.executor_pb2 import KvInfo, KvLayout
 from workers.backends.vllm.blocks import RESERVED, KvBlocks
 from workers.backends.vllm.hybrid.checks import is_hybrid
+from workers.backends.vllm.kv_axes import Form
 from workers.errors import ConfigError
 
 # Attention whose blocks are not just those of the sequence's own tokens.
@@ -70,18 +69,9 @@ class KvCacheLayout:
         """Finds the tensors that the worker has made."""
         return KvBlocks([self._parts(name) for name in self._layers], device_blocks)
 
-    def packing(self) -> str:
-        """All that decides how a kernel orders a block's bytes. On a cpu, its vector units do."""
-        name = next(iter(self._layers))
-        module = self._config.compilation_config.static_forward_context[name]
-        words = [f"vLLM {__version__}", module.get_attn_backend().__name__]
-        words += [str(list(part.shape[1:])) for part in self._parts(name)]
-        if self._parts(name)[0].is_cpu:
-            words += [
-                torch.backends.cpu.get_cpu_capability(),
-                "AMX" * torch.cpu._is_amx_tile_supported(),
-            ]
-        return " ".join(words).rstrip()
+    def forms(self) -> list[Form]:
+        modules = self._config.compilation_config.static_forward_context
+        return [Form.of(modules[name], self._parts(name)) for name in self._layers]
 
     def _parts(self, name: str) -> list[Tensor]:
         """Views of one layer's cache that have the blocks on their first axis.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from stepring.v1.worker_pb2 import Findings, Spec
-from workers.backends.vllm import environment, layout, options
+from workers.backends.vllm import environment, layout, mla, options
 from workers.backends.vllm.hybrid import checks as hybrid
 from workers.backends.vllm.images import checks as images
 from workers.backends.vllm.quantization import has_16_bit_inputs
@@ -45,6 +45,12 @@ def check(findings: Findings) -> None:
         )
     findings.problems.extend(layout.problems(spec, config))
     findings.problems.extend(hybrid.problems(spec, config, options.chosen(spec)))
+    findings.problems.extend(mla.problems(spec, config))
+    if spec.role in ("prefill", "decode") and options.chosen(spec).get("calculate_kv_scales"):
+        findings.problems.append(
+            f"--role {spec.role} cannot move KV under calculate_kv_scales, since each worker has "
+            "scales of its own. Use a checkpoint that stores them"
+        )
     if options.shares_lm_head(spec):
         why = "DP groups share the LM head, by lmhead_tensor_parallel_size"
         spec.no_prompt_logprobs = why
@@ -81,7 +87,8 @@ def obstacles_on_cuda(spec: Spec) -> Iterator[str]:
 def _default_dtype(device: str, config: dict[str, Any]) -> str:
     if device == "cpu" and not has_16_bit_inputs(config):
         return "bfloat16" if hybrid.is_hybrid(config) else "float32"
-    return "float16" if config.get("dtype") == "float16" else "bfloat16"
+    is_half = config.get("dtype") == "float16" and not mla.runs_on_ascend(device, config)
+    return "float16" if is_half else "bfloat16"
 
 
 def installation_problem(device: str) -> str:

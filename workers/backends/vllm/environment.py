@@ -23,6 +23,8 @@ def prepare(device: str) -> None:
         ascend.load()
     else:
         ascend.hide()
+    if device == "cpu":  # which has no such kernel, so DeepSeek keeps whole keys and values
+        os.environ["VLLM_MLA_DISABLE"] = "1"
     if device == "cuda":
         _fit_compilers()
 

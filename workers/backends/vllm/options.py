@@ -39,6 +39,7 @@ _REFUSED = {
         "enable_prefix_caching prefix_caching_* enable_chunked_prefill schedul* "
         "*_partial_prefills long_prefill_token_threshold kv_events_config"
     ),
+    "vllm-ascend allows it only behind its own KV connector": "additional_config.enable_kv_nz",
     "stepring moves KV itself": "kv_transfer_config ec_transfer_config",
     "a sequence has one block table for all layers, and at most one state": (
         "disable_hybrid_kv_cache_manager mamba_cache_mode mamba_block_size"

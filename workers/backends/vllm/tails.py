@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _custom_ops as ops
+from vllm.platforms import current_platform
 
 from workers.backends.vllm.blocks import KvBlocks
 
 FILLER = 1  # bytes of it are a small, finite number in every dtype
+NZ_TILE_BYTES = 32  # of each token
 
 
 class TailClearer:
@@ -21,6 +23,9 @@ class TailClearer:
         self._cache_dtype = model_runner.cache_config.cache_dtype
         # Only the cpu's attention has one, and it decides how keys and values are packed.
         self._isa = getattr(model_runner.attn_groups[0][0].get_metadata_builder(), "isa", None)
+        self._is_nz = current_platform.device_type == "npu" and all(
+            part.dtype == torch.int8 for part in blocks.parts
+        )
 
     def try_out(
         self, block_id: int, write_first_slot: Callable[[], object], lookahead: int = 0
@@ -48,6 +53,8 @@ class TailClearer:
         for part in self._blocks.parts_of(block):
             if self._isa:
                 self._pack_zeros(part, torch.arange(tokens, self._block_size))
+            elif self._is_nz:
+                part.view(-1, self._block_size, NZ_TILE_BYTES)[:, tokens:] = 0
             else:
                 part.flatten(0, 1)[tokens:].view(torch.uint8).zero_()
 

@@ -19,7 +19,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from stepring.v1.executor_pb2 import KvInfo
 from stepring.v1.worker_pb2 import Spec
 from workers import sampling
-from workers.backends.vllm import options, sizing, weights
+from workers.backends.vllm import cpu_rope, kv_axes, options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.hybrid.checks import is_hybrid
@@ -79,6 +79,8 @@ class VllmWorker:
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         with folder, reading_processor_files(self._config.model_config):
             self._join()
+        if spec.device == "cpu":
+            cpu_rope.install()
             if spec.limits.max_images:
                 measures = spec.device != "cpu" and not kept.facts
                 self._config.model_config.multimodal_config.skip_mm_profiling = not measures
@@ -148,15 +150,8 @@ class VllmWorker:
         self.wrapper.compile_or_warm_up_model()
         kv.device_blocks, kv.states = device_blocks, states
         kv.layout.block_bytes = blocks.block_bytes
-        kv.layout.axes.extend(blocks.axes(kv.layout.kv_heads, kv.layout.head_dim))
-        kv.layout.pools = 1
-        model, tp = self._config.model_config, self._spec.tp
-        if not model.use_mla:  # whose one latent head is on every rank
-            kv.layout.first_kv_head = (
-                self._placement.rank % tp * model.get_total_num_kv_heads() // tp
-            )
-        if not kv.layout.axes:
-            kv.layout.packing = self._cache.packing()
+        kv_axes.describe(kv.layout, self._cache.forms(), self._config)
+        kv_axes.locate(kv.layout, self._config)
         return blocks, kv
 
     def freeze(self) -> None:

@@ -36,7 +36,6 @@ class Stage:
         group, model = get_pp_group(), self._runner.model_config
         layers = get_pp_indices(model.get_total_num_hidden_layers(), group.rank_in_group, spec.pp)
         _check_partition(self._link.gather(layers))
-        self.first_layer = layers[0]
         print(f"stage {group.rank_in_group} has layers {layers[0]} to {layers[1] - 1}", flush=True)
         if not group.is_first_rank and spec.device == "cpu":
             # Only a dummy pass makes these, and vLLM's start on a cpu may have none.
