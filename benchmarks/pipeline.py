@@ -20,7 +20,8 @@ from tests.checkpoints import smollm2, tiny_checkpoint
 from tests.daemon import COMMAND, run_daemon
 
 ROUNDS = 3
-STAGES, REQUESTS, TOKENS_OUT, MAX_LENGTH = 4, 256, 48, 128
+STAGES, STEP_ROWS, TOKENS_OUT, MAX_LENGTH = 4, 64, 32, 128
+REQUESTS = (STAGES + 1) * STEP_ROWS  # enough for all the steps that overlap
 # Of one stage: what a device takes to read some 40 GB of weights. Two cores keep up with it.
 PASS_SECONDS = 0.030
 
@@ -60,10 +61,12 @@ def idle_stages() -> Iterator[Figure]:
             block_size=16,
             kv_blocks=REQUESTS * MAX_LENGTH // 16,
             max_model_len=MAX_LENGTH,
+            max_step_sequences=STEP_ROWS,
         )
         address = stack.enter_context(daemon).address
         gc.freeze()
-        yield _idle("the reference scheduler", through_daemon(address), logs)
+        for requests in REQUESTS, STAGES * STEP_ROWS:
+            yield _idle("the reference scheduler", through_daemon(address), requests, logs)
         options = {
             "distributed_executor_backend": "stepring.vllm.RemoteExecutor",
             "additional_config": {"stepring": {"target": address}},
@@ -72,25 +75,25 @@ def idle_stages() -> Iterator[Figure]:
         environment = idle.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"}
         program = "benchmarks.vllm_engine", model, json.dumps(options)
         with held(VLLM_PYTHON, *program, environment=environment) as plugin:
-            yield _idle("the vLLM plug-in", plugin, logs)
+            yield _idle("the vLLM plug-in", plugin, REQUESTS, logs)
 
 
-def _idle(name: str, engine: Engine, logs: list[Path]) -> Figure:
+def _idle(name: str, engine: Engine, requests: int, logs: list[Path]) -> Figure:
     choose, runs = random.Random(0), []
     for _ in range(rounds(ROUNDS)):
-        lengths = choose.choices(idle.PROMPT_LENGTHS, k=REQUESTS)
+        lengths = choose.choices(idle.PROMPT_LENGTHS, k=requests)
         prompts = [choose.choices(range(idle.VOCAB_SIZE), k=length) for length in lengths]
         tokens_per_second(engine, prompts, TOKENS_OUT)
         runs.append(max(map(_idle_percent, logs)))
-    what = f"idlest of {STAGES} stages, {REQUESTS} requests, {name}"
-    return amount(what, runs, "% of the time", at_most=5)
+    what = f"idlest of {STAGES} stages, {requests} requests, {name}"
+    return amount(what, runs, "% of the time", at_most=5 if requests == REQUESTS else None)
 
 
 def _idle_percent(log: Path) -> float:
     """Over the middle half of the passes, in which every request decodes."""
     starts, tokens = take_passes(log).T
     middle = slice(len(starts) // 4, -len(starts) // 4)
-    if abs(tokens[middle].mean() - REQUESTS / STAGES) > 1:
-        raise RuntimeError(f"the engine did not keep {REQUESTS} rows decoding: {tokens.tolist()}")
+    if abs(tokens[middle].mean() - STEP_ROWS) > 1:
+        raise RuntimeError(f"the engine did not decode in steps of {STEP_ROWS}: {tokens.tolist()}")
     period = (starts[middle][-1] - starts[middle][0]) / (len(starts[middle]) - 1)
     return max(0.0, round(100 * (1 - PASS_SECONDS / float(period)), 3))

@@ -16,7 +16,7 @@ from stepring.v1.worker_pb2 import Partition, Spec, Split, TransferSpec
 
 VERSION = version("stepring")
 HEARTBEATS_TO_MISS = 8
-REQUESTS_FOR_A_STAGE = 4  # two steps, and a cleanup before each
+REQUESTS_FOR_A_BATCH = 4  # two steps, and a cleanup before each
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_step_sequences=settings.max_step_sequences,
             max_step_tokens=settings.max_step_tokens,
-            max_steps_in_flight=max(16, REQUESTS_FOR_A_STAGE * settings.pp),
+            max_steps_in_flight=max(16, REQUESTS_FOR_A_BATCH * (settings.pp + 1)),
             max_iterations=64,
             max_live_sequences=16384,
             max_logprobs=20,
@@ -108,7 +108,7 @@ def make_spec(settings: Settings, model: Model, topology: Topology) -> Spec:
 def _overlapping_steps(settings: Settings) -> int:
     if settings.role == "edge":
         return settings.overlapping_steps
-    return settings.pp if settings.pp > 1 else 0
+    return settings.pp + 1 if settings.pp > 1 else 0  # one is on its way back to the first stage
 
 
 def _split(settings: Settings) -> Split | None:

@@ -104,8 +104,9 @@ class Planner:
     @property
     def busy_batches(self) -> int:
         """Steps for more would only queue up behind each other, and keep a new prompt waiting."""
-        is_full = self.active >= self.batches or self._has_prompts()  # whose chunks may overlap
-        return self.batches if is_full else max(1, self.active)
+        batches = self._open_batches()
+        is_full = self.active >= batches or self._has_prompts()  # whose chunks may overlap
+        return batches if is_full else max(1, self.active)
 
     @property
     def has_suspects(self) -> bool:
@@ -298,7 +299,8 @@ class Planner:
             self._wanted_tokens or limits.max_step_tokens, limits.max_step_tokens
         )
         self.batches = limits.overlapping_steps or 1
-        self._max_running = self.batches * min(limits.max_step_sequences, self._max_tokens)
+        self._max_rows = min(limits.max_step_sequences, self._max_tokens)
+        self._max_running = self.batches * self._max_rows
         self._max_running = min(self._max_running, info.kv.states or self._max_running)
         self._drafts = info.speculation.draft_tokens if self._speculates else 0
         self._lookahead = info.speculation.lookahead_tokens
@@ -325,6 +327,12 @@ class Planner:
             each.computed_tokens < len(each.token_ids) - 1 for each in self._running.values()
         )
 
+    def _open_batches(self) -> int:
+        """Each costs a reading of the weights, so one more than the stages pays only when full."""
+        stages = self.info.parallel.pp
+        fills_all = min(self.active, self._max_running) >= self.batches * self._max_rows
+        return self.batches if fills_all or stages < 2 else min(stages, self.batches)
+
     def _fill(self, step: pb.Step, rows: PlannedStep) -> None:
         """With the requests of the batch whose turn it is, and its share of those that wait."""
         batch = [each for each in self._running.values() if each.batch == self._turn]
@@ -343,7 +351,9 @@ class Planner:
                 count = self._add_row(step, rows, request, budget)
                 budget -= count
                 crowded |= not count or len(self._running) < running
-        for _ in range(len(batch), math.ceil(min(self.active, self._max_running) / self.batches)):
+        batches = self._open_batches()
+        share = min(math.ceil(min(self.active, self._max_running) / batches), self._max_rows)
+        for _ in range(len(batch), share if self._turn < batches else 0):
             if not budget or crowded or sent_tokens >= ADMITTED_TOKENS:
                 break
             if not (admitted := self._admit(step, rows)):

@@ -485,7 +485,8 @@ class Step(google.protobuf.message.Message):
     run, with CODE_DATA_LOSS. That holds for a chunk of a prompt too. It gives no token of any
     iteration, and the blocks that it wrote are void. The epoch stays, and the other rows are good.
     With overlap they become void one pass later. A row that reads their NaN before that, here or
-    after an Export, fails in the same way.
+    after an Export, fails in the same way. With pipeline stages that is up to ParallelInfo.pp passes
+    later, and the prompt's chunks in those passes count as skipped, but void their blocks too.
 
     Rows already pipelined for a sequence that has stopped or was refused are skipped
     (StepResult.skipped_ids), and write nothing. All other pipelined work runs as usual.
@@ -1505,8 +1506,8 @@ class ParallelInfo(google.protobuf.message.Message):
     etp: builtins.int
     nodes: builtins.int
     pp: builtins.int
-    """Pipeline stages. It takes Limits.overlapping_steps batches to keep them all busy, and a step of
-    several iterations keeps only one busy. 0 means 1.
+    """Pipeline stages; 0 means 1. It takes as many batches to keep them busy, and one more to hide the
+    tokens' way back: see Limits.overlapping_steps. A step of several iterations keeps only one busy.
     """
     def __init__(
         self,

@@ -110,7 +110,7 @@ def _fit_to_daemon(config: VllmConfig, info: pb.Info, options: Options) -> None:
     cache.user_specified_block_size = True
     model.max_model_len = length
     scheduler.max_num_seqs = min(
-        scheduler.max_num_seqs, limits.max_step_sequences, kv.states or limits.max_live_sequences
+        scheduler.max_num_seqs, _most_rows(limits), kv.states or limits.max_live_sequences
     )
     scheduler.max_num_batched_tokens = min(scheduler.max_num_batched_tokens, limits.max_step_tokens)
     if scheduler.max_num_scheduled_tokens is not None:
@@ -146,6 +146,11 @@ def _other_processor_options(config: VllmConfig, info: pb.Info) -> list[str]:
     return [] if ours == theirs else [why]
 
 
+def _most_rows(limits: pb.Limits) -> int:
+    """In one of vLLM's batches, which is dealt into the steps that overlap."""
+    return limits.max_step_sequences * (limits.overlapping_steps or 1)
+
+
 def _too_small(config: VllmConfig, info: pb.Info) -> list[str]:
     """Fewer blocks will do, while they hold the longest request."""
     model, scheduler, kv, limits = (
@@ -161,7 +166,7 @@ def _too_small(config: VllmConfig, info: pb.Info) -> list[str]:
         f"vLLM has {flag} {value}, and the daemon now allows at most {most}"
         for flag, value, most in (
             ("--max-model-len", model.max_model_len, longest),
-            ("--max-num-seqs", scheduler.max_num_seqs, limits.max_step_sequences),
+            ("--max-num-seqs", scheduler.max_num_seqs, _most_rows(limits)),
             ("--max-num-seqs", scheduler.max_num_seqs, kv.states or limits.max_live_sequences),
             ("--max-num-batched-tokens", scheduler.max_num_batched_tokens, limits.max_step_tokens),
         )

@@ -28,7 +28,10 @@ class Translator:
     def follow(self, info: pb.Info) -> None:
         self._block_size = info.kv.block_size
         self._drafts = info.speculation.draft_tokens
+        self._max_rows = info.limits.max_step_sequences
         self._turns = info.limits.overlapping_steps or 1
+        # Each step reads all weights, so the one beyond a pipeline's stages is the last resort.
+        self._first_turns = info.parallel.pp if info.parallel.pp > 1 else self._turns
         # The other half is ample for the rows.
         self._max_new_bytes = info.limits.max_message_bytes // 2
 
@@ -95,19 +98,22 @@ class Translator:
             assert table is not None
             first = table.scheduled // self._block_size
             index = (table.turn or 0) % self._turns
+            size = 0
             if new := None if table.sequence_id else self._add(req_state, table):
                 hits = table.block_ids[:first]
                 index = max([index, *(filled_by.get(block, -1) + 1 for block in hits)])
                 size = new.ByteSize()
-                while index in new_bytes and new_bytes[index] + size > self._max_new_bytes:
-                    index += 1
-                new_bytes[index] = new_bytes.get(index, 0) + size
+            while (index < len(rows) and len(rows[index]) >= self._max_rows) or (
+                new and index in new_bytes and new_bytes[index] + size > self._max_new_bytes
+            ):
+                index += 1
             while index >= len(steps):
                 steps.append(pb.Step())
                 rows.append([])
 
             step = steps[index]
             if new:
+                new_bytes[index] = new_bytes.get(index, 0) + size
                 step.new_sequences.append(new)
             step.sequence_ids.append(table.sequence_id)
             step.token_counts.append(count)
@@ -130,7 +136,8 @@ class Translator:
         rows = Counter(table.turn for table in tables)
         for table in tables:
             if table.turn is None:
-                table.turn = min(range(self._turns), key=rows.__getitem__)
+                turn = min(range(self._first_turns), key=rows.__getitem__)
+                table.turn = turn if rows[turn] < self._max_rows else self._turns - 1
                 rows[table.turn] += 1
 
 

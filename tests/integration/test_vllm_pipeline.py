@@ -49,7 +49,7 @@ def served(model, root):
 def test_layers_that_do_not_divide_evenly(served):
     said = sorted(each["event"] for each in served.daemon.logged(" has layers "))
     assert said == [f"stage {n} has layers {each}" for n, each in enumerate(LAYERS)]
-    assert (served.info.parallel.pp, served.info.limits.overlapping_steps) == (3, 3)
+    assert (served.info.parallel.pp, served.info.limits.overlapping_steps) == (3, 4)
     assert served.daemon.cli("health", "--deep").returncode == 0
     assert_closed(served.daemon)
 

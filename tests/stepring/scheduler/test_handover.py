@@ -2,6 +2,7 @@
 
 from collections import deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -155,6 +156,21 @@ def test_a_handover_of_other_weights_is_computed_again():
     decode.tick()
     assert [each.token_ids for each in outputs] == [expected_output([1, 2], 1, None)] != [[0]]
     assert (decode.planner.counters.pull_fallbacks, decode.planner.pulls) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("requests", "sizes"), [(1, [1]), (5, [3, 2]), (11, [4, 4]), (13, [4, 4, 4])]
+)
+def test_a_pipeline_gets_a_batch_for_each_stage_and_one_more_if_all_are_full(requests, sizes):
+    info = make_info(64)
+    info.limits.overlapping_steps, info.parallel.pp = 3, 2
+    planner = HandoverPlanner(info)
+    for _ in range(requests):
+        planner.add([1], pb.Sampling(max_tokens=9), lambda _: None)
+    rows = [list(planner.plan()[-1].sequence_ids) for _ in sizes * 2]
+    assert rows[: len(sizes)] == rows[len(sizes) :]
+    assert [len(each) for each in rows] == sizes * 2
+    assert planner.busy_batches == len(sizes)
 
 
 def test_overlapping_batches_share_no_sequence():
