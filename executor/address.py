@@ -24,6 +24,7 @@ class Address:
     host: str = ""
     port: int = 0
     path: Path | None = None
+    name: str = ""  # that its certificate has in the host's place, as in NAME@host:port
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -32,15 +33,17 @@ class Address:
             if not 0 < len(os.fsencode(path)) <= MAX_SOCKET_PATH:
                 raise ValueError(f"a Unix socket's path must have 1 to {MAX_SOCKET_PATH} bytes")
             return cls(path=Path(path))
-        host, _, port = text.rpartition(":")
+        name, _, place = text.rpartition("@")
+        host, _, port = place.rpartition(":")
         if not (host and port.isdecimal() and int(port) < 2**16):
             raise ValueError("must be host:port or unix:PATH")
-        return cls(host.strip("[]"), int(port))
+        return cls(host.strip("[]"), int(port), name=name)
 
     def __str__(self) -> str:
         if self.path:
             return f"unix:{self.path}"
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        place = f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return f"{self.name}@{place}" if self.name else place
 
     @property
     def is_local(self) -> bool:

@@ -28,21 +28,27 @@ Options = Sequence[tuple[str, int | str]]
 
 
 def blocking_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    target, named = _dialled(address)
     if tls:
-        return grpc.secure_channel(address, tls.client_credentials(), _named(address))
-    return grpc.insecure_channel(address, CLIENT_OPTIONS)
+        return grpc.secure_channel(target, tls.client_credentials(), [*CLIENT_OPTIONS, *named])
+    return grpc.insecure_channel(target, CLIENT_OPTIONS)
 
 
 def async_channel(
     address: str, tls: Tls | None, options: Options = CLIENT_OPTIONS
 ) -> grpc.aio.Channel:
+    target, named = _dialled(address)
     if tls:
-        return grpc.aio.secure_channel(address, tls.client_credentials(), _named(address, options))
-    return grpc.aio.insecure_channel(address, options)
+        return grpc.aio.secure_channel(target, tls.client_credentials(), [*options, *named])
+    return grpc.aio.insecure_channel(target, options)
 
 
-def _named(address: str, options: Options = CLIENT_OPTIONS) -> Options:
-    """A Unix socket has no host name for a certificate to match."""
+def _dialled(address: str) -> tuple[str, Options]:
+    """Where to connect, and the name that the certificate must have if that is not the host's.
+
+    A Unix socket has no host. `NAME@host:port` is for one of a name's several addresses.
+    """
+    name, _, target = address.rpartition("@")
     if address.startswith("unix:"):
-        return [*options, ("grpc.ssl_target_name_override", "localhost")]
-    return options
+        name, target = "localhost", address
+    return target, [("grpc.ssl_target_name_override", name)] if name else []

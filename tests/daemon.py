@@ -67,6 +67,8 @@ def environment(**extra):
 
 def as_flags(settings):
     for key, value in settings.items():
+        if value is None:
+            continue
         yield ("--no-" if value is False else "--") + key.replace("_", "-")
         if not isinstance(value, bool):
             yield json.dumps(value) if isinstance(value, dict) else str(value)

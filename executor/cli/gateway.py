@@ -6,27 +6,27 @@ import signal
 import socket
 import ssl
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 
 import uvloop
 
 from executor import systemd
 from executor.address import Address
+from executor.cli.listings import listing
 from executor.cli.log_flags import add_log_flags
 from executor.cli.remote_code import add_trust_flag, keep_torch_out
-from executor.cli.target import add_tls, address, peer_address, ranged, tls_of
+from executor.cli.target import add_tls, address, ranged, tls_of
 from executor.errors import ConfigError, fault_for
 from executor.logs import logging_to_stderr
 from executor.model.template_file import read_template
 from executor.signals import stop_signals
 from executor.tasks import background_tasks
-from stepring import AsyncClient, discovery
-from stepring.gateway.instance import Instance
+from stepring import discovery
+from stepring.gateway.fleet import Fleet
 from stepring.gateway.routing import WAIT_SECONDS, Router
 
 try:
     from stepring.gateway.app import MAX_BODY_BYTES, MAX_REQUESTS, create_app
-    from stepring.gateway.server import Server
+    from stepring.gateway.server import DRAIN_SECONDS, Server
 except ModuleNotFoundError as error:
     raise SystemExit(
         f"stepring gateway: {error.name} is missing; install stepring with its `gateway` extra"
@@ -38,13 +38,13 @@ DEFAULT_LISTEN = "127.0.0.1:8000"
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     add = parser.add_argument
     default = f"default {discovery.HOW}"
-    for flag, kind, what in (
-        ("--target", address, f"a daemon that generates ({default})"),
-        ("--prefill", peer_address, "a daemon that computes prompts for the targets"),
+    several = "dns:NAME:PORT is each address of a name, file:PATH each line of a file; repeatable"
+    for flag, what in (
+        ("--target", f"a daemon that generates ({default})"),
+        ("--prefill", "a daemon that computes prompts for the targets"),
     ):
-        add(
-            flag, metavar="ADDR", type=kind, action="append", default=[], help=f"{what}; repeatable"
-        )
+        text = f"{what}; {several}"
+        add(flag, metavar="ADDR", type=_listing_text, action="append", default=[], help=text)
     add(
         "--listen",
         metavar="ADDR",
@@ -83,6 +83,20 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
         default=WAIT_SECONDS,
         help=f"seconds that a request waits for a target to be up (default {WAIT_SECONDS:g})",
     )
+    add(
+        "--drain-timeout",
+        metavar="S",
+        type=ranged(float, 0, 10**6),
+        default=DRAIN_SECONDS,
+        help=f"seconds for open requests to finish on SIGTERM (default {DRAIN_SECONDS:g})",
+    )
+    add(
+        "--drain-delay",
+        metavar="S",
+        type=ranged(float, 0, 10**6),
+        default=0,
+        help="seconds before that in which it still listens, while /health is 503 (default 0)",
+    )
     add("--chat-template", metavar="FILE", help="a Jinja file to use in place of every model's")
     add_log_flags(parser)
     add_tls(parser)
@@ -91,7 +105,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     keep_torch_out(flags)
     if not flags.target:
         try:
-            flags.target = [address(discovery.default_target())]
+            flags.target = [_listing_text(discovery.default_target())]
         except argparse.ArgumentTypeError as error:
             raise ConfigError(f"STEPRING_TARGET: {error}") from None
     _check(flags)
@@ -104,10 +118,16 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     return 0
 
 
+def _listing_text(text: str) -> str:
+    return str(listing(text))
+
+
 def _check(flags: argparse.Namespace) -> None:
     daemons = [*flags.target, *flags.prefill]
     if twice := next((each for each in daemons if daemons.count(each) > 1), None):
-        raise ConfigError(f"{twice} is given twice, and a daemon takes one scheduler")
+        raise ConfigError(f"{twice} is given twice")
+    if tls := tls_of(flags):
+        tls.client_credentials()  # which refuses bad files
     if flags.api_key == "":
         raise ConfigError("the API key is empty; set one, or unset it to serve without")
     is_guarded = flags.https_cert and flags.api_key
@@ -128,17 +148,13 @@ def _check(flags: argparse.Namespace) -> None:
 
 
 async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
-    async with AsyncExitStack() as clients, background_tasks() as spawn:
-
-        async def attach(daemon: str, has_peers: bool) -> Instance:
-            client = await clients.enter_async_context(AsyncClient(daemon, tls_of(flags)))
-            instance = Instance(client, f"stepring gateway (pid {os.getpid()})", has_peers)
-            spawn(instance.run())
-            return instance
-
-        targets = [await attach(each, len(flags.target) > 1) for each in flags.target]
-        prefills = [await attach(each, True) for each in flags.prefill]
-        router = Router(targets, prefills, flags.wait)
+    tls = tls_of(flags)
+    targets, prefills = (
+        Fleet([listing(each, bool(tls)) for each in given], tls)
+        for given in (flags.target, flags.prefill)
+    )
+    async with targets.running(), prefills.running(), background_tasks() as spawn:
+        router = Router(targets, prefills if flags.prefill else (), flags.wait)
         app = create_app(
             router,
             api_key=flags.api_key,
@@ -148,7 +164,11 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
             chat_template=flags.chat_template,
         )
         server = Server(
-            app, app.state.give_up, ssl_certfile=flags.https_cert, ssl_keyfile=flags.https_key
+            app,
+            flags.drain_timeout,
+            flags.drain_delay,
+            ssl_certfile=flags.https_cert,
+            ssl_keyfile=flags.https_key,
         )
         # Having drained, uvicorn raises the signal again, which would skip returning the leases.
         for number in stop_signals():

@@ -13,13 +13,16 @@ from executor.errors import Fault, fault_for
 from executor.grammars.compiler import GrammarCompiler
 from executor.logs import log
 from executor.node.base import Node
+from executor.scheduler_process import SchedulerProcess
 from executor.server.admin_service import AdminService
 from executor.server.cluster_service import ClusterService
 from executor.server.executor_service import ExecutorService
 from executor.server.health_service import HealthService
 from executor.server.layerwise_service import LayerwiseService
 from executor.server.lora_service import LoraService
+from executor.server.private_socket import private_socket
 from executor.server.profiler_service import ProfilerService
+from executor.server.scheduling_service import SchedulingService
 from executor.server.transfer_service import KvPeerService, KvTransferService
 from stepring import StepringError
 from stepring.channel import MAX_MESSAGE_BYTES
@@ -29,6 +32,7 @@ from stepring.v1.layerwise_pb2_grpc import add_LayerwiseServicer_to_server
 from stepring.v1.lora_pb2_grpc import add_LoraServicer_to_server
 from stepring.v1.peer_pb2_grpc import add_KvPeerServicer_to_server
 from stepring.v1.profile_pb2_grpc import add_ProfilerServicer_to_server
+from stepring.v1.scheduling_pb2_grpc import add_SchedulingServicer_to_server
 from stepring.v1.transfer_pb2_grpc import add_KvTransferServicer_to_server
 
 # Time for the last answers to leave. Health watches never end, so they are cut after it.
@@ -53,8 +57,19 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         "grpc.http2.max_ping_strikes": 0,
     }
     server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=MAX_CALLS)
-    grammars = GrammarCompiler()
-    _add_services(server, node, grammars)
+    with private_socket(server) as own_socket:
+        grammars = GrammarCompiler()
+        scheduler = SchedulerProcess(own_socket, node.lifecycle, settings.freeze_timeout)
+        _add_services(server, node, grammars, scheduler)
+        await _start(server, settings)
+        try:
+            async with grammars.running(), scheduler.running():
+                yield
+        finally:
+            await server.stop(STOP_GRACE)
+
+
+async def _start(server: grpc.aio.Server, settings: Settings) -> None:
     address = settings.address
     address.ensure_free()
     try:
@@ -68,14 +83,11 @@ async def listening(settings: Settings, node: Node) -> AsyncIterator[None]:
         raise Fault(f"cannot listen on {address}; choose another --listen") from None
     await server.start()
     log.info("listening", address=str(replace(address, port=port)), mutual_tls=bool(tls))
-    try:
-        async with grammars.running():
-            yield
-    finally:
-        await server.stop(STOP_GRACE)
 
 
-def _add_services(server: grpc.aio.Server, node: Node, grammars: GrammarCompiler) -> None:
+def _add_services(
+    server: grpc.aio.Server, node: Node, grammars: GrammarCompiler, scheduler: SchedulerProcess
+) -> None:
     server.add_generic_rpc_handlers([ExecutorService(node, grammars).handler()])
     add_AdminServicer_to_server(AdminService(node), server)
     add_ClusterServicer_to_server(ClusterService(node), server)
@@ -84,6 +96,7 @@ def _add_services(server: grpc.aio.Server, node: Node, grammars: GrammarCompiler
     add_LayerwiseServicer_to_server(LayerwiseService(node), server)
     add_LoraServicer_to_server(LoraService(node), server)
     add_ProfilerServicer_to_server(ProfilerService(node), server)
+    add_SchedulingServicer_to_server(SchedulingService(node, scheduler), server)
     health_pb2_grpc.add_HealthServicer_to_server(HealthService(node), server)
     own = [f"stepring.v1.{name}" for name in REFLECTED]
     reflection.enable_server_reflection(

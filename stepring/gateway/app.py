@@ -66,7 +66,7 @@ def create_app(
     routes = Routes(router, codecs, metrics, api_key, max_requests, max_body_bytes)
     let_threads_in()
     app = FastAPI(openapi_url=None)
-    app.state.give_up = routes.give_up
+    app.state.routes = routes
     app.add_route("/health", routes.health)
     app.add_route("/live", routes.live)
     app.add_route("/metrics", routes.scrape)
@@ -106,6 +106,7 @@ class Routes:
         self.bodies = Bodies(max_body_bytes)
         self.threads = InputThreads()
         self.shared = Shared(router, metrics, self.until_given_up)
+        self.is_stopping = False
         self._api_key = api_key
         self._max_requests = max_requests
         self._requests = 0
@@ -114,6 +115,8 @@ class Routes:
         self._started = int(time.time())
 
     async def health(self, _: Request) -> Response:
+        if self.is_stopping:
+            raise StepringError(Code.UNAVAILABLE, "the gateway is stopping")
         await self.router.refresh()
         if not self.router.is_up:
             raise StepringError(Code.UNAVAILABLE, "no instance is up")

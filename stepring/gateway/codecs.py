@@ -6,9 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
-from stepring import TextCodec
+import grpc
+
+from stepring import StepringError, TextCodec
 from stepring.chat_template import with_template
-from stepring.gateway.routing import Router
+from stepring.gateway.routing import MAX_MOVES, Router, Upstream
 from stepring.v1 import executor_pb2 as pb
 
 log = logging.getLogger("stepring")
@@ -32,7 +34,17 @@ class Codecs:
 
     async def of(self, name: str) -> TextCodec:
         """Waits for a target, since one that is down may come back with other files."""
-        target = await self._router.wait_for_target(name)
+        for _ in range(MAX_MOVES):
+            target = await self._router.wait_for_target(name)
+            try:
+                return await self._from(target, name)
+            except StepringError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                await target.refresh()  # it has just gone
+        return await self._from(await self._router.wait_for_target(name), name)
+
+    async def _from(self, target: Upstream, name: str) -> TextCodec:
         card = target.cards[name]
         async with self._fetching[card.base]:
             known = self._by_base.get(card.base)

@@ -1,77 +1,74 @@
-"""One daemon and its scheduler, kept through the daemon's absences."""
+"""A daemon's scheduler, for one life of that daemon. It runs beside it: in its child, or in Ray."""
 
 import asyncio
-import logging
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 
 import grpc
 
 from stepring import AsyncClient, Handover, Output, Scheduler, StepringError
+from stepring.gateway.cards import cards_of
 from stepring.gateway.names import ModelCard
 from stepring.gateway.routing import Job, other_model
-from stepring.identity.parts import in_order
-from stepring.scheduler.driver import LONG_OUTAGE
-from stepring.scheduler.request import longest_sequence
+from stepring.scheduler.usage import Usage
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
 POLL_SECONDS = 0.5
 STATUS_TIMEOUT = 5.0
-
-log = logging.getLogger("stepring")
+NOT_YET_ASKED = "not yet asked"
 
 
 class Instance:
-    """An `Upstream` while `run` runs. `name` is what the daemon calls the lease's holder."""
+    """It takes jobs while `run` runs. `name` is what the daemon calls the leases' holder."""
 
-    def __init__(
-        self, client: AsyncClient, name: str, has_peers: bool = False, prefix_caching: bool = True
-    ) -> None:
+    def __init__(self, client: AsyncClient, name: str, prefix_caching: bool = True) -> None:
+        self.info = pb.Info()  # it is replaced when it changes
+        self.boot_id = 0
         self.cards: dict[str, ModelCard] = {}
-        self.problem: str | None = "not yet asked"
+        self.is_stopping = False
+        self._problem = NOT_YET_ASKED
         self._client = client
         self._scheduler: Scheduler | None = None
-        self._made_for = self._now_serves = pb.Info()
-        self._boot_id, self._first_weights = 0, ""
+        self._has_moved = asyncio.Event()  # the daemon, to another state
         self._make_scheduler = partial(
             Scheduler,
             client,
             name=name,
             prefix_caching=prefix_caching,
-            max_requests=sys.maxsize,  # the bound is the gateway's, over all instances
+            max_requests=sys.maxsize,  # the bound is each gateway's, over all instances
         )
-        if has_peers:  # requests need not sit out an outage here
-            self._make_scheduler = partial(
-                self._make_scheduler, reconnect_timeout=POLL_SECONDS, recovery_timeout=LONG_OUTAGE
-            )
+
+    @property
+    def problem(self) -> str:
+        """Why it takes no jobs. Empty if it does."""
+        if self.is_stopping:
+            return "draining"
+        has_lease = self._scheduler and self._scheduler.is_up
+        return self._problem or ("" if has_lease else "waiting for a lease")
 
     @property
     def is_up(self) -> bool:
-        is_fit = not self.problem and self._made_for == self._now_serves
-        return bool(is_fit and self._scheduler and self._scheduler.is_up)
+        return not self.problem
 
     @property
     def is_updating(self) -> bool:
         return bool(self._scheduler and self._scheduler.is_updating)
 
     async def run(self) -> None:
-        while True:
+        """Until the connection to the daemon is lost, since another daemon may come next."""
+        async with asyncio.TaskGroup() as group:
+            scheduling = group.create_task(self._keep_scheduling())
             try:
-                async with self._make_scheduler() as self._scheduler:
-                    self._made_for = _essentials(self._scheduler.info)
-                    await self.refresh()
-                    while not self._needs_another(self._scheduler):
-                        await asyncio.sleep(POLL_SECONDS)
-                        await self.refresh()
+                async with aclosing(self._client.events()) as events:
+                    async for event in events:
+                        self.is_stopping = event.state == pb.STATE_DRAINING
+                        self._has_moved.set()
             except StepringError as error:
-                self._note(str(error).removeprefix(f"{self._client.address}: "))
-            finally:
-                self._scheduler = None
-            await asyncio.sleep(POLL_SECONDS)
+                self._note(error)
+            scheduling.cancel()
 
     async def refresh(self) -> None:
         if not self._scheduler:
@@ -79,12 +76,20 @@ class Instance:
         try:
             status = await self._client.status(STATUS_TIMEOUT)
         except StepringError as error:
-            self._note(str(error).removeprefix(f"{self._client.address}: "))
+            self._note(error)
             return
-        if status.HasField("info"):
-            self._follow(status.info, next((group.epoch.boot_id for group in status.groups), 0))
+        if status.HasField("info") and status.info != self.info:
+            self.info = status.info
+            self.boot_id = next((group.epoch.boot_id for group in status.groups), 0)
+            self.cards = cards_of(self.info, self.boot_id)
         serves = any(group.state == pb.STATE_READY for group in status.groups)
-        self._note(None if serves else pb.State.Name(status.state).removeprefix("STATE_").lower())
+        self._problem = "" if serves else pb.State.Name(status.state).removeprefix("STATE_").lower()
+
+    def measure(self, usage: Usage) -> None:
+        if self._scheduler:
+            self._scheduler.measure(usage)
+        else:
+            usage.running, usage.kv_usage = 0, 0
 
     async def tokenizer(self) -> pb.Tokenizer:
         return await self._client.tokenizer()
@@ -95,7 +100,7 @@ class Instance:
         return self._scheduler.cached_tokens(job.prompt, job.lora, job.cache_salt)
 
     @asynccontextmanager
-    async def prefill(self, job: Job) -> AsyncIterator[Handover | None]:
+    async def prefill(self, job: Job, usage: Usage | None = None) -> AsyncIterator[Handover | None]:
         handover = None
         # If the job itself is wrong, the decode side will say so too.
         with suppress(StepringError), self._scheduling() as scheduler:
@@ -106,6 +111,7 @@ class Instance:
                 lora=job.lora,
                 cache_salt=job.cache_salt,
                 images=job.images,
+                usage=usage,
             )
         try:
             yield handover
@@ -113,7 +119,9 @@ class Instance:
             if handover:
                 scheduler.release(handover)
 
-    async def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]:
+    async def generate(
+        self, job: Job, handover: Handover | None, usage: Usage | None = None
+    ) -> AsyncGenerator[Output, None]:
         with self._scheduling() as scheduler:
             if not job.model.is_among(self.cards):
                 raise other_model(job)
@@ -127,37 +135,42 @@ class Instance:
                 generated=job.generated,
                 cache_salt=job.cache_salt,
                 weights_fingerprint=job.weights,
+                usage=usage,
             )
             async with aclosing(outputs):
                 first = await anext(outputs)
                 # The scheduler has just asked for the adapter, so it knows better than the cards.
-                if job.lora and not job.model.is_among(self._cards_of(scheduler.info)):
+                if job.lora and not job.model.is_among(cards_of(scheduler.info, self.boot_id)):
                     await self.refresh()
                     raise other_model(job)
                 yield first
                 async for output in outputs:
                     yield output
 
-    def _follow(self, info: pb.Info, boot_id: int) -> None:
-        """Only a weights update changes the model of a running daemon. The scheduler follows it."""
-        if boot_id != self._boot_id or not info.model.weights_updates:
-            self._boot_id, self._first_weights = boot_id, info.model.weights_fingerprint
-        elif self._made_for == self._now_serves:
-            self._made_for = _essentials(info)
-        self.cards, self._now_serves = self._cards_of(info), _essentials(info)
+    async def _keep_scheduling(self) -> None:
+        """A scheduler outlasts faults, but it may not get the leases, and it can fail for good."""
+        while True:
+            try:
+                async with self._make_scheduler() as self._scheduler:
+                    while not self._scheduler.has_failed:
+                        await self.refresh()
+                        await self._pause()
+            except StepringError as error:
+                self._note(error)
+            finally:
+                self._scheduler = None
+            await self._pause()
 
-    def _cards_of(self, info: pb.Info) -> dict[str, ModelCard]:
-        return _cards(info, self._boot_id, self._first_weights)
-
-    def _needs_another(self, scheduler: Scheduler) -> bool:
-        """A scheduler outlasts restarts, but it can fail for good, and it is made for one model."""
-        is_spent = not (scheduler.is_up or scheduler.load)
-        return not self.problem and (is_spent or self._made_for != self._now_serves)
+    async def _pause(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await self._has_moved.wait()
+        self._has_moved.clear()
 
     @contextmanager
     def _scheduling(self) -> Iterator[Scheduler]:
         if not self._scheduler:
-            raise StepringError(Code.UNAVAILABLE, f"{self._client.address}: {self.problem}")
+            raise StepringError(Code.UNAVAILABLE, f"the daemon is down: {self.problem}")
         try:
             yield self._scheduler
         except StepringError as error:
@@ -167,47 +180,5 @@ class Instance:
                 raise StepringError(Code.OUT_OF_RANGE, str(error), "max_tokens") from None
             raise
 
-    def _note(self, problem: str | None) -> None:
-        if problem and problem != self.problem:
-            log.warning("%s is down: %s", self._client.address, problem)
-        elif self.problem and not problem:
-            log.info("%s is up, with %s", self._client.address, ", ".join(self.cards))
-        self.problem = problem
-
-
-def _cards(info: pb.Info, boot_id: int, first_weights: str) -> dict[str, ModelCard]:
-    model, thinking, parts = info.model, info.model.thinking, in_order(info.model.identity_parts)
-    card = ModelCard(
-        name=model.name,
-        base=model.name,
-        max_model_len=model.max_model_len,
-        room=longest_sequence(info),
-        # An older daemon's fingerprint leaves the dtype out.
-        identity=f"{model.weights_fingerprint} {model.dtype}",
-        origin=f"{first_weights} {model.dtype}",
-        boot_id=boot_id,
-        parts=parts,
-        weights=model.weights_fingerprint,
-        vocab_size=model.vocab_size,
-        max_images=info.limits.max_images,
-        no_images=info.no_images,
-        eos_token_ids=tuple(model.eos_token_ids),
-        thinking_ids=(thinking.start_token_id, thinking.stop_token_id)
-        if model.HasField("thinking")
-        else None,
-    )
-    return {model.name: card} | {
-        each.name: replace(
-            card,
-            name=each.name,
-            identity=f"{card.identity} {each.digest}",
-            origin=f"{card.origin} {each.digest}",
-            parts=parts | {"the adapter's digest": each.digest},
-        )
-        for each in info.adapters
-    }
-
-
-def _essentials(info: pb.Info) -> pb.Info:
-    """What a scheduler takes from its first look at a daemon, and keeps."""
-    return pb.Info(model=info.model, dp_groups=info.dp_groups, parallel=info.parallel)
+    def _note(self, error: StepringError) -> None:
+        self._problem = str(error).removeprefix(f"{self._client.address}: ")

@@ -4,25 +4,31 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import grpc
 
 from stepring import Handover, Output, StepringError
 from stepring.gateway.names import ModelCard, Names
+from stepring.gateway.releases import Fingerprints, later_options
 from stepring.identity.parts import GENERATION, TOKENIZER, Parts, differences
+from stepring.scheduler.usage import Usage
 from stepring.timeouts import RETRY_SECONDS
 from stepring.v1 import executor_pb2 as pb
 
 Code = grpc.StatusCode
 # A cached prefix outweighs one more running request for every this many tokens that it has.
 TOKENS_PER_REQUEST = 256
-# The request itself may be what takes them down.
+# With no new token between them. The request itself may be what takes its daemons down.
 MAX_MOVES = 3
 WAIT_SECONDS = 30.0
+# On top of that, for a job whose daemon was the only one, and is out of reach.
+RESTART_SECONDS = 30.0
+# The field of an UNAVAILABLE from a daemon that was told to stop, for which no job is to blame.
+DRAINED = "drained"
 
 log = logging.getLogger("stepring")
 
@@ -37,6 +43,7 @@ class Job:
     generated: tuple[int, ...] = ()  # before it was moved
     weights: str = ""  # the fingerprint of those that it needs, since its request began on them
     is_pinned: bool = False  # to its card's identity, by a router further up
+    request_id: str = ""
     images: tuple[bytes, ...] = ()  # files, for which the prompt has placeholders
 
     @property
@@ -57,7 +64,22 @@ class Upstream(Protocol):
     """Somewhere that jobs run: a daemon, or a Ray deployment. UNAVAILABLE means "try another"."""
 
     @property
+    def address(self) -> str: ...
+
+    @property
     def is_up(self) -> bool: ...
+
+    @property
+    def is_expected(self) -> bool:
+        """It is down, but answers, as while it starts or recovers."""
+
+    @property
+    def other_jobs(self) -> int:
+        """Those that other gateways have there."""
+
+    @property
+    def usage(self) -> Usage | None:
+        """By this gateway, if it is known."""
 
     @property
     def is_updating(self) -> bool:
@@ -72,7 +94,8 @@ class Upstream(Protocol):
 
     async def tokenizer(self) -> pb.Tokenizer: ...
 
-    def cached_tokens(self, job: Job) -> int: ...
+    async def cached_tokens(self, job: Job) -> int:
+        """It never raises, and is 0 if there is no quick answer."""
 
     def prefill(self, job: Job) -> AbstractAsyncContextManager[Handover | None]:
         """Holds the prompt's KV until the context is left."""
@@ -80,13 +103,24 @@ class Upstream(Protocol):
     def generate(self, job: Job, handover: Handover | None) -> AsyncGenerator[Output, None]: ...
 
 
+class UpstreamUsage(NamedTuple):
+    address: str
+    role: Literal["target", "prefill"]
+    is_up: bool
+    model: str  # empty until it has been up
+    usage: Usage | None
+
+
 class Router:
-    """A job waits up to `wait` seconds for one of the `targets`, and never for the `prefills`."""
+    """A job waits up to `wait` seconds for one of the `targets`, and never for the `prefills`.
+
+    Either may give other upstreams each time that it is iterated.
+    """
 
     def __init__(
         self,
-        targets: Sequence[Upstream],
-        prefills: Sequence[Upstream] = (),
+        targets: Iterable[Upstream],
+        prefills: Iterable[Upstream] = (),
         wait: float = WAIT_SECONDS,
     ) -> None:
         self.prefill_fallbacks = 0  # prompts that no prefill upstream computed
@@ -95,12 +129,13 @@ class Router:
         self._wait = wait
         self._load = Counter[Upstream]()
         self._names = Names()
+        self._fingerprints = Fingerprints()
         self._without_prefill: set[str] = set()
 
     @property
     def is_up(self) -> bool:
         cards = self.cards.values()
-        return any(_serving(self._targets, card) for card in cards)
+        return any(self._serving(self._targets, card) for card in cards)
 
     @property
     def has_prefills(self) -> bool:
@@ -110,6 +145,14 @@ class Router:
     def cards(self) -> dict[str, ModelCard]:
         cards = self._names.settle([card for each in self._targets for card in each.cards.values()])
         return {card.name: card for card in sorted(cards, key=lambda card: card.max_model_len)}
+
+    def usages(self) -> list[UpstreamUsage]:
+        def of(upstream: Upstream, role: Literal["target", "prefill"]) -> UpstreamUsage:
+            model = next((card.base for card in upstream.cards.values()), "")
+            return UpstreamUsage(upstream.address, role, upstream.is_up, model, upstream.usage)
+
+        targets = [of(each, "target") for each in self._targets]
+        return targets + [of(each, "prefill") for each in self._prefills]
 
     async def refresh(self) -> None:
         """Asks only those that are up, if any is, so that a silent one holds no one up."""
@@ -141,34 +184,62 @@ class Router:
             raise StepringError(Code.INVALID_ARGUMENT, message, "model")
         return bases[0]
 
-    async def wait_for_target(self, name: str) -> Upstream:
+    async def wait_for_target(self, name: str, job: Job | None = None) -> Upstream:
+        """One that could run the job, and of the latest release, whose tokenizer says the most."""
         deadline = time.monotonic() + self._wait
-        while not (card := self.cards.get(name)) or not (able := _serving(self._targets, card)):
+        while not (card := self.cards.get(name)) or not (
+            able := self._serving(self._targets, card, job)
+        ):
             if not card:
                 await self.find(name)
+            elif job and (error := self._too_new(job)):
+                raise error
             elif time.monotonic() > deadline:
                 message = f"no instance of {name} has been up for {self._wait:g} s"
                 raise StepringError(Code.UNAVAILABLE, message + self._names.rivalry(name))
             await asyncio.sleep(RETRY_SECONDS)
-        return able[0]
+        return min(able, key=lambda each: each.cards[name].is_of_first_release)
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the job."""
-        generated, weights = list(job.generated), job.weights
-        for moves_left in reversed(range(MAX_MOVES + 1)):
-            await self.wait_for_target(job.model.name)
+        generated, weights, moves = list(job.generated), job.weights, 0
+        while True:
+            await self.wait_for_target(job.model.name, job)
             job = self._with_current_card(replace(job, generated=tuple(generated), weights=weights))
             try:
                 async with aclosing(self._run(job)) as outputs:
                     async for output in outputs:
                         generated += output.token_ids
-                        weights = output.weights_fingerprint
+                        if output.weights_fingerprint != weights:
+                            weights = self._fingerprints.surer(weights, output.weights_fingerprint)
                         yield output
                         if output.finish_reason:
                             return
             except StepringError as error:
-                if error.code != Code.UNAVAILABLE or not moves_left:
+                moves = 0 if len(generated) > len(job.generated) else moves
+                moves += error.field != DRAINED
+                if error.code != Code.UNAVAILABLE or moves > MAX_MOVES:
                     raise
+            await self._outwait_a_restart(job.model.name)
+
+    async def _outwait_a_restart(self, name: str) -> None:
+        """A job that has lost its daemon waits for longer than a new one, as in a `Scheduler`."""
+        heard_at = time.monotonic()
+        while (card := self.cards.get(name)) and not self._serving(self._targets, card):
+            having = [each for each in self._targets if name in each.cards]
+            if any(each.is_expected for each in having):
+                heard_at = time.monotonic()
+            elif len(having) > 1 or time.monotonic() > heard_at + RESTART_SECONDS:
+                return
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _too_new(self, job: Job) -> StepringError | None:
+        name, options = job.model.name, later_options(job.sampling, bool(job.images))
+        cards = [each.cards[name] for each in self._targets if name in each.cards]
+        if options and not job.generated and all(card.is_of_first_release for card in cards):
+            message = f"the daemons of {name} are of 0.1.0, which has no {options[0]}; upgrade them"
+            return StepringError(Code.INVALID_ARGUMENT, message, options[0])
+        return None
 
     def _with_current_card(self, job: Job) -> Job:
         """The name may have passed to another model, which can take a job that has not begun."""
@@ -189,12 +260,14 @@ class Router:
             if self._prefills and not job.generated:
                 if source := await self._choose_prefill(job):
                     with self._counted(source):
-                        handover = await hold.enter_async_context(source.prefill(job))
+                        handover = await hold.enter_async_context(
+                            source.prefill(self._for(source, job))
+                        )
                 fell_back = not handover or bool(handover.failure)
-            if not (target := self._choose(self._targets, job)):
+            if not (target := await self._choose(self._targets, job)):
                 raise StepringError(Code.UNAVAILABLE, f"no instance of {job.model.name} is up")
             with self._counted(target):
-                async with aclosing(target.generate(job, handover)) as outputs:
+                async with aclosing(target.generate(self._for(target, job), handover)) as outputs:
                     async for output in outputs:
                         await hold.aclose()  # the KV has been pulled, or given up on
                         if fell_back:  # only now, since a job that is wrong is no fallback
@@ -205,27 +278,56 @@ class Router:
     async def _choose_prefill(self, job: Job) -> Upstream | None:
         name = job.model.name
         # The model or the adapter may have been loaded there since they were last asked.
-        unaware = (each for each in self._prefills if not _serving([each], job.model))
+        unaware = (each for each in self._prefills if not self._serving([each], job.model))
         await asyncio.gather(*(each.refresh() for each in unaware if each.is_up))
-        if source := self._choose(self._prefills, job):
+        if source := await self._choose(self._prefills, job):
             self._without_prefill.discard(name)
         elif name not in self._without_prefill:
             self._without_prefill.add(name)
             log.warning("no prefill instance of %s is up, so decode computes its prompts", name)
         return source
 
-    def _choose(self, upstreams: Sequence[Upstream], job: Job) -> Upstream | None:
-        def cost(upstream: Upstream) -> int:
-            return self._load[upstream] * TOKENS_PER_REQUEST - upstream.cached_tokens(job)
+    async def _choose(self, upstreams: Iterable[Upstream], job: Job) -> Upstream | None:
+        """Only those are asked for their cache that it could make the cheapest."""
+        cached: dict[Upstream, int] = {}
+        if fit := self._fittest(upstreams, job):
+            within = min(map(self._cost, fit)) + len(job.prompt)
+            if len(asked := [each for each in fit if self._cost(each) < within]) > 1:
+                counts = await asyncio.gather(*(each.cached_tokens(job) for each in asked))
+                cached, fit = dict(zip(asked, counts, strict=True)), self._fittest(upstreams, job)
+        return min(fit, key=lambda each: self._cost(each) - cached.get(each, 0), default=None)
+
+    def _fittest(self, upstreams: Iterable[Upstream], job: Job) -> list[Upstream]:
+        def has_the_weights(card: ModelCard) -> bool:
+            return self._fingerprints.as_known_to(card, job.weights) == card.weights
 
         name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
-        able = _serving(upstreams, job.model)
+        able = self._serving(upstreams, job.model, job)
         # Where none is fit, the one that gets the job says why.
-        able = [each for each in able if each.cards[name].weights == job.weights] or able
+        able = [each for each in able if has_the_weights(each.cards[name])] or able
         able = [each for each in able if length <= each.cards[name].room] or able
         able = [each for each in able if len(job.images) <= each.cards[name].max_images] or able
-        able = [each for each in able if not each.is_updating] or able
-        return min(able, key=cost) if len(able) > 1 else next(iter(able), None)
+        return [each for each in able if not each.is_updating] or able
+
+    def _cost(self, upstream: Upstream) -> int:
+        return (self._load[upstream] + upstream.other_jobs) * TOKENS_PER_REQUEST
+
+    def _serving(
+        self, upstreams: Iterable[Upstream], card: ModelCard, job: Job | None = None
+    ) -> list[Upstream]:
+        def will_do(theirs: ModelCard) -> bool:
+            is_too_old = (
+                theirs.is_of_first_release and job and later_options(job.sampling, bool(job.images))
+            )
+            return self._names.allows(theirs) and not is_too_old
+
+        up = (each for each in upstreams if each.is_up and card.is_among(each.cards))
+        return [each for each in up if will_do(each.cards[card.name])]
+
+    def _for(self, upstream: Upstream, job: Job) -> Job:
+        """With its model and its weights as that one names them."""
+        self._fingerprints.note(card := upstream.cards[job.model.name])
+        return replace(job, model=card, weights=self._fingerprints.as_known_to(card, job.weights))
 
     @contextmanager
     def _counted(self, upstream: Upstream) -> Iterator[None]:
@@ -234,10 +336,8 @@ class Router:
             yield
         finally:
             self._load[upstream] -= 1
-
-
-def _serving(upstreams: Sequence[Upstream], card: ModelCard) -> list[Upstream]:
-    return [each for each in upstreams if each.is_up and card.is_among(each.cards)]
+            if not self._load[upstream]:  # it may have left
+                del self._load[upstream]
 
 
 def _for_prompts(parts: Parts) -> Parts:

@@ -2,7 +2,10 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
@@ -12,33 +15,68 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from stepring.gateway.http import CLIENT_TIMEOUT
 from stepring.gateway.pacing import Pacer
 
-DRAIN_SECONDS = 30
+DRAIN_SECONDS = 30.0
 # For the errors of requests that the drain has cut off.
 ERROR_GRACE_SECONDS = 5
+# A client that was told to keep its connection may have a request on its way.
+LINGER_SECONDS = 1.0
 FLUSH_SECONDS = 0.2
+CLOSE_HEADER = (b"connection", b"close")
 MAX_HEADER_BYTES = 64 << 10
 # One read can hold 40,000 chunks of a body, which h11 takes half a second to parse.
 PARSED_AT_ONCE = 4 << 10
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: Any, give_up: Callable[[], None], **options: Any) -> None:
-        """`give_up` fails the open requests, which uvicorn itself would only cancel."""
+    def __init__(
+        self, app: Any, drain_timeout: float = DRAIN_SECONDS, drain_delay: float = 0, **options: Any
+    ) -> None:
+        """Told to stop, it listens for `drain_delay` more, and then drains for `drain_timeout`."""
         options |= {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
         # The default of 5 s is also how long clients reuse a connection, so the two would race.
         options["timeout_keep_alive"] = CLIENT_TIMEOUT
-        options["timeout_graceful_shutdown"] = DRAIN_SECONDS + ERROR_GRACE_SECONDS
+        options["timeout_graceful_shutdown"] = drain_timeout + ERROR_GRACE_SECONDS
         options["h11_max_incomplete_event_size"] = MAX_HEADER_BYTES
 
         class OwnConnection(Connection):
             probes, uploads = Pacer(), Pacer()
 
         super().__init__(uvicorn.Config(app, http=OwnConnection, **options))
-        self._give_up = give_up
+        self._connection = OwnConnection
+        self._routes = app.state.routes
+        self._drain_timeout = drain_timeout
+        self._drain_delay = drain_delay
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._give_up)
-        await super().shutdown(sockets)
+        self._routes.is_stopping = True
+        # Clients then close their connections themselves, which races with none of their requests.
+        self.server_state.default_headers = [*self.config.encoded_headers, CLOSE_HEADER]
+        listens_until = time.monotonic() + self._drain_delay
+        while time.monotonic() < listens_until and not self.force_exit:  # noqa: ASYNC110
+            await asyncio.sleep(FLUSH_SECONDS)
+        # uvicorn itself would only cancel the requests that are left.
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._routes.give_up)
+        await self._stop_listening(sockets or [])
+        await super().shutdown()
+
+    async def _stop_listening(self, listeners: list[socket.socket]) -> None:
+        """Closing a listener would reset the connections that the kernel has made for it."""
+        loop, config, made = asyncio.get_running_loop(), self.config, []
+        copies = [each.dup() for each in listeners]
+        for server in self.servers:
+            server.close()
+        for listener in listeners:
+            listener.close()
+        for copy in copies:
+            with copy, suppress(OSError):
+                copy.setblocking(False)
+                for _ in range(config.backlog):
+                    made.append(copy.accept()[0])
+        protocol = partial(self._connection, config, self.server_state, self.lifespan.state)
+        adoptions = (loop.connect_accepted_socket(protocol, each, ssl=config.ssl) for each in made)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_SECONDS):
+                await asyncio.gather(*adoptions, return_exceptions=True)
 
 
 class PacedReader:
@@ -120,17 +158,16 @@ class Connection(H11Protocol):
 
     def on_response_complete(self) -> None:
         self._timer.cancel()
-        seconds = FLUSH_SECONDS if self._is_ending else CLIENT_TIMEOUT
+        seconds = LINGER_SECONDS if self._is_ending else CLIENT_TIMEOUT
         self._timer = self.loop.call_later(seconds, self._end_if_idle, self.cycle)
         super().on_response_complete()
 
     def shutdown(self) -> None:
-        """Over TLS, closing would wait 30 s for an idle client to answer."""
+        """uvicorn would close it at once, and over TLS wait 30 s for an idle client to answer."""
         self._is_ending = True
-        super().shutdown()
         if not self.cycle or self.cycle.response_complete:
             self._timer.cancel()
-            self._end_if_idle(self.cycle)
+            self._timer = self.loop.call_later(LINGER_SECONDS, self._end_if_idle, self.cycle)
 
     def _cancel_unread_timer(self) -> None:
         if self._unread_timer:

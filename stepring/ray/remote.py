@@ -56,9 +56,13 @@ def model_id(cards: dict[str, ModelCard]) -> str:
 
 
 class Remote:
-    is_updating = False  # that is each replica's own
+    # These are each replica's own, and Ray chooses among the replicas.
+    is_updating = is_expected = False
+    other_jobs = 0
+    usage = None
 
     def __init__(self, handle: DeploymentHandle) -> None:
+        self.address: str = handle.deployment_name
         self.is_up = False
         self.cards: dict[str, ModelCard] = {}
         self._handle = self._any_replica = handle
@@ -86,7 +90,7 @@ class Remote:
                 tokenizer: pb.Tokenizer = await self._handle.tokenizer.remote()
         return tokenizer
 
-    def cached_tokens(self, job: Job) -> int:
+    async def cached_tokens(self, job: Job) -> int:
         return 0
 
     @asynccontextmanager

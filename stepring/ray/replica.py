@@ -39,7 +39,7 @@ class Replica:
         self._client = AsyncClient(address, tls)
         name = f"Ray Serve replica {serve.get_replica_context().replica_tag}"
         self._instance = Instance(self._client, name, prefix_caching=prefix_caching)
-        self._tasks.append(asyncio.create_task(self._instance.run()))
+        self._tasks.append(asyncio.create_task(self._keep_scheduling()))
         while not self._instance.is_up:  # the daemon has a deadline for each stage of its start
             if (code := daemon.poll()) is not None:
                 self._tasks[0].cancel()
@@ -59,6 +59,12 @@ class Replica:
             # Past that, it is killed as this process ends.
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._daemon.wait, STOP_TIMEOUT)
+
+    async def _keep_scheduling(self) -> None:
+        """The daemon does not listen at first, and a connection to it can be lost."""
+        while True:
+            await self._instance.run()
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _advertise_model(self) -> None:
         """In this order, since Ray forgets the id that it has not heard for longest."""

@@ -227,6 +227,7 @@ class Job(google.protobuf.message.Message):
     GENERATED_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     name: builtins.str
     base: builtins.str
     identity: builtins.str
@@ -241,6 +242,8 @@ class Job(google.protobuf.message.Message):
     def sampling(self) -> stepring.v1.executor_pb2.Sampling: ...
     @property
     def generated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -255,9 +258,10 @@ class Job(google.protobuf.message.Message):
         generated: collections.abc.Iterable[builtins.int] | None = ...,
         weights: builtins.str = ...,
         request_id: builtins.str = ...,
+        images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "cache_salt", b"cache_salt", "generated", b"generated", "identity", b"identity", "ignore_eos", b"ignore_eos", "name", b"name", "origin", b"origin", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "cache_salt", b"cache_salt", "generated", b"generated", "identity", b"identity", "ignore_eos", b"ignore_eos", "images", b"images", "name", b"name", "origin", b"origin", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "weights", b"weights"]) -> None: ...
 
 global___Job = Job
 
@@ -270,8 +274,10 @@ class Output(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    IMAGE_TOKENS_FIELD_NUMBER: builtins.int
     finish_reason: builtins.str
     weights_fingerprint: builtins.str
+    image_tokens: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -286,8 +292,9 @@ class Output(google.protobuf.message.Message):
         finish_reason: builtins.str = ...,
         weights_fingerprint: builtins.str = ...,
         prompt_logprobs: collections.abc.Iterable[stepring.v1.executor_pb2.Logprobs] | None = ...,
+        image_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "image_tokens", b"image_tokens", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids", "weights_fingerprint", b"weights_fingerprint"]) -> None: ...
 
 global___Output = Output
 

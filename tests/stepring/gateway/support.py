@@ -118,7 +118,7 @@ class Api:
 
 
 @contextmanager
-def run_gateway(targets, prefills=(), flags=(), key=None, wait=True):
+def run_gateway(targets, prefills=(), flags=(), key=None, wait=True, exit_code=0):
     """The `Api` that it gives also has the gateway's `process`, and `log` to call."""
     api = Api(free_address(), key or "unused")
     command = [*COMMAND, "gateway", "--listen", api.address, *map(str, flags)]
@@ -136,8 +136,9 @@ def run_gateway(targets, prefills=(), flags=(), key=None, wait=True):
         try:
             wait_for(is_ready, START_TIMEOUT)
             yield api
+            api.openai.close()  # or the gateway would wait a second for its next request
             api.process.send_signal(signal.SIGTERM)
-            assert api.process.wait(60) == 0
+            assert api.process.wait(60) == exit_code
             assert "Traceback" not in api.log()
         finally:
             api.process.kill()

@@ -15,10 +15,10 @@ import openai
 import psutil
 import pytest
 
-from stepring import AsyncClient
+from executor.cli.listings import OneDaemon
 from stepring.gateway import server
 from stepring.gateway.app import create_app
-from stepring.gateway.instance import Instance
+from stepring.gateway.fleet import Fleet
 from stepring.gateway.routing import Router
 from tests.daemon import ROOT, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, Api, run_gateway
@@ -39,14 +39,9 @@ def daemons(model):
 @contextmanager
 def in_this_process(daemon, **options):
     async def serve():
-        async with AsyncClient(daemon.address) as client:
-            instance = Instance(client, "a test")
-            running = asyncio.create_task(instance.run())
-            app = create_app(Router([instance]))
-            api.server = server.Server(app, app.state.give_up, **options)
+        async with Fleet([OneDaemon(daemon.address)]).running() as fleet:
+            api.server = server.Server(create_app(Router(fleet)), **options)
             await api.server.serve([listener])
-            running.cancel()
-            await asyncio.wait([running])
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         api = Api(f"127.0.0.1:{listener.getsockname()[1]}")
@@ -79,15 +74,14 @@ def test_headers_that_never_end_lose_their_connection(daemons, monkeypatch):
         )
 
 
-def test_an_idle_https_connection_does_not_wait_out_the_drain(daemons, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "DRAIN_SECONDS", 1000)
+def test_an_idle_https_connection_does_not_wait_out_the_drain(daemons, tmp_path):
     subprocess.run(
         [ROOT / "examples/make_certs.sh", tmp_path, "web", "localhost"], check=True, timeout=60
     )
     files = {"ssl_certfile": tmp_path / "web.pem", "ssl_keyfile": tmp_path / "web.key"}
     context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
     with (
-        in_this_process(daemons[1], **files) as api,
+        in_this_process(daemons[1], drain_timeout=1000, **files) as api,
         context.wrap_socket(socket.create_connection(api.place, 30), server_hostname="localhost"),
     ):
         wait_for(lambda: api.server.server_state.connections)
@@ -96,10 +90,9 @@ def test_an_idle_https_connection_does_not_wait_out_the_drain(daemons, tmp_path,
         wait_for(lambda: not api.thread.is_alive(), 25)
 
 
-def test_requests_that_outlast_the_drain_get_openais_errors(daemons, monkeypatch):
-    monkeypatch.setattr(server, "DRAIN_SECONDS", 0.1)
+def test_requests_that_outlast_the_drain_get_openais_errors(daemons):
     worker = psutil.Process(daemons[1].worker_pids[0])
-    with in_this_process(daemons[1]) as api, ThreadPoolExecutor() as threads:
+    with in_this_process(daemons[1], drain_timeout=0.1) as api, ThreadPoolExecutor() as threads:
         stream = api.complete("a", 4000, stream=True)
         worker.suspend()
         try:
@@ -113,10 +106,12 @@ def test_requests_that_outlast_the_drain_get_openais_errors(daemons, monkeypatch
             worker.resume()
 
 
-def test_a_request_that_is_still_being_read_when_the_drain_ends_gets_503(daemons, monkeypatch):
-    monkeypatch.setattr(server, "DRAIN_SECONDS", 0)
+def test_a_request_that_is_still_being_read_when_the_drain_ends_gets_503(daemons):
     body = json.dumps({"model": NAME, "prompt": "a", "max_tokens": 2}).encode()
-    with in_this_process(daemons[1]) as api, closing(HTTPConnection(*api.place, 30)) as slow:
+    with (
+        in_this_process(daemons[1], drain_timeout=0) as api,
+        closing(HTTPConnection(*api.place, 30)) as slow,
+    ):
         wait_for(api.is_healthy)
         slow.request("POST", "/v1/completions", headers={"Content-Length": str(len(body))})
         wait_for(lambda: api.requests == 1)

@@ -1,0 +1,215 @@
+"""Gateways and daemons that come and go. The device is slow, and counts up from the last token."""
+
+import json
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+import psutil
+import pytest
+
+from tests.daemon import START_TIMEOUT, freeze, is_gone, run_daemon, wait_for
+from tests.stepring.gateway.support import NAME, run_gateway
+
+ENDLESS, STEP_SECONDS = 3900, 0.02
+
+
+@pytest.fixture(scope="module")
+def daemons(model):
+    settings = {
+        "model_name": NAME,
+        "backend": "tests.doubles:NullBackend",
+        "backend_options": {"step_seconds": STEP_SECONDS},
+        "kv_blocks": 1024,
+        "freeze_timeout": 3,
+        "drain_timeout": 0.1,
+        "wait": False,
+    }
+    with ExitStack() as stack:
+        pair = [stack.enter_context(run_daemon(model.folder, **settings)) for _ in range(2)]
+        for daemon in pair:
+            daemon.wait_ready()
+        yield pair
+
+
+class Stream:
+    """It has begun, and goes on until it is closed."""
+
+    def __init__(self, api, model, prompt=(256,)):
+        self._whole = counted(model, prompt, ENDLESS)
+        self._began, self._chunks_read, self._text = time.monotonic(), 0, ""
+        self._chunks = api.complete(list(prompt), ENDLESS, stream=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._chunks.close()
+
+    def assert_goes_on(self):
+        """With no token missing and none twice, up to one that cannot have been made yet."""
+        made = (time.monotonic() - self._began) / STEP_SECONDS
+        while self._chunks_read < made + 2:
+            self._text += next(self._chunks).choices[0].text
+            self._chunks_read += 1
+        assert self._whole.startswith(self._text)
+        assert self._text
+
+
+def counted(model, prompt, count):
+    return model.tokenizer.decode([(prompt[-1] + 1 + at) % 512 for at in range(count)])
+
+
+def group(daemon):
+    return daemon.client.status().groups[0]
+
+
+def scheduler_pid(daemon):
+    return daemon.logged("started the gateways' scheduler")[-1]["pid"]
+
+
+def kill(api):
+    api.process.kill()
+    api.process.wait(15)
+
+
+def test_gateways_share_a_lease_and_a_cache_and_a_dead_one_costs_the_others_nothing(daemons, model):
+    daemon, prompt = daemons[0], [300] * 100
+    with run_gateway([daemon.address]) as staying:
+        with run_gateway([daemon.address], exit_code=-signal.SIGKILL) as dying:
+            lost, kept = Stream(dying, model, prompt), Stream(staying, model)
+            epoch = group(daemon).epoch
+            freeze(dying.process.pid)
+            kept.assert_goes_on()
+            os.kill(dying.process.pid, signal.SIGCONT)
+            lost.assert_goes_on()
+            kill(dying)
+        with lost, kept:
+            kept.assert_goes_on()
+        wait_for(lambda: not group(daemon).requests_in_flight)  # so both were aborted
+        before = group(daemon)
+        assert staying.complete(prompt, 1).choices[0].text == " w301"
+        assert group(daemon).computed_tokens - before.computed_tokens < 20
+        assert group(daemon).epoch == epoch
+    assert not group(daemon).scheduler
+
+
+def test_a_request_goes_where_other_gateways_have_the_fewest(daemons, model):
+    first, second = daemons
+    addresses = [first.address, second.address]
+    with run_gateway(addresses) as one, run_gateway(addresses) as other, Stream(one, model):
+        assert group(first).requests_in_flight
+        assert other.is_healthy()  # which asks the daemons
+        before = group(second).steps
+        other.complete([300], 3)
+        assert group(second).steps - before == 3
+
+
+def test_a_drain_finishes_streams_and_answers_requests_on_kept_connections(daemons, model):
+    def ask(connection, tokens):
+        body = {"model": NAME, "prompt": [256], "max_tokens": tokens, "stream": True}
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        return connection.getresponse()
+
+    def refuses():
+        with socket.socket() as probe:
+            return probe.connect_ex(place)
+
+    with run_gateway([daemons[0].address], flags=["--drain-delay", 1]) as api:
+        place = "127.0.0.1", int(api.address.split(":")[1])
+        with closing(HTTPConnection(*place, 30)) as kept:
+            freeze(worker := daemons[0].worker_pids[0])
+            try:
+                kept.request("POST", "/v1/completions", json.dumps({"model": NAME, "prompt": [1]}))
+                wait_for(lambda: api.requests == 1)
+                api.process.terminate()
+                wait_for(lambda: api.fetch("/health")[0] == 503)
+                assert api.fetch("/v1/models")[0] == 200
+                wait_for(refuses)
+            finally:
+                os.kill(worker, signal.SIGCONT)
+            first = kept.getresponse()
+            assert json.load(first)["usage"]["completion_tokens"] == 16
+            assert not first.will_close
+            second = ask(kept, 3)
+            assert second.will_close
+            assert second.read().endswith(b"data: [DONE]\n\n")
+        api.process.wait(60)
+
+
+def test_connections_that_wait_to_be_accepted_at_sigterm_are_answered(daemons):
+    with run_gateway([daemons[0].address]) as api, ExitStack() as stack:
+        freeze(api.process.pid)
+        waiting = [stack.enter_context(closing(HTTPConnection(api.address))) for _ in range(100)]
+        for each in waiting:
+            each.request("GET", "/live")
+        api.process.terminate()
+        api.process.send_signal(signal.SIGCONT)
+        assert {each.getresponse().status for each in waiting} == {200}
+        stack.close()
+        api.process.wait(60)
+
+
+def test_a_scheduler_that_dies_or_freezes_is_replaced_under_its_streams(daemons, model):
+    daemon = daemons[0]
+    with run_gateway([daemon.address]) as api, Stream(api, model) as stream:
+        for strike in signal.SIGKILL, signal.SIGSTOP:
+            os.kill(pid := scheduler_pid(daemon), strike)
+            wait_for(lambda pid=pid: is_gone(pid))
+            wait_for(api.is_healthy, START_TIMEOUT)
+        stream.assert_goes_on()
+    assert [each.removeprefix("the gateways' scheduler ") for each in daemon.errors] == [
+        "was killed by SIGKILL",
+        "was frozen for 3 s",
+    ]
+
+
+def test_a_gateway_waits_for_another_scheduler_to_leave(daemons):
+    daemon = daemons[1]
+    with ExitStack() as lease:
+        lease.enter_context(daemon.client.open("an older gateway"))
+        with run_gateway([daemon.address], wait=False) as api:
+            wait_for(lambda: "is held by an older gateway" in api.log())
+            assert not api.is_healthy()
+            lease.close()
+            assert api.complete([300], 1).choices[0].text == " w301"
+
+
+def test_daemons_come_and_go_with_a_file(daemons, model, tmp_path):
+    first, second = daemons
+    (file := tmp_path / "daemons").write_text(f"{first.address}\n")
+    with run_gateway([f"file:{file}"], wait=False) as api:
+        with Stream(api, model) as stream:
+            file.write_text("half a li")
+            wait_for(lambda: "line 1, 'half a li'" in api.log())
+            assert api.is_healthy()
+            file.write_text(f"{second.address}  # the new one\r\n")
+            wait_for(lambda: f"{first.address} is no longer listed" in api.log())
+            wait_for(lambda: f"{second.address} is up" in api.log())
+            with Stream(api, model):
+                before = group(second).sampled_tokens
+                api.complete([300], 1)
+                assert group(second).sampled_tokens > before
+            stream.assert_goes_on()
+            assert group(first).requests_in_flight
+        wait_for(lambda: not group(first).scheduler)
+
+
+def test_a_stream_outlasts_the_drains_of_every_daemon_and_the_restart_of_the_last(daemons, model):
+    first, second = daemons
+    schedulers = [psutil.Process(scheduler_pid(each)) for each in daemons]
+    with (
+        run_gateway([first.address, second.address], flags=["--wait", 600]) as api,
+        Stream(api, model) as stream,
+    ):
+        for daemon in daemons:
+            wait_for(lambda daemon=daemon: group(daemon).requests_in_flight)
+            daemon.process.terminate()
+            assert daemon.exit_code() == 0
+        assert not any(each.is_running() for each in schedulers)
+        first.start()
+        stream.assert_goes_on()
+        assert not second.errors
