@@ -16,10 +16,12 @@ SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,
     "intermediate_size": 896,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 256,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }

@@ -117,15 +117,17 @@ def test_the_doubles_of_vllm_ascends_kernels_have_the_real_schemas(name):
 def test_the_doubles_of_int8_and_of_formats_have_the_real_schemas():
     [library] = REAL.parent.glob("vllm_ascend/vllm_ascend_C.*.so")
     real = binaries() + library.read_bytes()
-    for file in (
-        "_int8.py",
-        "_formats.py",
-        "../ascend_int8_kernels.py",
-        "../ascend_linear_kernels.py",
-    ):
+    for file in "_int8.py", "_formats.py", "../ascend_int8_kernels.py":
         for name, node in doubled_definitions(file).items():
             if not name.startswith("_"):
                 assert_fits_schema(node, real)
+
+
+def test_the_doubles_of_linear_attention_have_the_real_schemas():
+    [library] = REAL.parent.glob("vllm_ascend/vllm_ascend_C.*.so")
+    for name, node in doubled_definitions("../ascend_linear_kernels.py").items():
+        if not name.startswith("_"):
+            assert_fits_schema(node, library.read_bytes())
 
 
 def test_the_doubles_of_mla_have_the_real_schemas():

@@ -5,6 +5,7 @@ from vllm.config.model import try_match_architecture_defaults
 
 from workers.backends.vllm.cache import refuse_unpaged
 from workers.backends.vllm.failures import POOLING
+from workers.backends.vllm.hybrid.layers import refuse_stages_without_kv
 from workers.errors import ConfigError
 
 
@@ -16,6 +17,8 @@ def refuse_unservable(config: VllmConfig) -> None:
             case _, ("pooling", _):
                 raise ConfigError(POOLING)
     refuse_unpaged(model)
+    if model.is_hybrid:
+        refuse_stages_without_kv(config)
     media = model.multimodal_config
     if media and media.get_limit_per_prompt("image") and model.is_mm_prefix_lm:
         raise ConfigError(

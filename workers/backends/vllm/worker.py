@@ -22,8 +22,9 @@ from workers import sampling
 from workers.backends.vllm import cpu_rope, kv_axes, options, sizing, weights
 from workers.backends.vllm.blocks import KvBlocks
 from workers.backends.vllm.cache import KvCacheLayout
+from workers.backends.vllm.hybrid import cpu as hybrid_cpu
 from workers.backends.vllm.hybrid.checks import is_hybrid
-from workers.backends.vllm.hybrid.layers import StateLayers, avoid_amx
+from workers.backends.vllm.hybrid.layers import StateLayers
 from workers.backends.vllm.hybrid.states import States
 from workers.backends.vllm.images import memory as image_memory
 from workers.backends.vllm.images.intake import Intake, reading_processor_files
@@ -60,8 +61,8 @@ class VllmWorker:
         self._spec = spec
         self._placement = placement
         has_states = is_hybrid(json.loads(spec.model_config))
-        if has_states:
-            avoid_amx()
+        if has_states and spec.device == "cpu":
+            hybrid_cpu.install()
         folder = ExitStack()  # a replacement's copy of the model's files
         self._config, outline = _configure(spec, placement.store, folder)
         # The cpu's platform turns it off, whatever was asked.
@@ -107,7 +108,7 @@ class VllmWorker:
             self._always = set_current_vllm_config(self._config)
             self._always.__enter__()
         layers = self.wrapper.get_kv_cache_spec()
-        self._hybrid = StateLayers(spec, layers) if has_states else None
+        self._hybrid = StateLayers(spec, layers, options.block_size(spec)) if has_states else None
         self._cache = KvCacheLayout(self._config, self._hybrid.paged if self._hybrid else layers)
 
     def measure(self) -> KvInfo:

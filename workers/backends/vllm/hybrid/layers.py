@@ -7,13 +7,11 @@ each layer gets a tensor of its own, blocks keep their usual size, and nothing i
 
 from dataclasses import replace
 
-import torch
 from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
 from vllm.v1 import kv_cache_interface as specs
 
 from stepring.v1.worker_pb2 import Spec
-from workers.backends.vllm import options
 from workers.backends.vllm.blocks import RESERVED
 from workers.errors import ConfigError, OutOfMemoryError
 from workers.platform.memory import format_bytes
@@ -30,10 +28,10 @@ class _TwoPools(specs.KVCacheConfig):  # type: ignore[misc]
 
 
 class StateLayers:
-    def __init__(self, spec: Spec, layers: Layers) -> None:
+    def __init__(self, spec: Spec, layers: Layers, block_size: int) -> None:
         """`layers` is what the worker's get_kv_cache_spec returned. A stage may have no state."""
         self._spec = spec
-        block_size = options.block_size(spec) or DEFAULT_BLOCK_SIZE
+        block_size = block_size or DEFAULT_BLOCK_SIZE
         self.paged: Layers = {}
         self._layers: Layers = {}
         for name, layer in layers.items():
@@ -93,8 +91,3 @@ def refuse_stages_without_kv(config: VllmConfig) -> None:
                 f"with --pp {stages}, stage {stage} would have no layer of full attention, and so "
                 "no KV blocks. Lower --pp, or move layers with VLLM_PP_LAYER_PARTITION"
             )
-
-
-def avoid_amx() -> None:
-    """vLLM's AMX kernels for linear attention take no prompt in chunks, and its others do."""
-    torch.cpu._is_amx_tile_supported = lambda: False
