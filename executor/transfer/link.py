@@ -124,6 +124,7 @@ class Link:
         for offer in peer.offers:
             for source in offer.sources:
                 source.host = source.host or self._address.host or "127.0.0.1"
+                source.tls_name = self._address.name if source.host == self._address.host else ""
         return peer
 
     async def _call(self, method: Any, request: object, timeout: float) -> Any:

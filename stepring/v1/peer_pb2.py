@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from stepring.v1 import executor_pb2 as stepring_dot_v1_dot_executor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16stepring/v1/peer.proto\x12\x14stepring.v1.internal\x1a\x1astepring/v1/executor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xa5\x01\n\x0b\x44\x65scription\x12;\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32,.stepring.v1.internal.Description.FactsEntry\x12+\n\x06offers\x18\x02 \x03(\x0b\x32\x1b.stepring.v1.internal.Offer\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x05Offer\x12-\n\x07sources\x18\x01 \x03(\x0b\x32\x1c.stepring.v1.internal.Source\"E\n\x06Source\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x1f\n\x02kv\x18\x03 \x01(\x0b\x32\x13.stepring.v1.KvInfo\"W\n\x0c\x43laimRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"\x1f\n\rSettleRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x10\n\x0eSettleResponse\"\xaf\x01\n\x04Read\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x14\n\x0cwhole_blocks\x18\x02 \x01(\x08\x12*\n\x06tokens\x18\x03 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\x12)\n\x05heads\x18\x04 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\x12*\n\x06layers\x18\x05 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\"1\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"8\n\x06Staged\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x32\x83\x02\n\x06KvPeer\x12T\n\x08\x44\x65scribe\x12%.stepring.v1.internal.DescribeRequest\x1a!.stepring.v1.internal.Description\x12N\n\x05\x43laim\x12\".stepring.v1.internal.ClaimRequest\x1a!.stepring.v1.internal.Description\x12S\n\x06Settle\x12#.stepring.v1.internal.SettleRequest\x1a$.stepring.v1.internal.SettleResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16stepring/v1/peer.proto\x12\x14stepring.v1.internal\x1a\x1astepring/v1/executor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xa5\x01\n\x0b\x44\x65scription\x12;\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32,.stepring.v1.internal.Description.FactsEntry\x12+\n\x06offers\x18\x02 \x03(\x0b\x32\x1b.stepring.v1.internal.Offer\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x05Offer\x12-\n\x07sources\x18\x01 \x03(\x0b\x32\x1c.stepring.v1.internal.Source\"W\n\x06Source\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x1f\n\x02kv\x18\x03 \x01(\x0b\x32\x13.stepring.v1.KvInfo\x12\x10\n\x08tls_name\x18\x04 \x01(\t\"W\n\x0c\x43laimRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"\x1f\n\rSettleRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x10\n\x0eSettleResponse\"\xaf\x01\n\x04Read\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x14\n\x0cwhole_blocks\x18\x02 \x01(\x08\x12*\n\x06tokens\x18\x03 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\x12)\n\x05heads\x18\x04 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\x12*\n\x06layers\x18\x05 \x01(\x0b\x32\x1a.stepring.v1.internal.Span\"1\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"8\n\x06Staged\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x32\x83\x02\n\x06KvPeer\x12T\n\x08\x44\x65scribe\x12%.stepring.v1.internal.DescribeRequest\x1a!.stepring.v1.internal.Description\x12N\n\x05\x43laim\x12\".stepring.v1.internal.ClaimRequest\x1a!.stepring.v1.internal.Description\x12S\n\x06Settle\x12#.stepring.v1.internal.SettleRequest\x1a$.stepring.v1.internal.SettleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFER']._serialized_start=263
   _globals['_OFFER']._serialized_end=317
   _globals['_SOURCE']._serialized_start=319
-  _globals['_SOURCE']._serialized_end=388
-  _globals['_CLAIMREQUEST']._serialized_start=390
-  _globals['_CLAIMREQUEST']._serialized_end=477
-  _globals['_SETTLEREQUEST']._serialized_start=479
-  _globals['_SETTLEREQUEST']._serialized_end=510
-  _globals['_SETTLERESPONSE']._serialized_start=512
-  _globals['_SETTLERESPONSE']._serialized_end=528
-  _globals['_READ']._serialized_start=531
-  _globals['_READ']._serialized_end=706
-  _globals['_SPAN']._serialized_start=708
-  _globals['_SPAN']._serialized_end=757
-  _globals['_STAGED']._serialized_start=759
-  _globals['_STAGED']._serialized_end=815
-  _globals['_KVPEER']._serialized_start=818
-  _globals['_KVPEER']._serialized_end=1077
+  _globals['_SOURCE']._serialized_end=406
+  _globals['_CLAIMREQUEST']._serialized_start=408
+  _globals['_CLAIMREQUEST']._serialized_end=495
+  _globals['_SETTLEREQUEST']._serialized_start=497
+  _globals['_SETTLEREQUEST']._serialized_end=528
+  _globals['_SETTLERESPONSE']._serialized_start=530
+  _globals['_SETTLERESPONSE']._serialized_end=546
+  _globals['_READ']._serialized_start=549
+  _globals['_READ']._serialized_end=724
+  _globals['_SPAN']._serialized_start=726
+  _globals['_SPAN']._serialized_end=775
+  _globals['_STAGED']._serialized_start=777
+  _globals['_STAGED']._serialized_end=833
+  _globals['_KVPEER']._serialized_start=836
+  _globals['_KVPEER']._serialized_end=1095
 # @@protoc_insertion_point(module_scope)

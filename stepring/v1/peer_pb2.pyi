@@ -90,9 +90,12 @@ class Source(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
     KV_FIELD_NUMBER: builtins.int
+    TLS_NAME_FIELD_NUMBER: builtins.int
     host: builtins.str
     """Where the rank serves its blocks. An empty host stands for the master's."""
     port: builtins.int
+    tls_name: builtins.str
+    """What its certificate must have in the host's place. The decode instance sets it."""
     @property
     def kv(self) -> stepring.v1.executor_pb2.KvInfo: ...
     def __init__(
@@ -101,9 +104,10 @@ class Source(google.protobuf.message.Message):
         host: builtins.str = ...,
         port: builtins.int = ...,
         kv: stepring.v1.executor_pb2.KvInfo | None = ...,
+        tls_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["kv", b"kv"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "kv", b"kv", "port", b"port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "kv", b"kv", "port", b"port", "tls_name", b"tls_name"]) -> None: ...
 
 global___Source = Source
 

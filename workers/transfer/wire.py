@@ -114,6 +114,8 @@ class Wire:
     @contextmanager
     def open(self, source: Source, seconds: float) -> Iterator[Stream]:
         address = _joined(source.host, source.port)
+        if source.tls_name:
+            address = f"{source.tls_name}@{address}"
         with self._transport.receiving() as fetch:
             stream = Stream(self._channel(address), address, seconds, fetch)
             try:
@@ -138,10 +140,12 @@ class Wire:
             return self._channels[address]
 
     def _dial(self, address: str) -> grpc.Channel:
+        name, _, target = address.rpartition("@")
         if not self._spec.tls_cert:
-            return grpc.insecure_channel(address, OPTIONS)
+            return grpc.insecure_channel(target, OPTIONS)
         cert, key, ca = self._pems
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(ca, key, cert), OPTIONS)
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", name)] if name else OPTIONS
+        return grpc.secure_channel(target, grpc.ssl_channel_credentials(ca, key, cert), options)
 
     @cached_property
     def _pems(self) -> list[bytes]:
