@@ -31,7 +31,9 @@ def blaming(number: int, failure: str = "cannot be decoded") -> Iterator[None]:
         why = f"image {number} is over max_image_pixels, {MAX_IMAGE_PIXELS}"
         raise BadImageError(why) from None
     except Exception as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:MAX_CAUSE]
+        # vLLM wraps a processor's error in one that only prints the arguments.
+        is_wrapped = str(error).startswith("Failed to apply") and error.__cause__
+        cause = " ".join(str(is_wrapped or error).split())[:MAX_CAUSE]
         raise BadImageError(f"image {number} {failure}: {cause}") from None
 
 

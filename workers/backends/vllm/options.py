@@ -161,7 +161,7 @@ def engine_args(spec: Spec) -> dict[str, Any]:
     }
     args.setdefault("use_tqdm_on_load", False)
     args |= speculation.engine_args(spec, args) | hybrid.engine_args(spec)
-    args |= images.engine_args(spec)
+    args |= images.engine_args(spec, args)
     if spec.max_loras:
         # The last slot stays empty. vLLM marks the base model's tokens with slot -1, and its plain
         # torch kernels, which vllm-ascend also uses from rank 128 on, take that as an index.

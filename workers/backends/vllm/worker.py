@@ -80,12 +80,12 @@ class VllmWorker:
         self.wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=placement.rank)
         with folder, reading_processor_files(self._config.model_config):
             self._join()
-        if spec.device == "cpu":
-            cpu_rope.install()
             if spec.limits.max_images:
                 measures = spec.device != "cpu" and not kept.facts
                 self._config.model_config.multimodal_config.skip_mm_profiling = not measures
                 self.images = Intake(spec, self.wrapper.model_runner)
+        if spec.device == "cpu":
+            cpu_rope.install()
         self.hurries = self._on_all_ranks(kept.may_hurry)
         # Not sooner: the cpu's worker replaces functions that vLLM's layers bind as they load.
         from workers.backends.vllm.kept.weights import VllmWeights

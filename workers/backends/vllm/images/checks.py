@@ -14,6 +14,7 @@ FAMILIES = (
     *("idefics3", "smolvlm"),
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_LANGUAGE_MODELS = {"qwen3_vl": "Qwen3ForCausalLM", "qwen3_vl_moe": "Qwen3MoeForCausalLM"}
 _OTHER_MEDIA = ("video", "audio")
 
 
@@ -27,15 +28,26 @@ def check(findings: Findings) -> None:
         limits.image_cache_bytes = image_limits.IMAGE_CACHE_BYTES
 
 
-def engine_args(spec: Spec) -> dict[str, Any]:
+def engine_args(spec: Spec, args: dict[str, Any]) -> dict[str, Any]:
+    """`args` has the user's."""
     if not spec.limits.max_images:
-        return {}
-    return {
+        return _for_stages(spec, args)
+    return _for_stages(spec, args) | {
         "skip_tokenizer_init": False,  # a processor spells an image's tokens as text
         "language_model_only": False,
         "limit_mm_per_prompt": {"image": spec.limits.max_images} | dict.fromkeys(_OTHER_MEDIA, 0),
         "mm_processor_cache_gb": 0,
     }
+
+
+def _for_stages(spec: Spec, args: dict[str, Any]) -> dict[str, Any]:
+    """vLLM asks whether the language model's architecture can be split, and these name none."""
+    name = spec.pp > 1 and _LANGUAGE_MODELS.get(json.loads(spec.model_config).get("model_type"))
+    if not name:
+        return {}
+    overrides = args.get("hf_overrides") or {}
+    text = {"architectures": [name]} | overrides.get("text_config", {})
+    return {"hf_overrides": overrides | {"text_config": text}}
 
 
 def _obstacle(spec: Spec) -> str:

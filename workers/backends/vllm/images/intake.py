@@ -41,8 +41,9 @@ class Intake:
         self._spec, self._runner = spec, model_runner
         self._most_embeds = model_runner.mm_budget.get_encoder_budget()
         self._names = map(str, itertools.count())
-        # A team of threads for each would take the cores from the passes.
-        self._threads = ThreadPoolExecutor(_THREADS, "image", torch.set_num_threads, (1,))
+        # A team of threads for each would take the cores from the passes. vLLM's worker for the cpu
+        # has put a warning in the place of torch.set_num_threads.
+        self._threads = ThreadPoolExecutor(_THREADS, "image", torch._C.set_num_threads, (1,))
         Image.new("RGB", _TRIAL_SIZE).save(trial := io.BytesIO(), "PNG")
         try:
             self.processor.layout(trial.getvalue(), 1)

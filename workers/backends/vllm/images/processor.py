@@ -45,6 +45,8 @@ class Processor:
     def __init__(self, model: ModelConfig, cache_bytes: int) -> None:
         # A copy, since vLLM finds what it has read again by the folder's name, which will change.
         self._vllm = MULTIMODAL_REGISTRY.create_processor(copy.copy(model))
+        if model.hf_config.model_type in ("idefics3", "smolvlm"):
+            _count_a_single_tile(self._vllm.info)
         self._text = self._vllm.dummy_inputs.get_dummy_text({"image": 1})
         self._layouts = LRUCache(
             _LAYOUT_TOKENS,
@@ -118,13 +120,21 @@ class Processor:
             _, found = vllm._maybe_apply_prompt_updates(
                 items, ids, made.kwargs, made.prompt_updates, is_applied
             )
-        (item,), (span,) = made.kwargs["image"], found["image"]
+            (item,), (span,) = made.kwargs["image"], found["image"]
+            if not (span.length and _size(item) > _SMALL_TENSOR):  # the tower would raise
+                raise ValueError("it gives no pixels")
         shapes = MultiModalKwargsItem({k: v for k, v in item.items() if _is_small(v.data)})
         (updates,) = made.prompt_updates["image"]
         layout = Layout(digest, span.tokens, span.is_embed, shapes, updates, _size(item))
         with self._caches:
             self._layouts[digest], self._pixels[digest] = layout, item
         return layout, item
+
+
+def _count_a_single_tile(info: Any) -> None:
+    """transformers counts no tile in an image that it does not split, so vLLM drops the pixels."""
+    count = info.get_num_patches
+    info.get_num_patches = lambda **arguments: max(1, count(**arguments))
 
 
 def _size(item: MultiModalKwargsItem) -> int:
