@@ -32,9 +32,12 @@ def made(model, tmp_path_factory):
 def test_adapters_in_every_slot_share_a_batch_with_the_base_model(model, made, tp, tmp_path):
     references = {"": Reference(model)} | {name: each.reference for name, each in made.items()}
     settings = {"tp": tp, "overlap": tp > 1, "max_loras": 3, "max_lora_rank": 20}
+    folders = {name: str(shutil.copytree(x.folder, tmp_path / name)) for name, x in made.items()}
+    if tp == 2:
+        settings["lora_modules"], folders = folders, {}
     with run_daemon(model, **settings, **VLLM) as daemon:
-        for name, each in made.items():
-            load(daemon, name, shutil.copytree(each.folder, tmp_path / name))
+        for name, folder in folders.items():
+            load(daemon, name, folder)
         assert_mixed_batch(daemon, references)
 
         if tp == 2:
@@ -64,9 +67,8 @@ def test_without_max_loras_it_says_how_to_get_slots(model, made):
         assert "--max-loras" in result.message
 
 
-def test_the_attention_of_a_model_with_experts(tmp_path):
+def test_a_declared_adapter_on_the_attention_of_a_model_with_experts(tmp_path):
     model = tiny_checkpoint(tmp_path / "model", "mixtral")
     wide = make_elsewhere(model, tmp_path)["wide"]
-    with run_daemon(model, max_loras=1, **VLLM) as daemon:
-        load(daemon, "a", wide.folder)
+    with run_daemon(model, lora_modules=f"a={wide.folder}", **VLLM) as daemon:
         assert_mixed_batch(daemon, {"": Reference(model), "a": wide.reference})

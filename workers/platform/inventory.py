@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from workers.platform import cuda
+from workers.platform import ascend, cuda
 from workers.platform.ascend import devices as ascend_devices
 
 NVIDIA_VERSION = Path("/proc/driver/nvidia/version")
@@ -36,6 +36,8 @@ def devices(device: str) -> str:
     """Of a kind that has passed its check. None of them is opened."""
     if device == "cpu":
         return f"cpu, with {torch.backends.cpu.get_cpu_capability()}"
+    if device == "npu":
+        ascend.load()
     return f"{device}, {torch.get_device_module(device).device_count()} visible"
 
 

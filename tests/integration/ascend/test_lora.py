@@ -19,6 +19,7 @@ def test_a_mixed_batch_at_tp_2(tiny_llama, tmp_path):
     references = {"": reference(tiny_llama)} | {name: each.reference for name, each in made.items()}
     # From this rank on, vllm-ascend uses plain torch in place of kernels that need the device.
     limits = {"max_loras": 3, "max_lora_rank": 128, "max_step_tokens": 128, "kv_blocks": 8}
+    limits["lora_modules"] = {"wide": str(made.pop("wide").folder)}
     with run_daemon(tiny_llama, backend="vllm", tp=2, **limits, **NPU) as daemon:
         for name, each in made.items():
             load(daemon, name, each.folder)

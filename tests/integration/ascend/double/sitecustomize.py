@@ -2,7 +2,7 @@
 
 import sys
 
-if "workers.forkserver" in sys.orig_argv:
+if {"workers.forkserver", "workers.doctor"} & set(sys.orig_argv):
     from workers.platform.ascend import devices, software
 
     devices.problems = lambda device_ids: []
