@@ -1,5 +1,6 @@
 """The deployments in front of the replicas. Subclass them, and name the subclass in the args."""
 
+import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -14,6 +15,7 @@ from stepring import Handover, Output
 from stepring.gateway.app import MAX_BODY_BYTES, MAX_REQUESTS, create_app
 from stepring.gateway.routing import Job, Router
 from stepring.ray.config import LLMConfig, Options
+from stepring.ray.new_replicas import follow, follow_through
 from stepring.ray.remote import TARGET_TIMEOUT, Description, Remote, answering
 from stepring.v1 import executor_pb2 as pb
 
@@ -28,8 +30,12 @@ class Ingress:
         max_requests: int = MAX_REQUESTS,
         max_body_bytes: int = MAX_BODY_BYTES,
     ) -> None:
+        remotes = [Remote(handle) for handle in llm_deployments]
+        # A single one may be a proxy.
+        following = follow_through(*remotes) if len(remotes) == 1 else follow(remotes)
+        self._following = asyncio.create_task(following)
         self.api = create_app(
-            Router([Remote(handle) for handle in llm_deployments], wait=TARGET_TIMEOUT),
+            Router(remotes, wait=TARGET_TIMEOUT),
             api_key=os.environ.get("STEPRING_API_KEY") if api_key is None else api_key,
             max_requests=max_requests,
             max_body_bytes=max_body_bytes,
@@ -61,6 +67,7 @@ class PDProxy:
     ) -> None:
         prefill, self._decode = Remote(prefill_server), Remote(decode_server)
         prefill.watch_until_up()
+        self._following = asyncio.create_task(follow([prefill, self._decode]))
         self._router = Router([self._decode], [prefill], TARGET_TIMEOUT)
 
     @classmethod

@@ -218,6 +218,8 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
         model.assert_whole("Once upon", list(stream), 1500)
         assert status(daemons("decode")[0]).groups[0].steps, "the stream did not have to move"
         wait_for(lambda left=left: all(map(is_gone, left)))
+        # The adapter has gone with the replica, and this route asks none.
+        wait_for(lambda: api.fetch("/tokenize", {"model": "tuned", "prompt": "a"})[0] == 404)
         wait_for_a_transfer(api)
         assert len(daemons(role)) == 1
     delete("own", "prefill", "decode")
