@@ -281,7 +281,7 @@ class Driver:
     def _migrate_to_a_lower_group(self) -> None:
         """The daemon has come back with fewer groups. The target need not have noticed that yet."""
         if lower := [
-            peer for peer in self.peers if peer._group < self.dp_group and not peer.failure
+            peer for peer in self.peers if peer.dp_group < self.dp_group and not peer.failure
         ]:
             self._migrate_requests(lower, struck_too=True)
 
