@@ -1,28 +1,19 @@
-"""What a model with a vision tower needs before vLLM builds a stage of it."""
+"""Which models cannot have their layers divided as the stages would."""
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
 
 from workers.errors import ConfigError
 
 
-def admit_stages(config: VllmConfig) -> None:
-    """Raises a ConfigError if its layers cannot be divided so."""
+def refuse_short_first_stage(config: VllmConfig) -> None:
+    """Only the first has an image's features. vLLM also checks VLLM_PP_LAYER_PARTITION here."""
     model, stages = config.model_config, config.parallel_config.pipeline_parallel_size
-    if stages == 1:
-        return
     _, layers = get_pp_indices(model.get_total_num_hidden_layers(), 0, stages)
     vision = getattr(model.hf_config, "vision_config", None)
-    if layers < (needed := len(getattr(vision, "deepstack_visual_indexes", None) or ())):
+    needed = len(getattr(vision, "deepstack_visual_indexes", None) or ())
+    if stages > 1 and layers < needed:
         raise ConfigError(
-            f"with --pp {stages}, the first stage would have {layers} layers, and this model adds "
-            f"an image's features to its first {needed}. Lower --pp, or move layers with "
-            "VLLM_PP_LAYER_PARTITION"
+            f"with --pp {stages}, the first stage would have only {layers} of the {needed} layers "
+            "that take an image's features. Lower --pp, or move layers with VLLM_PP_LAYER_PARTITION"
         )
-    is_supported = model.registry.is_pp_supported_model
-
-    def is_inner_or_supported(architectures: list[str], of: ModelConfig) -> bool:
-        """vLLM asks again for the language model inside, and fails if that has no name."""
-        return not architectures or bool(is_supported(architectures, of))
-
-    model.registry.is_pp_supported_model = is_inner_or_supported
