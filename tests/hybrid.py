@@ -38,7 +38,7 @@ EXPERTS = {
     "shared_expert_intermediate_size": 64,
 }
 VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
-MARKS = {"image": 508, "video": 509, "vision_start": 510, "vision_end": 511}
+MARKS = {"vision_start": 507, "vision_end": 508, "image": 509, "video": 510}
 
 
 def hybrid_checkpoint(folder: Path, family: str, **text) -> Path:
@@ -78,7 +78,7 @@ def _class_of(folder):
 
 def _with_vision(family, text):
     pairs = text["head_dim"] // 8  # a quarter of a head is rotated
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25}
     sections = [(pairs + 2 - axis) // 3 for axis in range(3)]
     rope |= {"mrope_interleaved": True, "mrope_section": sections}
     own = {"model_type": f"{family}_text", "rope_parameters": rope, "mamba_ssm_dtype": "float32"}

@@ -7,6 +7,7 @@ import signal
 from unittest import mock
 
 import pytest
+from transformers import AutoProcessor
 from vllm import SamplingParams
 
 from stepring import AsyncClient, Scheduler, StepringError
@@ -21,6 +22,7 @@ from tests.integration.hybrid_support import (
     assert_chunks_and_reused_states,
     assert_outlives_a_worker,
 )
+from tests.integration.image_support import Question, answer, picture, png, tiny_qwen3_vl
 from tests.integration.vllm_plugin_support import PRIVATE, core_of, run_engine
 from tests.overflow import POISON, failed, prompt, run_blind
 from tests.stepring.gateway.support import run_gateway
@@ -118,11 +120,12 @@ def test_a_state_that_is_not_finite_harms_no_neighbour_and_no_heir(daemon, refer
 
 def test_the_scheduler_preempts_and_shares_no_prefix(daemon, reference):
     drawn = {"temperature": 0.8, "seed": 3, "top_k": 40}
-    prompts = [prompt(124, 1), prompt(254), prompt(130)]
+    prompts, counts = [prompt(126, 1), prompt(254)], [134, 8]  # each comes to need three blocks
 
     async def run():
         async with AsyncClient(daemon.address) as client, Scheduler(client) as scheduler:
-            jobs = [complete(scheduler, each, max_tokens=12, **drawn) for each in prompts]
+            pairs = zip(prompts, counts, strict=True)
+            jobs = [complete(scheduler, each, max_tokens=n, **drawn) for each, n in pairs]
             return await asyncio.gather(*jobs), scheduler.counters
 
     outputs, counters = asyncio.run(run())
@@ -135,21 +138,17 @@ def test_the_gateway_takes_more_choices_than_there_are_states(daemon, reference)
     with run_gateway([daemon.address]) as api:
         options = {"n": STATES + 1, "temperature": 0, "max_tokens": 4, "logprobs": 0}
         name = daemon.client.info().model.name
-        answer = api.openai.completions.create(model=name, prompt=prompt(9), **options)
+        reply = api.openai.completions.create(model=name, prompt=prompt(9), **options)
     best = reference.logits(prompt(9))[-1].log_softmax(0).max().item()
-    firsts = [each.logprobs.token_logprobs[0] for each in answer.choices]
+    firsts = [each.logprobs.token_logprobs[0] for each in reply.choices]
     assert firsts == pytest.approx([best] * (STATES + 1), abs=reference.tolerance)
-    assert answer.usage.completion_tokens == 4 * (STATES + 1)
+    assert reply.usage.completion_tokens == 4 * (STATES + 1)
 
 
 def test_check_names_a_stage_that_would_have_no_kv(model):
     done = cli("check", "--model", model, "--backend", "vllm", "--device", "cpu", "--pp", 4)
     assert done.returncode
     assert "with --pp 4, stage 0 would have no layer of full attention" in done.stdout + done.stderr
-
-
-def test_a_kill(daemon, reference):
-    assert_outlives_a_worker(daemon, reference)
 
 
 def test_new_weights_serve_and_a_replacement_needs_no_files(daemon, root):
@@ -188,17 +187,38 @@ def test_vllms_scheduler_preempts_and_outlives_a_worker(daemon, model, reference
         reference.assert_greedy(each, finished[str(name)].token_ids)
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [("qwen3_5", {"tp": 2}), ("qwen3_5_moe", {"pp": 2, "overlap": True})],
-    ids=["tp2", "moe-pp2"],
-)
-def test_qwen3_5(tmp_path, family, layout):
-    model = hybrid_checkpoint(tmp_path, family)
+@pytest.mark.usefixtures("_vllm_environment")
+def test_qwen3_5_at_tp_2_with_an_image(tmp_path):
+    model = hybrid_checkpoint(tmp_path / "model", "qwen3_5")
+    for file in tiny_qwen3_vl(tmp_path / "other").iterdir():
+        if any(word in file.name for word in ("tokenizer", "processor", "template")):
+            shutil.copy(file, model)
     reference = HybridReference(model)
-    with run_daemon(model, **SETTINGS, **layout) as daemon:
+    reference.processor, reference.options = AutoProcessor.from_pretrained(model), {}
+    question = Question(reference, "Look at this picture: ", png(1), "What is it?")
+
+    async def ask():
+        async with AsyncClient(daemon.address) as client, Scheduler(client) as scheduler:
+            return await answer(scheduler, question.prompt, question.files)
+
+    with run_daemon(model, tp=2, overlap=True, **SETTINGS) as daemon:
+        assert_chunks_and_reused_states(daemon, reference)
+        assert_outlives_a_worker(daemon, reference)
+        question.assert_greedy(asyncio.run(ask()))
+        with run_engine(model, daemon.address) as llm:
+            shown = {"prompt": question.text, "multi_modal_data": {"image": picture(1)}}
+            params = SamplingParams(temperature=0, max_tokens=8)
+            results = llm.generate([shown, {"prompt_token_ids": prompt(60)}], params)
+    question.assert_greedy(list(results[0].outputs[0].token_ids))
+    reference.assert_greedy(prompt(60), results[1].outputs[0].token_ids)
+
+
+def test_qwen3_5_with_experts_at_pp_2(tmp_path):
+    model = hybrid_checkpoint(tmp_path, "qwen3_5_moe")
+    reference = HybridReference(model)
+    with run_daemon(model, pp=2, **SETTINGS) as daemon:
         assert_chunks_and_reused_states(daemon, reference)
         assert_outlives_a_worker(daemon, reference)
         with daemon.client.open() as stream:
             result = stream.run(prefill(sequence(0, prompt(30), [0], prompt_logprobs=0)))
-        assert_prompt_logprobs(reference, prompt(30), result.prompt_logprobs[0].entries)
+    assert_prompt_logprobs(reference, prompt(30), result.prompt_logprobs[0].entries)
