@@ -31,10 +31,13 @@ def blaming(number: int, failure: str = "cannot be decoded") -> Iterator[None]:
         why = f"image {number} is over max_image_pixels, {MAX_IMAGE_PIXELS}"
         raise BadImageError(why) from None
     except Exception as error:
-        # vLLM wraps a processor's error in one that only prints the arguments.
-        is_wrapped = str(error).startswith("Failed to apply") and error.__cause__
-        cause = " ".join(str(is_wrapped or error).split())[:MAX_CAUSE]
-        raise BadImageError(f"image {number} {failure}: {cause}") from None
+        raise BadImageError(f"image {number} {failure}: {cause_of(error)}") from None
+
+
+def cause_of(error: Exception) -> str:
+    """vLLM wraps a processor's error in one that only prints the arguments."""
+    inner = error.__cause__ if str(error).startswith("Failed to apply") else None
+    return " ".join(str(inner or error).split())[:MAX_CAUSE]
 
 
 def check_headers(files: Sequence[bytes]) -> None:

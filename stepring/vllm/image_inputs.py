@@ -6,7 +6,7 @@ vLLM's processor still runs, for the image's tokens. Its tensors would not fit i
 import functools
 import hashlib
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from vllm.multimodal.inputs import (
     MultiModalFieldElem,
     MultiModalKwargsItem,
     MultiModalKwargsItems,
+    PlaceholderRange,
 )
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 from vllm.utils.async_utils import make_async
@@ -67,7 +68,14 @@ class ImageInputs:
         given = mm_data["image"]
         files = [_as_file(each) for each in (given if isinstance(given, list) else [given])]
         images, names = self._decode(files), [_name(file) for file in files]
-        made = self._process(prompt, {"image": images}, {"image": names}, None, *args, **kwargs)
+        try:
+            made = self._process(prompt, {"image": images}, {"image": names}, None, *args, **kwargs)
+        except (AssertionError, LookupError, RuntimeError, ValueError) as error:
+            why = "the model's processor refuses them, or the prompt's placeholders for them"
+            raise _refusal(f"{FIELD}: {why}: {image_files.cause_of(error)}") from None
+        _refuse_stray_placeholders(
+            made["prompt_token_ids"], made["mm_placeholders"].get("image", ())
+        )
         made["mm_kwargs"] = MultiModalKwargsItems({"image": [_as_item(file) for file in files]})
         return made
 
@@ -107,6 +115,13 @@ def check_features(features: list[MultiModalFeatureSpec]) -> None:
         if not (0 <= span.offset < 2**31 and 0 < span.length < 2**31):
             raise _refusal(f"{FIELD}: one lies outside the prompt")
         feature.identifier = feature.mm_hash = _name(file)
+
+
+def _refuse_stray_placeholders(token_ids: list[int], spans: Sequence[PlaceholderRange]) -> None:
+    """vLLM takes the first ones, and so would put an image where a text has spelt one."""
+    marks = {token_ids[span.extract_embeds_range()[0][0]] for span in spans}
+    if sum(map(token_ids.count, marks)) > sum(span.get_num_embeds() for span in spans):
+        raise _refusal(f"{FIELD}: the prompt has more placeholders; a text may not spell one")
 
 
 def _file_of(feature: MultiModalFeatureSpec) -> bytes:

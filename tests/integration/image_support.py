@@ -1,20 +1,22 @@
 """A tiny random Qwen3-VL, pictures for it, and what transformers makes of both."""
 
+import asyncio
 import base64
 import io
 import json
 
 import numpy as np
 import torch
+import transformers  # whose processors import torch_npu, and so must wait for its double
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from stepring import Sampling
+from stepring import AsyncClient, Sampling, Scheduler
+from tests.hybrid import MARKS
 from tests.near_ties import near_ties
 from tests.reference import TOLERANCE
 
-SPECIALS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|im_end|>")
+SPECIALS = ("<|im_end|>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
@@ -60,18 +62,15 @@ PREPROCESSOR = {
 }
 
 
-def tiny_qwen3_vl(folder, seed=0, model_type="qwen3_vl", text=TEXT, vision=VISION):
-    ids = _write_tokenizer(folder)
-    config = AutoConfig.for_model(
-        model_type,
-        text_config=dict(text),
-        vision_config=dict(vision),
-        vision_start_token_id=ids[0],
-        vision_end_token_id=ids[1],
-        image_token_id=ids[2],
-        video_token_id=ids[3],
+def tiny_qwen3_vl(folder, seed=0, text=(), vision=(), preprocessor=()):
+    """The last three have changes to the defaults above."""
+    config = transformers.AutoConfig.for_model(
+        "qwen3_vl",
+        text_config=TEXT | dict(text),
+        vision_config=VISION | dict(vision),
+        **{f"{name}_token_id": id_ for name, id_ in MARKS.items()},
     )
-    model, random = AutoModelForImageTextToText.from_config(config), torch.Generator()
+    model, random = transformers.AutoModelForImageTextToText.from_config(config), torch.Generator()
     random.manual_seed(seed)
     for name, weight in model.named_parameters():
         if weight.dim() > 1:
@@ -79,10 +78,16 @@ def tiny_qwen3_vl(folder, seed=0, model_type="qwen3_vl", text=TEXT, vision=VISIO
         else:
             is_scale = name.endswith("weight") and weight.mean() > 0.5
             weight.data.normal_(int(is_scale), 0.2, generator=random)
+    model.lm_head.weight.data[list(MARKS.values())] = 0  # transformers takes no stray one
     model.save_pretrained(folder)
+    return with_processor(folder, **dict(preprocessor))
+
+
+def with_processor(folder, **changes):
+    _write_tokenizer(folder)
     video = PREPROCESSOR | {"video_processor_type": "Qwen3VLVideoProcessor"}
     del video["image_processor_type"]
-    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | changes))
     (folder / "video_preprocessor_config.json").write_text(json.dumps(video))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder
@@ -95,10 +100,8 @@ def _write_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIALS))
-    folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
-    return [tokenizer.token_to_id(each) for each in SPECIALS]
 
 
 def picture(seed, width=192, height=160, bands=3):
@@ -125,6 +128,31 @@ def chat(*parts):
         return {"type": "image_url", "image_url": {"url": url}}
 
     return [{"role": "user", "content": [part(each) for each in parts]}]
+
+
+def scheduled(daemon, work, **options):
+    async def run():
+        async with AsyncClient(daemon.address) as client, Scheduler(client, **options) as scheduler:
+            return await work(scheduler)
+
+    return asyncio.run(run())
+
+
+async def check_all(scheduler, questions, count=8, **options):
+    jobs = (answer(scheduler, each.prompt, each.files, count, **options) for each in questions)
+    outputs = await asyncio.gather(*jobs)
+    for question, output in zip(questions, outputs, strict=True):
+        question.assert_greedy(output)
+    return outputs
+
+
+def mixed(reference, seed):
+    return [
+        reference.ask(png(seed), "What is it?"),
+        reference.ask("Compare ", png(seed + 1, 256, 256), " and ", png(seed + 2, 70, 130), "."),
+        reference.ask("No image."),
+        reference.ask(png(seed + 3, 64, 64), png(seed + 3, 64, 64), png(seed, 900, 300)),
+    ]
 
 
 async def answer(scheduler, prompt, files, count=8, **options):
@@ -172,8 +200,10 @@ class ImageReference:
     def __init__(self, folder, tolerance=TOLERANCE, **options):
         """`options` are the processor's."""
         self.tolerance, self.options = tolerance, options
-        self.processor = AutoProcessor.from_pretrained(folder)
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32
+        ).eval()
 
     def ask(self, *parts, seen=None):
         return Question(self, *parts, seen=seen)

@@ -9,6 +9,7 @@ import signal
 import struct
 import zlib
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 from PIL import Image
@@ -16,18 +17,26 @@ from transformers.image_utils import load_image
 from vllm.multimodal.image import rgba_to_rgb
 
 from stepring import AsyncClient, Sampling, Scheduler, StepringError
+from stepring.scheduler.images import CALLS_PER_GROUP
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smolvlm
 from tests.daemon import free_address, prefill, run_daemon, tokens_by_row
+from tests.hybrid import TOLERANCE, hybrid_checkpoint
 from tests.integration.image_support import (
     ImageReference,
     answer,
     chat,
+    check_all,
+    mixed,
     picture,
     png,
     saved,
+    scheduled,
     tiny_qwen3_vl,
+    with_processor,
 )
+from tests.integration.vllm_plugin.support import greedy
+from tests.integration.vllm_plugin_support import PRIVATE, run_engine
 from tests.stepring.gateway.support import run_gateway
 
 # A step is shorter than most images, and the cache holds about two prompts.
@@ -65,31 +74,6 @@ def daemon(folder, models):
     settings = {"role": "prefill", "listen": free_address(), "weights_dir": models}
     with run_daemon(own, overlap=True, **settings, **SETTINGS) as daemon:
         yield daemon
-
-
-def scheduled(daemon, work, **options):
-    async def run():
-        async with AsyncClient(daemon.address) as client, Scheduler(client, **options) as scheduler:
-            return await work(scheduler)
-
-    return asyncio.run(run())
-
-
-async def check_all(scheduler, questions, count=8, **options):
-    jobs = (answer(scheduler, each.prompt, each.files, count, **options) for each in questions)
-    outputs = await asyncio.gather(*jobs)
-    for question, output in zip(questions, outputs, strict=True):
-        question.assert_greedy(output)
-    return outputs
-
-
-def mixed(reference, seed):
-    return [
-        reference.ask(png(seed), "What is it?"),
-        reference.ask("Compare ", png(seed + 1, 256, 256), " and ", png(seed + 2, 70, 130), "."),
-        reference.ask("No image."),
-        reference.ask(png(seed + 3, 64, 64), png(seed + 3, 64, 64), png(seed, 900, 300)),
-    ]
 
 
 def placed(daemon, question, id_=1, **fields):
@@ -136,6 +120,21 @@ def test_mixed_requests_under_preemption(daemon, reference):
         assert scheduler.counters.preemptions
 
     scheduled(daemon, work, prefix_caching=False)
+
+
+def test_a_long_queue_is_prepared_as_it_moves_up(daemon, reference):
+    async def work(scheduler):
+        (driver,) = scheduler._drivers
+        driver.planner.info.limits.image_cache_bytes = 1  # so any prompt fills it
+        questions = [reference.ask(png(seed, 64, 64)) for seed in range(200, 212)]
+        checking, most = asyncio.create_task(check_all(scheduler, questions, count=1)), 0
+        while not checking.done():
+            most = max(most, len(driver.planner))
+            await asyncio.sleep(0)
+        await checking
+        assert 0 < most <= CALLS_PER_GROUP
+
+    scheduled(daemon, work)
 
 
 def test_only_the_same_image_shares_kv(daemon, reference):
@@ -261,6 +260,67 @@ def test_the_gateway_and_the_command(daemon, reference, tmp_path):
     reference.ask(png(72), "Well?").assert_greedy(json.loads(printed.stdout)["token_ids"])
 
 
+@pytest.fixture
+def llm(daemon, folder):
+    """vLLM's engine on the daemon. Its platform writes variables that no later test may inherit."""
+    with (
+        patch.dict(os.environ, PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        run_engine(folder, daemon.address, enable_prefix_caching=True) as llm,
+    ):
+        yield llm
+
+
+def test_the_plugin_knows_an_image_by_its_content_alone(llm, reference):
+    turned = Image.Exif()
+    turned[Image.ExifTags.Base.Orientation] = 8
+    files = [png(120), png(121), png(120), saved(picture(122), "JPEG", exif=turned)]
+    results = []
+    for file in files:
+        messages = chat(file, "Describe this one in some detail.")
+        messages[0]["content"][0]["uuid"] = "the same for all"
+        (result,) = llm.chat(messages, greedy(8), use_tqdm=False)
+        seen = [load_image(Image.open(io.BytesIO(file)))]
+        question = reference.ask(file, "Describe this one in some detail.", seen=seen)
+        assert result.prompt_token_ids == question.token_ids
+        question.assert_greedy(list(result.outputs[0].token_ids))
+        results.append(result)
+    assert [each.num_cached_tokens for each in results] == [0, 0, 64, 0]
+
+    text = reference.ask(files[0]).text
+    uuid_alone = {"multi_modal_data": {"image": [None]}, "multi_modal_uuids": {"image": ["a"]}}
+    for words, messages, options in (
+        ("image 2 is no PNG", chat(files[0], b"text"), {}),
+        ("image 1 cannot be decoded", chat(files[0][:999]), {}),
+        ("over max_image_pixels", chat(claiming(9000, 9000)), {}),
+        ("aspect ratio", chat(png(0, 1000, 2)), {}),
+        ("placeholders", chat("<|image_pad|>", files[0]), {}),
+        ("4 are over max_images, 3", chat(*files), {}),
+        ("the daemon's to set", chat(files[0]), {"mm_processor_kwargs": {"do_normalize": False}}),
+    ):
+        with pytest.raises(ValueError, match=words):
+            llm.chat(messages, greedy(8), use_tqdm=False, **options)
+    with pytest.raises(ValueError, match="a uuid alone"):
+        llm.generate({"prompt": text} | uuid_alone, greedy(8), use_tqdm=False)
+
+
+def test_the_plugin_sends_the_images_again_after_a_kill(llm, daemon, reference):
+    questions, engine = mixed(reference, 130), llm.llm_engine
+    prompts = [{"prompt": each.text} for each in questions]
+    for prompt, question in zip(prompts, questions, strict=True):
+        if images := [Image.open(io.BytesIO(file)) for file in question.files]:
+            prompt["multi_modal_data"] = {"image": images}
+    llm.enqueue(prompts, greedy(90), use_tqdm=False)
+    (pid,), start = daemon.worker_pids, daemon.client.status().groups[0].steps
+    while daemon.client.status().groups[0].steps < start + 4:
+        engine.step()
+    os.kill(pid, signal.SIGKILL)
+    outputs = llm.wait_for_completion(use_tqdm=False)
+    for question, result in zip(questions, outputs, strict=True):
+        assert len(result.outputs[0].token_ids) == 90
+        question.assert_greedy(list(result.outputs[0].token_ids))
+    assert daemon.worker_pids != [pid]
+
+
 def test_tp_2_decodes_from_a_prefill_and_by_itself(daemon, folder, reference):
     async def work(decode):
         async with AsyncClient(daemon.address) as client, Scheduler(client) as source:
@@ -310,6 +370,18 @@ def test_new_weights_encode_an_image_again(daemon, models, reference):
         scheduled(daemon, lambda scheduler: check_all(scheduler, [question]))
     finally:
         daemon.client.update_weights("first")
+
+
+def test_two_stages(folder, reference):
+    with run_daemon(folder, pp=2, **SETTINGS) as daemon:
+        scheduled(daemon, lambda scheduler: check_all(scheduler, mixed(reference, 140)))
+
+
+def test_qwen3_5(tmp_path):
+    folder = with_processor(hybrid_checkpoint(tmp_path, "qwen3_5"))
+    questions = mixed(ImageReference(folder, TOLERANCE), 150)
+    with run_daemon(folder, **SETTINGS) as daemon:
+        scheduled(daemon, lambda scheduler: check_all(scheduler, questions, count=4))
 
 
 def test_smolvlm_names_a_colour():

@@ -204,7 +204,7 @@ def test_a_long_answer_that_is_sent_in_pieces_has_what_its_stream_has(api):
     assert len(whole) == 3
 
 
-IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         ({"messages": [{"role": "user", "content": None}]}, "messages.0", "needs content"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages.0", "tool_call_id"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-        ({"messages": [{"role": "user", "content": IMAGE}]}, "messages.0.content.0.type", "text"),
+        ({"messages": [{"role": "user", "content": IMAGE}]}, "images", "torch backend runs text"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(api, body, param, message):

@@ -91,9 +91,9 @@ def _gated_norm(x, weight, bias, eps, z, group_size, norm_before_gate, is_rms_no
 def _split_qkv_rmsnorm_mrope(
     qkv, q_weight, k_weight, cos_sin, num_q_heads, num_kv_heads, head_size, eps, rope_dim, **options
 ):
-    assert (options["has_gate"], options["is_interleaved"]) == (True, True)
-    heads = qkv.view(len(qkv), -1, head_size)
-    gated, key, value = heads.split([2 * num_q_heads, num_kv_heads, num_kv_heads], dim=1)
+    assert options["is_interleaved"]
+    heads, parts = qkv.view(len(qkv), -1, head_size), 1 + options.get("has_gate", False)
+    gated, key, value = heads.split([parts * num_q_heads, num_kv_heads, num_kv_heads], dim=1)
     pairs = torch.arange(rope_dim // 2)
     axes = (pairs % 3).where(pairs < 3 * torch.tensor(options["mrope_section"])[pairs % 3], 0)
     cos, sin = (half[axes, :, pairs].T[:, None] for half in cos_sin.chunk(2, -1))
@@ -102,8 +102,9 @@ def _split_qkv_rmsnorm_mrope(
         low, high, rest = x.split([len(pairs), len(pairs), head_size - rope_dim], dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
-    query, key = _normed(gated[:, ::2], q_weight, eps), _normed(key, k_weight, eps)
-    return [each.flatten(1) for each in (rotated(query), rotated(key), value, gated[:, 1::2])]
+    query, key = _normed(gated[:, ::parts], q_weight, eps), _normed(key, k_weight, eps)
+    gate = gated[:, 1::2] if parts == 2 else gated[:, :0]
+    return [each.flatten(1) for each in (rotated(query), rotated(key), value, gate)]
 
 
 def _as_if_replayed(dummy_run):

@@ -83,6 +83,11 @@ def _npu_rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_ne
         heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
 
 
+def npu_rotary_mul(input, r1, r2):
+    low, high = input.chunk(2, -1)
+    return input * r1 + torch.cat([-high, low], -1) * r2
+
+
 def _npu_reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
     used = slot_indices >= 0
     for new, cache in ((key, key_cache), (value, value_cache)):
@@ -103,6 +108,8 @@ def npu_fused_infer_attention_score(
     key_rope=None,
     num_heads,
     scale,
+    pre_tokens=2**31 - 1,
+    next_tokens=2**31 - 1,
     input_layout,
     num_key_value_heads,
     sparse_mode=0,
@@ -118,6 +125,14 @@ def npu_fused_infer_attention_score(
         ropes, all_ends = (query_rope, key_rope), (ends, actual_seq_lengths_kv)
         return _mla._attend_unpaged(query, key, value, *ropes, *all_ends, scale, sparse_mode)
     assert query_rope is None
+    assert pre_tokens == next_tokens == 2**31 - 1
+    if (input_layout, sparse_mode) == ("TND", 0):  # with no mask, as in a vision tower
+        assert (atten_mask, block_table, ends) == (None, None, actual_seq_lengths_kv)
+        by_image = (each.transpose(0, 1).tensor_split(ends[:-1], 1) for each in (query, key, value))
+        parts = [
+            F.scaled_dot_product_attention(*it, scale=scale) for it in zip(*by_image, strict=True)
+        ]
+        return torch.cat(parts, 1).transpose(0, 1), torch.empty(0)
     if input_layout == "BSH":
         _attention.check_paged_decode(
             query, key, value, block_table, block_size, actual_seq_lengths_kv
