@@ -70,8 +70,8 @@ class ChoiceMeter:
         self.cut_off("length" if reason == "length" else "stop")
         model.whole.observe(last - self._arrived)
         model.decoding.observe(last - self.first)
-        if self.tokens > 1:
-            model.mean_next_token.observe((last - self.first) / (self.tokens - 1))
+        between = (last - self.first) / (self.tokens - 1) if self.tokens > 1 else 0  # as in vLLM
+        model.mean_next_token.observe(between)
         model.prompt_lengths.observe(self.prompt_tokens)
         model.answer_lengths.observe(self.tokens)
 
