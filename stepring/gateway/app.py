@@ -210,12 +210,12 @@ class Endpoint(ABC, Generic[Asked]):
             body = held.enter_context(self.routes.bodies.new())
             async with self.routes.until_given_up():
                 await body.read(request)
-            await while_connected(request, self._answer(body, held, Exchange.of(scope), send))
+            await while_connected(request, self._answer(body, held, scope, send))
 
-    async def _answer(self, body: Body, held: ExitStack, exchange: Exchange, send: Send) -> None:
+    async def _answer(self, body: Body, held: ExitStack, scope: Scope, send: Send) -> None:
         try:
             async with self.routes.until_given_up():
-                answer = await self._prepare(body, held, exchange)
+                answer = await self._prepare(body, held, scope)
         except BaseException as error:
             # They hold the parsed body, in a cycle that the collector may leave for a long time.
             traceback.clear_frames(error.__traceback__)
@@ -224,7 +224,7 @@ class Endpoint(ABC, Generic[Asked]):
         await answer(send)
 
     @abstractmethod
-    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, scope: Scope) -> Answer:
         """What it gives holds on to nothing of the body."""
 
     async def _parse(self, data: bytearray) -> Asked:
@@ -237,28 +237,28 @@ class Endpoint(ABC, Generic[Asked]):
 
 
 class GenerationEndpoint(Endpoint[GenerationRequest]):
-    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, scope: Scope) -> Answer:
         routes = self.routes
         asked = await self._parse(body.data)
         held.enter_context(routes.admitted(asked.choices, held=1))
         if known := routes.router.cards.get(asked.model):
-            exchange.model = known.name
+            Exchange.of(scope).model = known.name
             held.enter_context(routes.metrics.open_for(known, asked.choices))
         codec = await routes.codecs.of(asked.model)
         asked.take_defaults(codec.defaults)
         card = await routes.router.find(asked.model)
-        exchange.model = card.name
+        Exchange.of(scope).model = card.name
         plan = await routes.threads.run(partial(asked.plan, codec, card), len(body.data))
         await routes.shared.starts.turn()
-        return Generation(routes.shared, plan, exchange).answer
+        return Generation(routes.shared, plan, scope).answer
 
 
 class TokenizerEndpoint(Endpoint[TokenizerRequest]):
-    async def _prepare(self, body: Body, held: ExitStack, exchange: Exchange) -> Answer:
+    async def _prepare(self, body: Body, held: ExitStack, scope: Scope) -> Answer:
         routes = self.routes
         asked = await self._parse(body.data)
         name = await routes.router.only_model() if asked.model is None else asked.model
         codec, card = await routes.codecs.of(name), await routes.router.find(name)
-        exchange.model = card.name
+        Exchange.of(scope).model = card.name
         fragments = await routes.threads.run(partial(asked.answer, codec, card), len(body.data))
         return partial(send_json, fragments=fragments, pacer=routes.shared.whole_answers)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from stepring import Output, StepringError
 from stepring.gateway.choice import Delta, WholeChoice
@@ -35,16 +35,19 @@ class Shared:
 
 
 class Generation:
-    def __init__(self, shared: Shared, plan: Plan, exchange: Exchange) -> None:
+    def __init__(self, shared: Shared, plan: Plan, scope: Scope) -> None:
         self._shared = shared
         self._plan = plan
-        self._exchange = exchange
-        exchange.prompt_tokens = plan.reply.prompt_tokens
+        self._scope = scope
+        self._exchange = Exchange.of(scope)
+        self._exchange.prompt_tokens = plan.reply.prompt_tokens
         self._weights = ""  # of the first choice to answer, which all the others must have
 
     async def answer(self, send: Send) -> None:
-        is_streamed = self._plan.is_streamed
-        await (self._stream(EventStream(send)) if is_streamed else self._send_whole(send))
+        if self._plan.is_streamed:
+            await self._stream(EventStream(self._scope, send))
+        else:
+            await self._send_whole(send)
 
     async def _send_whole(self, send: Send) -> None:
         try:

@@ -1,14 +1,14 @@
 """HTTP with a bound on everything that a client can do slowly or too much, and OpenAI's errors."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager
 
 import grpc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
-from starlette.types import Message, Send
+from starlette.types import Message, Scope, Send
 
 from stepring import StepringError
 from stepring.gateway.pacing import Pacer
@@ -32,6 +32,8 @@ START_OF_EVENTS = {
     "status": 200,
     "headers": ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")),
 }
+# An extension in the scope: it writes a piece of a body that has begun, or says that it cannot now.
+WRITE_AT_ONCE = "stepring.write_at_once"
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -116,23 +118,24 @@ class EventStream:
     client reads nothing.
     """
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send) -> None:
         self.has_begun = False
         self._send = send
+        self._write_at_once = scope.get("extensions", {}).get(WRITE_AT_ONCE, lambda _: False)
         self._beginning = asyncio.Lock()  # a request's choices share its stream
 
-    def send(self, event: str) -> Awaitable[None]:
+    async def send(self, event: str) -> None:
         body = f"data: {event}\n\n".encode()
-        message = {"type": "http.response.body", "body": body, "more_body": True}
-        return self._send(message) if self.has_begun else self._begin_with(message)
+        if not (self.has_begun and self._write_at_once(body)):
+            await self._send_body(body, has_more=True)
 
     async def end(self, error: StepringError | None = None) -> None:
         data = bytes(error_response(error).body) if error else b"[DONE]"
-        await self._begin_with({"type": "http.response.body", "body": b"data: %s\n\n" % data})
+        await self._send_body(b"data: %s\n\n" % data, has_more=False)
 
-    async def _begin_with(self, message: Message) -> None:
+    async def _send_body(self, body: bytes, has_more: bool) -> None:
         async with self._beginning:
             if not self.has_begun:
                 await _send_in_time(self._send, {**START_OF_EVENTS})
                 self.has_begun = True
-        await self._send(message)
+        await self._send({"type": "http.response.body", "body": body, "more_body": has_more})

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from stepring.gateway.http import CLIENT_TIMEOUT
+from stepring.gateway.http import CLIENT_TIMEOUT, WRITE_AT_ONCE
 from stepring.gateway.pacing import Pacer
 
 DRAIN_SECONDS = 30.0
@@ -134,6 +135,7 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app = self._run_app
         self._reader = PacedReader(transport, super().data_received)
         self.flow = FlowControl(cast(asyncio.Transport, self._reader))
         self._timer = self.loop.call_later(CLIENT_TIMEOUT, self._end_if_idle, None)
@@ -168,6 +170,18 @@ class Connection(H11Protocol):
         if not self.cycle or self.cycle.response_complete:
             self._timer.cancel()
             self._timer = self.loop.call_later(LINGER_SECONDS, self._end_if_idle, self.cycle)
+
+    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["http_version"] == "1.1":  # so a body of unknown length goes in chunks
+            scope["extensions"] = {WRITE_AT_ONCE: self._write_chunk}
+        await self.config.loaded_app(scope, receive, send)
+
+    def _write_chunk(self, data: bytes) -> bool:
+        """The way through ASGI and h11 is a fifth of a token's cost. h11 counts no chunks."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+        return True
 
     def _cancel_unread_timer(self) -> None:
         if self._unread_timer:

@@ -34,7 +34,7 @@ class Watching:
         exchange, route = Exchange.begin(scope), self._route_of(scope)
         id_headers = [(ID_HEADER, exchange.id.encode())] if self.returns_id else []
 
-        def watched(message: Message) -> Awaitable[None]:  # no coroutine: every token passes here
+        def watched(message: Message) -> Awaitable[None]:
             if message.get("more_body"):
                 return send(message)
             if message["type"] == "http.response.start":
