@@ -120,15 +120,16 @@ class Generation:
         if index == len(jobs) - 1:
             # If this choice is refused, the others are cancelled before they have woken.
             asyncio.get_running_loop().call_soon(all_started.set)
-        choice = self._plan.reading.begin(index, jobs[index])
-        is_plain = len(jobs) == 1 and not jobs[index].sampling.HasField("logprobs")
+        job = replace(jobs[index], request_id=self._exchange.id)
+        choice = self._plan.reading.begin(index, job)
+        is_plain = len(jobs) == 1 and not job.sampling.HasField("logprobs")
         pacer = shared.plain_tokens if is_plain else shared.other_tokens
         async with AsyncExitStack() as stack:
-            output, outputs = await self._start(jobs[index], stack)
+            output, outputs = await self._start(job, stack)
             await all_started.wait()
             meter = self._exchange.choices[index]
             if output.image_tokens:  # only the daemon knows them
-                tokens = len(jobs[index].prompt) + output.image_tokens
+                tokens = len(job.prompt) + output.image_tokens
                 self._plan.reply.prompt_tokens = self._exchange.prompt_tokens = tokens
                 meter.prompt_tokens = tokens
             meter.begin()

@@ -6,14 +6,15 @@ Everything but the use of KV counts this gateway's own requests, so that gateway
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from operator import attrgetter
+from dataclasses import replace
 
 from prometheus_client import Metric, ProcessCollector
 
 from stepring._shared.histogram import Labels
 from stepring.gateway.model_metrics import ModelMetrics
 from stepring.gateway.names import ModelCard
-from stepring.gateway.routing import Router
+from stepring.gateway.routing import Router, UpstreamUsage
+from stepring.scheduler.usage import Usage
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 HERE = "gateway"  # the `engine` of what no one daemon accounts for
@@ -30,6 +31,16 @@ HISTOGRAMS = (
 TOKEN_COUNTERS = (
     ("prompt_tokens", "prompt_tokens", "Tokens of prompts, the cached ones included."),
     ("generation_tokens", "generated_tokens", "Tokens of answers."),
+)
+USAGE_GAUGES = (
+    ("num_requests_running", "running", "Requests in a daemon's batch."),
+    ("num_requests_waiting", "waiting", "Requests that wait for their turn, or for a daemon."),
+    ("kv_cache_usage_perc", "kv_usage", "The share of the KV that any gateway's requests hold."),
+)
+USAGE_COUNTERS = (
+    ("prefix_cache_queries", "prefix_queries", "Prompt tokens looked up in the prefix cache."),
+    ("prefix_cache_hits", "prefix_hits", "Prompt tokens found there."),
+    ("num_preemptions", "preemptions", "Times that a request had to give up its blocks."),
 )
 
 Values = Iterable[tuple[Labels, float]]
@@ -70,7 +81,8 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         for card in self._router.cards.values():  # so that its counts start at 0, and not at 1
             self.of(card)
-        for metric in *self._process.collect(), *self._of_gateway(), *self._of_models():
+        own = *self._of_gateway(), *self._of_daemons(), *self._of_models()
+        for metric in *self._process.collect(), *own:
             metric.samples = [
                 each._replace(labels={**each.labels, **self._labels}) for each in metric.samples
             ]
@@ -112,6 +124,32 @@ class Metrics:
             ),
         )
 
+    def _of_daemons(self) -> Iterator[Metric]:
+        upstreams = self._router.usages()
+        yield _family(
+            "stepring_gateway_daemon_up",
+            "gauge",
+            "1 for a daemon that takes this gateway's requests.",
+            (({"engine": each.address, "role": each.role}, each.is_up) for each in upstreams),
+        )
+        served = {each.model for each in upstreams if each.is_up and each.role == "target"}
+        usages = [
+            ({"model_name": each.model, "engine": each.address}, usage)
+            for each in upstreams
+            if each.model and (usage := _as_it_stands(each, each.model in served))
+        ]
+        # Where the daemons' queues are not known, as under Ray, a 0 would mislead.
+        stranded = [
+            ({"model_name": name, "engine": HERE}, 0 if name in served else model.open_choices)
+            for name, model in self._models.items()
+            if all(each.usage for each in upstreams)
+        ]
+        for kind, table in ("gauge", USAGE_GAUGES), ("counter", USAGE_COUNTERS):
+            for name, attribute, text in table:
+                values = [(labels, getattr(usage, attribute)) for labels, usage in usages]
+                values += stranded if attribute == "waiting" else ()
+                yield _family(f"vllm:{name}", kind, text, values)
+
     def _of_models(self) -> Iterator[Metric]:
         models = [
             ({"model_name": name, "engine": HERE}, model) for name, model in self._models.items()
@@ -123,7 +161,7 @@ class Metrics:
                     family.add_sample(family.name + suffix, own, value)
             yield family
         for name, attribute, text in TOKEN_COUNTERS:
-            values = [(labels, attrgetter(attribute)(model)) for labels, model in models]
+            values = [(labels, getattr(model, attribute)) for labels, model in models]
             yield _family(f"vllm:{name}", "counter", text, values)
         yield _family(
             "vllm:request_success",
@@ -135,6 +173,14 @@ class Metrics:
                 for ending, count in model.endings.items()
             ),
         )
+
+
+def _as_it_stands(upstream: UpstreamUsage, is_served: bool) -> Usage | None:
+    """What a daemon has while it is down waits. If no other is up, it counts under the gateway."""
+    usage = upstream.usage
+    if not usage or (upstream.is_up and is_served):
+        return usage
+    return replace(usage, running=0, waiting=usage.running + usage.waiting if is_served else 0)
 
 
 def _family(name: str, kind: str, text: str, values: Values) -> Metric:
