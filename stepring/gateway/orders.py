@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import grpc
 
 from stepring import Output, StepringError
+from stepring.gateway.pacing import Pacer
 from stepring.gateway.pipe import PIECE_BYTES, Pipe, framed
 from stepring.gateway.wire import read_error, read_output
 from stepring.scheduler.output_queue import OutputQueue
@@ -30,6 +31,7 @@ class Orders:
         self._has_unsent = asyncio.Event()
         self._outputs: dict[int, Outputs] = {}
         self._replies: dict[int, Reply] = {}
+        self._readers = Pacer()
         self._is_leaving = False
 
     def __len__(self) -> int:
@@ -39,7 +41,7 @@ class Orders:
     def streaming(self, make: Callable[[], Order]) -> Iterator[Outputs]:
         """Leaving the context aborts the job."""
         id_ = self._place(make)
-        self._outputs[id_] = outputs = Outputs()
+        self._outputs[id_] = outputs = Outputs(self._readers.wake)
         try:
             yield outputs
         finally:

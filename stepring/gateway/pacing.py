@@ -46,6 +46,11 @@ class Pacer:
         finally:
             self._waiting -= 1
 
+    def wake(self, sleeper: asyncio.Future[None]) -> None:
+        """In its turn. Woken all at once, most would only go back to sleep in another line."""
+        self._line.append(sleeper)
+        self._end_round_soon()
+
     def _wait_in(
         self, line: deque[asyncio.Future[None]] | list[asyncio.Future[None]]
     ) -> asyncio.Future[None]:

@@ -269,7 +269,9 @@ class Router:
             with self._counted(target):
                 async with aclosing(target.generate(self._for(target, job), handover)) as outputs:
                     async for output in outputs:
-                        await hold.aclose()  # the KV has been pulled, or given up on
+                        if handover:
+                            await hold.aclose()  # the KV has been pulled, or given up on
+                            handover = None
                         if fell_back:  # only now, since a job that is wrong is no fallback
                             self.prefill_fallbacks += 1
                             fell_back = False

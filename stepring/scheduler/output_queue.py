@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 from stepring.errors import StepringError
@@ -15,7 +16,9 @@ JOINED_TOKENS = 16
 class OutputQueue:
     """No more can come than the model's limit, so a slow reader holds up no one else."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[asyncio.Future[None]], None] | None = None) -> None:
+        """`wake` resolves a waiting reader's future, if that is not to happen at once."""
+        self._wake = wake or (lambda reader: reader.set_result(None))
         self._items: deque[Output | StepringError] = deque()
         self._reader: asyncio.Future[None] | None = None
 
@@ -30,8 +33,9 @@ class OutputQueue:
             self._items[-1] = replace(item, token_ids=token_ids, logprobs=logprobs)
             return
         self._items.append(item)
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        reader, self._reader = self._reader, None
+        if reader and not reader.done():
+            self._wake(reader)
 
     async def get(self) -> Output | StepringError:
         if not self._items:
