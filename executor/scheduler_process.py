@@ -1,6 +1,7 @@
 """The daemon's end of stepring/gateway/hosted.py, which starts when a gateway first attaches."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -59,7 +60,8 @@ class SchedulerProcess:
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(control).setblocking(False)
             fds = [self._own_socket, theirs.fileno()]
-            process = launch("stepring.gateway.hosted", [str(os.getpid()), *map(str, fds)], fds)
+            arguments = os.getpid(), *fds, logging.getLogger("stepring").getEffectiveLevel()
+            process = launch("stepring.gateway.hosted", [*map(str, arguments)], fds)
             on_failure.pop_all()
         log.info("started the gateways' scheduler", pid=process.pid)
         self._overseeing = self._spawn(self._oversee(process, control))

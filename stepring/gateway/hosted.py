@@ -25,10 +25,11 @@ from stepring.gateway.pipe import over_socket
 HEARTBEAT_SECONDS = 0.25
 
 
-def main(parent: int, daemon_fd: int, control_fd: int) -> None:
+def main(parent: int, daemon_fd: int, control_fd: int, log_level: int) -> None:
     die_with(parent)
     setproctitle("stepring scheduler")
     logging.basicConfig(stream=sys.stdout, format="%(levelno)d %(message)s")
+    logging.getLogger("stepring.requests").setLevel(log_level)
     let_threads_in()
     gc.freeze()  # a collection that scanned the imports would leave the devices without steps
     with socket.socket(fileno=control_fd) as control:

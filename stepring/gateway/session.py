@@ -23,8 +23,11 @@ TICK_SECONDS = 0.1
 TICKS_PER_STATE = 5  # which also tells the gateway that this process lives
 # Past either, a gateway that is behind leaves its outputs in their requests' queues.
 MAX_UNSENT_ANSWERS, MAX_UNSENT_BYTES = 1 << 16, 1 << 20
+MAX_LOGGED_ID = 128
+# The client's mistakes, and what the gateway answers by trying another daemon.
+UNREMARKABLE = (Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE, Code.NOT_FOUND, Code.UNAVAILABLE)
 
-log = logging.getLogger("stepring")
+log = logging.getLogger("stepring.requests")
 
 
 class Session:
@@ -117,6 +120,9 @@ class Session:
     async def _carry_out(
         self, id_: int, kind: str | None, job: Job | None, handover: Handover | None
     ) -> None:
+        request = job.request_id[:MAX_LOGGED_ID] if job else ""
+        if job and kind != "look_up":
+            log.debug("%s for request %a: %d prompt tokens", kind, request, len(job.prompt))
         try:
             if job and kind == "generate":
                 await self._generate(id_, job, handover)
@@ -132,9 +138,11 @@ class Session:
                 message = "the daemon is too old for what the gateway has asked of it"
                 raise StepringError(Code.UNIMPLEMENTED, message)
         except StepringError as error:
+            if job and error.code not in UNREMARKABLE:  # its message may quote the request
+                log.warning("request %a has failed with %s", request, error.code.name)
             self._answer(id_, Answer(failure=write_error(error)))
         except Exception:  # a bug, which must not take down the jobs of every gateway
-            log.exception("a job has failed")
+            log.exception("request %a has failed", request)
             failure = StepringError(
                 Code.INTERNAL, "the scheduler failed; the daemon's log says why"
             )
