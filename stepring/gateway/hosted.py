@@ -1,8 +1,9 @@
 """The process in which a daemon runs the scheduler of its gateways.
 
-It takes PARENT_PID, a descriptor that names the daemon's private socket, and a control socket. Each
-message there brings a socket that leads to a gateway. It answers with a heartbeat, and ends once
-the daemon has shut that socket. Log lines go to stdout, each behind its level's number.
+It takes PARENT_PID, a descriptor that names the daemon's private socket, a control socket and the
+log's level. Each control message brings a socket that leads to a gateway. It answers with a
+heartbeat, and ends once the daemon has shut that socket. Log lines go to stdout, each behind its
+level's number.
 """
 
 import asyncio

@@ -256,7 +256,7 @@ class Router:
 
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         async with AsyncExitStack() as hold:
-            handover, fell_back = None, False
+            handover, fell_back, has_begun = None, False, False
             if self._prefills and not job.generated:
                 if source := await self._choose_prefill(job):
                     with self._counted(source):
@@ -269,12 +269,10 @@ class Router:
             with self._counted(target):
                 async with aclosing(target.generate(self._for(target, job), handover)) as outputs:
                     async for output in outputs:
-                        if handover:
+                        if not has_begun:
+                            has_begun = True
                             await hold.aclose()  # the KV has been pulled, or given up on
-                            handover = None
-                        if fell_back:  # only now, since a job that is wrong is no fallback
-                            self.prefill_fallbacks += 1
-                            fell_back = False
+                            self.prefill_fallbacks += fell_back  # a job that is wrong is none
                         yield output
 
     async def _choose_prefill(self, job: Job) -> Upstream | None:
