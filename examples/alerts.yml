@@ -1,4 +1,5 @@
-# Prometheus alert rules for stepring. They expect its targets in a job named "stepring".
+# Prometheus alert rules for stepring. They expect the daemons in a job named "stepring", and the
+# gateways in one named "stepring-gateway".
 groups:
   - name: stepring
     rules:
@@ -83,3 +84,65 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of KV pulls fail on {{ $labels.instance }}"
           description: Those prompts are computed twice. `stepring status` shows the links.
+
+      - alert: StepringGatewayDown
+        expr: up{job="stepring-gateway"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} does not answer"
+          description: It has exited or cannot be reached, or Prometheus lacks its API key.
+
+      - alert: StepringGatewayHasNoDaemon
+        expr: stepring_gateway_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} has had no daemon for 2 minutes"
+          description: Its requests wait, and then get 503. Its log says why each daemon is down.
+
+      - alert: StepringGatewayErrors
+        expr: >
+          sum by (instance) (rate(stepring_gateway_requests_total{status=~"5.."}[5m]))
+          / sum by (instance) (rate(stepring_gateway_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail at {{ $labels.instance }}"
+          description: Its log has a warning for each. Look for the request_id in the daemons' logs.
+
+      - alert: StepringGatewayRefuses
+        expr: sum by (instance) (rate(stepring_gateway_requests_total{status="429"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} has answered 429 for 5 minutes"
+          description: It is at --max-requests. Add daemons if requests wait, or else raise that.
+
+      - alert: StepringRequestsQueue
+        expr: sum by (model_name) (vllm:num_requests_waiting{job="stepring-gateway"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.model_name }} have had to queue for 10 minutes"
+          description: Its daemons are out of KV or at --max-step-sequences. Add daemons.
+
+      - alert: StepringPreemptions
+        expr: >
+          sum by (model_name) (rate(vllm:num_preemptions_total{job="stepring-gateway"}[10m]))
+          / sum by (model_name) (rate(vllm:request_success_total{job="stepring-gateway"}[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} has {{ $value | humanize }} preemptions for each request"
+          description: The KV cache is full, so answers stall. Give it more memory, or add daemons.
+
+      - alert: StepringSlowFirstToken
+        expr: >
+          histogram_quantile(0.95, sum by (model_name, le)
+          (rate(vllm:time_to_first_token_seconds_bucket{job="stepring-gateway"}[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "1 in 20 requests for {{ $labels.model_name }} waits {{ $value | humanizeDuration }} for its first token"
+          description: Add daemons if requests queue. If none do, the prompts are long or miss the prefix cache.
