@@ -8,8 +8,6 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
 
 import openai
 import pytest
@@ -21,7 +19,6 @@ from stepring.gateway.routing import Router
 from stepring.identity.parts import CHAT_TEMPLATE
 from tests.daemon import run_daemon, wait_for
 from tests.doubles import Fault
-from tests.executor.metrics.support import Scrape
 from tests.executor.support import FAULTY
 from tests.stepring.gateway.support import NAME, run_gateway
 from tests.stepring.gateway.watching_support import ask, scrape, total_of
