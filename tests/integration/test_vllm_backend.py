@@ -303,7 +303,7 @@ def test_no_option_is_silently_overridden(model):
     for name in engine_args(check(model, max_loras=1).spec).keys() - defaults:
         assert f"cannot set {name!r}" in check(model, {name: 1}).problems[0]
     allowed = dict.fromkeys([*defaults, "quantization", "compilation_config", "kv_cache_dtype"])
-    assert not check(model, allowed | {"additional_config": {"enable_kv_nz": True}}).problems
+    assert not check(model, allowed | {"additional_config": {"enable_cpu_binding": True}}).problems
 
 
 @pytest.mark.parametrize(

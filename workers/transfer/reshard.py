@@ -40,7 +40,7 @@ def pieces(blocks: Tensor, kv: KvInfo, layers: range, heads: range) -> Tensor:
     }
     for axis, name in enumerate(layout.outer_axes, 1):
         size, start, length = runs[name]
-        blocks = blocks.unflatten(axis, (size, -1)).narrow(axis, start, length)
+        blocks = torch.unflatten(blocks, axis, (size, -1)).narrow(axis, start, length)
     return blocks
 
 
