@@ -78,6 +78,10 @@ class VllmBackend(Backend):
             for name in _FOR_A_CPU_WORKER:
                 import_module(name)
             import_module("vllm.plugins").load_general_plugins()
+            if spec.model_config and is_quantized(spec):  # any name imports every method
+                import_module("vllm.model_executor.layers.quantization").get_quantization_config(
+                    "fp8"
+                )
 
     def load(self) -> KvInfo:
         if not has_weights(self.placement.store, self.spec.weights_version):

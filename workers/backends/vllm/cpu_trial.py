@@ -4,17 +4,20 @@ vLLM picks a kernel without asking whether the library for this processor has it
 only in its first pass.
 """
 
+import platform
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from vllm import _custom_ops as ops
 from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
 
 from workers.backends.vllm.failures import summary
+from workers.backends.vllm.kept.walk import Walk
 from workers.errors import ConfigError
 
 # What vLLM needs to load a library that has the kernel.
@@ -28,22 +31,29 @@ _KERNELS_OF_EXPERTS = {
     "CPUExpertsMxfp4": "fused_experts_cpu",
     "CPUExpertsInt4": "dynamic_4bit_int_moe",
 }
+_SATURATES = (
+    "this processor lacks VNNI, so vLLM's int8 kernel clips large sums, and W8A8 is less exact "
+    "here than on others"
+)
 # The second is for a kernel of which the build has only the name.
 _ABSENT = re.compile(r"'_OpNamespace' .* no attribute '(\w+)'|_C::(\w+)\(\) expected at most 0")
 
 
-def try_kernels(model: nn.Module, quantization: str, dtype: torch.dtype) -> None:
-    """`model` is on the meta device. The layers that are tried get memory."""
+def try_kernels(model: nn.Module, quantization: str, dtype: torch.dtype) -> list[str]:
+    """Gives notes. `model` is on the meta device, and the layers that are tried get memory."""
+    has_int8 = False
     for name, layer in _one_of_each_kind(model):
         try:
             if isinstance(layer, FusedMoE):
                 _look_for_kernel(layer)
             else:
                 _run(layer, dtype)
+                has_int8 |= bool(Walk(layer).handlers)
         except Exception as error:
             raise ConfigError(
                 f"vLLM cannot run {name} as {quantization} has quantized it: {_why(error)}"
             ) from error
+    return [_SATURATES] if has_int8 and _int8_saturates() else []
 
 
 def _one_of_each_kind(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -66,11 +76,20 @@ def _run(layer: Any, dtype: torch.dtype) -> None:
     layer.quant_method.apply(layer, torch.ones(2, inputs, dtype=dtype))
 
 
+def _int8_saturates() -> bool:
+    largest, one = torch.full((32, 32), 127, dtype=torch.int8), torch.ones(1)
+    handler = ops.create_onednn_scaled_mm(largest.t(), one, torch.float32, False, False, 1)
+    ops.onednn_scaled_mm(handler, largest, sums := torch.empty(32, 32), one, None, None, None)
+    return bool(sums[0, 0] != 32 * 127 * 127)
+
+
 def _look_for_kernel(layer: Any) -> None:
     """A layer of experts can be gigabytes, too much to try."""
     experts = getattr(layer.quant_method, "experts_cls", None)
     if not (kernel := _KERNELS_OF_EXPERTS.get(getattr(experts, "__name__", ""))):
         raise NotImplementedError("it has no cpu kernel for such experts")
+    if kernel == "dynamic_4bit_int_moe" and platform.machine() != "aarch64":
+        raise NotImplementedError(f"its kernel {kernel} needs an Arm processor")
     getattr(torch.ops._C, kernel)
 
 

@@ -14,19 +14,26 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.transformers_utils import config as vllms_files
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import cpu_trial, environment, options
+from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.failures import REFUSALS, explained, summary
+from workers.backends.vllm.hybrid.checks import is_hybrid
+from workers.backends.vllm.hybrid.layers import avoid_amx
+from workers.backends.vllm.images.intake import Intake
 from workers.backends.vllm.servable import refuse_unservable
 from workers.errors import ConfigError, WorkerError
 from workers.placement import Placement
@@ -44,6 +51,8 @@ def check(findings: Findings) -> None:
     spec = findings.spec
     environment.join(spec, Placement(0, 1, 0, 1, 0))
     _stand_in_for_headers(Path(spec.model_dir))
+    if has_states := is_hybrid(json.loads(spec.model_config)):
+        avoid_amx()
     with explained("load the model"):
         config = EngineArgs(**options.engine_args(spec)).create_engine_config()
         refuse_unservable(config)
@@ -62,9 +71,14 @@ def check(findings: Findings) -> None:
                 )
                 return
             _check_size(model, spec)
+            if spec.device != "npu":  # whose runner describes the layers' KV in its own way
+                _check_attention(spec, config, has_states=has_states)
+            if spec.limits.max_images:
+                _check_images(spec, config)
             if spec.device == "cpu" and (method := config.model_config.quantization):
                 torch.compiler.set_stance("force_eager")
-                cpu_trial.try_kernels(model, method, config.model_config.dtype)
+                notes = cpu_trial.try_kernels(model, method, config.model_config.dtype)
+                findings.notes.extend(notes)
 
 
 def _stand_in_for_headers(folder: Path) -> None:
@@ -134,6 +148,31 @@ def _reason(error: Exception) -> str:
         return f"it fails at `{traceback.extract_tb(error.__traceback__)[-1].line}`"
     # Of the kernels that it has weighed, the last is the one that asks the least.
     return " ".join(str(error).rpartition("cannot implement due to:")[2].split())[:400].rstrip(".")
+
+
+def _check_attention(spec: Spec, config: VllmConfig, *, has_states: bool) -> None:
+    layers = get_layers_from_vllm_config(config, AttentionLayerBase)
+    for layer in layers.values() if spec.device == "cpu" else ():
+        if isinstance(layer, Attention) and not layer.attn_backend.supports_head_size(
+            layer.head_size
+        ):
+            sizes = ", ".join(map(str, layer.attn_backend.get_supported_head_sizes()))
+            raise ConfigError(
+                f"vLLM on cpu has no attention for heads of size {layer.head_size}, only for "
+                f"{sizes}. Use --backend torch, or another --device"
+            )
+    if not has_states:
+        kinds = {name: layer.get_kv_cache_spec(config) for name, layer in layers.items()}
+        KvCacheLayout(config, {name: kind for name, kind in kinds.items() if kind})
+
+
+def _check_images(spec: Spec, config: VllmConfig) -> None:
+    runner = SimpleNamespace(
+        model_config=config.model_config,
+        supports_mm_inputs=MULTIMODAL_REGISTRY.supports_multimodal_inputs(config.model_config),
+        mm_budget=SimpleNamespace(get_encoder_budget=lambda: 0),
+    )
+    Intake(spec, runner)  # which tries the model's processor
 
 
 def _check_size(model: nn.Module, spec: Spec) -> None:

@@ -25,6 +25,13 @@ NAN_MARK = b"\xff" * 8
 INTEGER_MARK = bytes.fromhex("9c3b51e7a2d8460f7be513c98d24f6a1")
 # A quantized layer has further kinds, which a checkpoint may leave out of all layers, or of none.
 REQUIRED_KINDS = ("weight", "qweight", "weight_packed", "weight_scale_inv", "scales")
+# Those that a scheme's kernel reads too. ModelSlim's static one has only a product of two scales.
+REQUIRED_BY_SCHEME: dict[str, tuple[str, ...]] = {
+    "AscendW8A8LinearMethod": ("input_scale", "input_offset", "deq_scale", "quant_bias"),
+    "AscendW8A8DynamicLinearMethod": ("weight_scale",),
+    "AscendW8A8DynamicFusedMoEMethod": ("weight_scale",),
+    "CompressedTensorsW8A8Int8": ("input_scale", "input_zero_point"),
+}
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 EXPERT_PARTS = {"w13": ("w1", "w3"), "w2": ("w2",)}
 EXPERT_SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -106,20 +113,26 @@ class _Parameter:
         self._path, _, self._leaf = name.rpartition(".")
         self._module = module = model.get_submodule(self._path)
         self._method = getattr(module, "quant_method", None)
+        # vllm-ascend's methods and that of compressed-tensors each stand for many schemes.
+        scheme = getattr(self._method, "quant_method", None) or getattr(module, "scheme", None)
+        self._scheme = type(scheme).__name__
         self._address = self._data.data_ptr()
         self._saved: list[Tensor] = []
         group, _, kind = self._leaf.partition("_")
         self._has_experts = isinstance(module, FusedMoE) and group in EXPERT_PARTS
         self._kind = kind if self._has_experts else self._leaf
         self._axis, self._offsets = self._split_experts() if self._has_experts else self._split()
-        self.position = re.sub(r"\d+\.", "", name), type(self._method)
+        self.position = re.sub(r"\d+\.", "", name), type(self._method), self._scheme
 
     @property
     def is_required(self) -> bool:
-        if self._kind == "weight_scale":  # of which Ascend's formats may hold only a product
-            return self._data.device.type != "npu"
+        scales = REQUIRED_BY_SCHEME.get(self._scheme, ())
+        if getattr(self._module, "ascend_quant_method", "") == "compressed-tensors":
+            scales = "weight_scale", "input_scale"  # from which vllm-ascend works out the rest
+        elif not self._scheme.startswith("Ascend"):
+            scales += ("weight_scale",)
         is_plain = type(self._method).__name__.startswith("Unquantized")
-        return is_plain or self._kind in REQUIRED_KINDS
+        return is_plain or self._kind in (*REQUIRED_KINDS, *scales)
 
     def has_a_default(self, is_tied: bool) -> bool:
         is_kv_scale = isinstance(self._method, BaseKVCacheMethod) or (
@@ -128,7 +141,10 @@ class _Parameter:
         # Such a layer reads an earlier one's keys and values.
         owner = self._model.get_submodule(self._path.rpartition(".")[0])
         is_unused = getattr(owner, "is_kv_shared_layer", False) and self._path.endswith("k_norm")
-        return bool(is_kv_scale or is_unused or (is_tied and self._path.endswith("lm_head")))
+        # vllm-ascend gives every norm a bias of zeros if ModelSlim has given one to any.
+        is_spare_bias = self._leaf == "bias" and hasattr(self._module, "bias_loaded")
+        is_copy = is_tied and self._path.endswith("lm_head")
+        return bool(is_kv_scale or is_unused or is_spare_bias or is_copy)
 
     def mark(self) -> None:
         for spot in self._spots():
@@ -138,7 +154,8 @@ class _Parameter:
     def unmark(self, stored: Collection[str], loaded: Collection[str] | None) -> Gaps:
         """Puts back what no tensor has overwritten."""
         data = self._data
-        if data.is_meta and getattr(self._method, "uses_meta_device", False):
+        is_a_byte = data.nbytes == 1 and self.is_required  # which has no room for a mark
+        if is_a_byte or (data.is_meta and getattr(self._method, "uses_meta_device", False)):
             return self._gaps_by_name(stored, loaded)
         gaps: Gaps = {}
         if self._saved and data.data_ptr() == self._address:

@@ -54,6 +54,7 @@ class KeptModel:
         self.copied: set[str] = set()
         self._constants: dict[int, Tensor] = {}  # large, and built from the config alone
         self._originals: dict[str, Tensor] = {}
+        self._flags_of_the_load: list[tuple[str, str]] = []
 
     def bytes_of(self, name: str) -> Tensor:
         return self.kept.bytes[self._name + name]
@@ -66,7 +67,9 @@ class KeptModel:
             earlier.update({identity(each): each for each in _all_tensors()})
             for each in state:
                 earlier.pop(each, None)
+            before = _flags(model)
             load_weights(model, model_config)
+            self._flags_of_the_load = sorted(_flags(model) - before)
             self._originals = {name: each.detach().clone() for name, each in _scales(model)}
 
         with replaced(loader, "load_weights", load_and_note):
@@ -95,7 +98,7 @@ class KeptModel:
             release_freed()
         self._originals = {}
         notes = {"layouts": layouts, "copied": sorted(self.copied), "scalars": self.scalars}
-        self.kept.notes[self._name] = notes
+        self.kept.notes[self._name] = notes | {"flags": self._flags_of_the_load}
 
     def map_again(self, loader: Any, load_model: Callable[[], nn.Module]) -> nn.Module:
         hollow, paths = Hollow(), {}
@@ -106,6 +109,8 @@ class KeptModel:
             paths.update(module_paths(model))
             for name, scale in _scales(model):
                 self.storages.bytes_of(scale).copy_(self.bytes_of(f"{name} as stored"))
+            for path, name in self.kept.notes[self._name]["flags"]:
+                setattr(model.get_submodule(path), name, True)
 
         @contextmanager
         def with_memory(module: nn.Module) -> Iterator[None]:
@@ -208,6 +213,16 @@ def _state(model: nn.Module) -> Iterator[Tensor]:
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 yield buffer
+
+
+def _flags(model: nn.Module) -> set[tuple[str, str]]:
+    """A loader may note that a tensor has come, as vllm-ascend's does for a norm's bias."""
+    return {
+        (path, name)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if value is True and name != "_already_called_process_weights_after_loading"
+    }
 
 
 def _scales(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

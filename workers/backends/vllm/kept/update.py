@@ -86,6 +86,10 @@ class _Update:
                 self._on_host.remove(id(tensor))
                 tensor.data = tensor.data.to(self._storages.device)
         yield
+        if (scales := getattr(module, "weight_scale", None)) is not None:
+            # oneDNN has only the address of int8's scales, and outlives the second model.
+            for handler in Walk(module, self._paths).handlers.values():
+                handler.scales = scales.untyped_storage()
         self.write_through(module)
 
     def write_through(self, module: nn.Module) -> None:

@@ -90,10 +90,11 @@ class VllmWeights:
         assert self._served
         self._served.refresh_copies()
         for path, other in self._other_handlers.items():
-            ours, theirs = self._served.handlers[path].handler_tensor, other.handler_tensor
-            address = int(ours)
-            ours.copy_(theirs)
-            theirs.fill_(address)
+            ours = self._served.handlers[path]
+            address, scales = int(ours.handler_tensor), getattr(ours, "scales", None)
+            ours.handler_tensor.copy_(other.handler_tensor)
+            other.handler_tensor.fill_(address)
+            ours.scales, other.scales = getattr(other, "scales", None), scales
 
     def _load(self, model: KeptModel, loader: Any, build: Any) -> nn.Module:
         built = model.load(loader, build)
