@@ -14,7 +14,8 @@ INPUT_SCALE = (HIGHEST_INPUT - LOWEST_INPUT) / 255
 INPUT_OFFSET = round(-128 - LOWEST_INPUT / INPUT_SCALE)
 DESCRIPTION = "quant_model_description.json"
 SHARDS = [f"quant_model_weights-0000{number}-of-00002.safetensors" for number in (1, 2)]
-_MATRIX = re.compile(r"(.*(?:_proj|\.w[123]))\.weight")
+# MLA takes kv_b_proj apart, so quantizers leave it as it is.
+_MATRIX = re.compile(r"(.*(?<!kv_b)_proj(?:_with_mqa)?)\.weight")
 
 
 def compressed_tensors(weight_bits, inputs=None, group=None):

@@ -65,7 +65,7 @@ _started = []
 
 
 class Popen(Forked):
-    """For `python -P -m executor ...`. The zygote answers with its pid, and then its exit code."""
+    """For `python -P -m MODULE ...`. The zygote answers with its pid, and then its exit code."""
 
     def fork(self, arguments, env, cwd, fds):
         self._zygote = connect(arguments, env)
@@ -149,7 +149,7 @@ def _folder_of(pid):
 
 def _imports_for(arguments):
     after = dict(pairwise(arguments))
-    if after.get("executor") not in ("serve", "check"):
+    if after.get("-m") == "executor" and after["executor"] not in ("serve", "check"):
         return ("clients",)
     if after.get("--backend") == "vllm" and find_spec("vllm"):
         return "daemon", after.get("--device", "cpu")
