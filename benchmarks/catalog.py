@@ -34,6 +34,7 @@ BENCHMARKS = {
     "pp": "benchmarks.pipeline:against_vllm",
     "pp-idle": "benchmarks.pipeline:idle_stages",
     "hybrid": "benchmarks.hybrid:figures",
+    "quantized": "benchmarks.quantized:figures",
     "weights": "benchmarks.weights:figures",
     "transfer": "benchmarks.transfer:figures",
     "burst": "benchmarks.burst:figures",
