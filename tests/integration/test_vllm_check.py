@@ -46,7 +46,11 @@ REFUSED = {
     "size": ({"intermediate_size": 2**32}, "", "the weights need 12288.00 GiB"),
     "groups": ({"quantization_config": CONFIGS["w4a8"]}, "--tp 4", "--tp 4 splits it: .* 48"),
     "dtype": ({"quantization_config": CONFIGS["gptq"]}, "--dtype float32", "Use --dtype bfloat16"),
-    "fp8": ({}, '--backend-options {"quantization":"fp8"} --dtype float16', "no kernel dynamic_scaled_fp8_quant"),
+    "fp8": (
+        {},
+        '--backend-options {"quantization":"fp8"} --dtype float16',
+        "no kernel dynamic_scaled_fp8_quant",
+    ),
 }
 
 

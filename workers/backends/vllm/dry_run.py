@@ -31,8 +31,8 @@ from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import cpu_trial, environment, options
 from workers.backends.vllm.cache import KvCacheLayout
 from workers.backends.vllm.failures import REFUSALS, explained, summary
+from workers.backends.vllm.hybrid import cpu as hybrid_cpu
 from workers.backends.vllm.hybrid.checks import is_hybrid
-from workers.backends.vllm.hybrid.layers import avoid_amx
 from workers.backends.vllm.images.intake import Intake
 from workers.backends.vllm.servable import refuse_unservable
 from workers.errors import ConfigError, WorkerError
@@ -51,8 +51,9 @@ def check(findings: Findings) -> None:
     spec = findings.spec
     environment.join(spec, Placement(0, 1, 0, 1, 0))
     _stand_in_for_headers(Path(spec.model_dir))
-    if has_states := is_hybrid(json.loads(spec.model_config)):
-        avoid_amx()
+    has_states = is_hybrid(json.loads(spec.model_config))
+    if has_states and spec.device == "cpu":
+        hybrid_cpu.install()
     with explained("load the model"):
         config = EngineArgs(**options.engine_args(spec)).create_engine_config()
         refuse_unservable(config)
@@ -62,7 +63,7 @@ def check(findings: Findings) -> None:
             except WorkerError:
                 raise
             except Exception as error:
-                if isinstance(error, REFUSALS) and not _OF_THE_DRY_RUN.search(str(error)):
+                if _is_a_refusal(error):
                     _blame_a_layer(error, spec, config)
                     raise
                 findings.notes.append(
@@ -118,6 +119,12 @@ def _group(size: int) -> SimpleNamespace:
     inner = SimpleNamespace(rank=lambda: 0, size=lambda: size)
     ends = {"is_first_rank": True, "is_last_rank": True}
     return SimpleNamespace(world_size=size, device_group=inner, **ends, **places)
+
+
+def _is_a_refusal(error: Exception) -> bool:
+    origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    is_torchs = origin.is_relative_to(Path(torch.__file__).parent)
+    return isinstance(error, REFUSALS) and not (is_torchs or _OF_THE_DRY_RUN.search(str(error)))
 
 
 def _blame_a_layer(error: Exception, spec: Spec, config: VllmConfig) -> None:

@@ -1,4 +1,4 @@
-"""vllm-ascend's own kernel for W8A8 experts."""
+"""vllm-ascend's own kernels for W8A8 experts."""
 
 import torch
 import torch_npu
@@ -23,3 +23,25 @@ def grouped_matmul_swiglu_quant_weight_nz(
         output_dtype=torch.float32,
     )
     return *torch_npu.npu_dynamic_quant(torch_npu.npu_swiglu(products)), None
+
+
+def npu_dequant_swiglu_quant(
+    x,
+    *,
+    weight_scale,
+    activation_scale,
+    bias,
+    quant_scale,
+    quant_offset,
+    group_index,
+    activate_left,
+    quant_mode,
+    swiglu_mode,
+    clamp_limit,
+):
+    """For a shared expert, whose rows are one group."""
+    assert (bias, quant_scale, quant_offset) == (None, None, None)
+    assert (x.dtype, activate_left, quant_mode, clamp_limit) == (torch.int32, True, 1, 0)
+    assert group_index.tolist() == [len(x)]
+    products = x * weight_scale * activation_scale[:, None]
+    return torch_npu.npu_dynamic_quant(torch_npu.npu_swiglu(products))

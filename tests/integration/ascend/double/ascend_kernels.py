@@ -73,9 +73,10 @@ class _SlotMapping:
 
 
 def _install():
-    from ascend_int8_kernels import grouped_matmul_swiglu_quant_weight_nz as int8_experts
+    from ascend_int8_kernels import grouped_matmul_swiglu_quant_weight_nz, npu_dequant_swiglu_quant
     from vllm_ascend.worker import block_table
 
     block_table._compute_slot_mapping_kernel = _SlotMapping()
-    for kernel in (moe_gating_top_k, npu_moe_init_routing_custom, int8_experts):
+    for_int8 = grouped_matmul_swiglu_quant_weight_nz, npu_dequant_swiglu_quant
+    for kernel in (moe_gating_top_k, npu_moe_init_routing_custom, *for_int8):
         setattr(torch.ops._C_ascend, kernel.__name__, kernel)

@@ -20,7 +20,7 @@ def npu_dynamic_quant(input, *, dst_type=None):
 
 
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
-    """A bias of integers is added before the scales, and any other after them."""
+    """A bias of integers is added before the scales, and any other after them. int32 gets none."""
     assert x1.dtype == x2.dtype == torch.int8
     assert scale.shape == x2.shape[1:]
     assert scale.dtype in (torch.float32, torch.int64, torch.bfloat16)
@@ -29,7 +29,8 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
     product = x1.float() @ x2.float()
     if bias is not None and bias.dtype == torch.int32:
         product, bias = product + bias, None
-    product *= scale
+    if output_dtype != torch.int32:
+        product *= scale
     if pertoken_scale is not None:
         product *= pertoken_scale[:, None]
     return (product if bias is None else product + bias).to(output_dtype)
