@@ -35,6 +35,7 @@ BENCHMARKS = {
     "pp-idle": "benchmarks.pipeline:idle_stages",
     "hybrid": "benchmarks.hybrid:figures",
     "quantized": "benchmarks.quantized:figures",
+    "images": "benchmarks.images:figures",
     "weights": "benchmarks.weights:figures",
     "transfer": "benchmarks.transfer:figures",
     "burst": "benchmarks.burst:figures",

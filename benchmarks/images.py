@@ -20,7 +20,7 @@ from benchmarks.vllm_executor import Case, against_mp
 from stepring import AsyncClient, Sampling, Scheduler
 
 SIDE, TEXT_TOKENS = 320, 26  # with the image's 100 and its two marks, 128 tokens
-PLACEHOLDER = [510, 508, 511]
+PLACEHOLDER = [507, 509, 508]  # of tests/integration/image_support.py
 # The text is SmolLM2-135M's size with 12 of its 30 layers, and the tower has 8M weights.
 SHAPE = {
     "text": {

@@ -1,10 +1,10 @@
 # The tests that `make test` leaves out. Most keep only one core busy, so they run two at a time.
-VLLM_SUITES := test-vllm-layouts test-vllm-recovery test-vllm-in-process
+VLLM_SUITES := test-vllm-layouts test-vllm-recovery test-vllm-in-process test-vllm-images
 ASCEND_SUITES := test-ascend-internals test-ascend-conformance
 # The longest come first, so that both cores finish together.
 SUITES := test-ascend-internals test-vllm-layouts test-vllm-recovery test-ray test-install \
 	test-ascend-conformance test-vllm-plugin test-queued test-gateway-vllm test-vllm-in-process \
-	test-granite test-clients
+	test-vllm-images test-granite test-clients
 JOBS ?= 2
 TOGETHER := --jobs $(JOBS) --output-sync --keep-going --no-print-directory
 
@@ -58,6 +58,10 @@ test-vllm-in-process: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_check.py $(HERE)/test_vllm_quantized.py \
 		$(HERE)/test_vllm_weights.py $(HERE)/test_vllm_kept.py
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py
+
+test-vllm-images: venv-vllm
+	$(VLLM_VENV)/bin/python -c 'from tests.checkpoints import smolvlm; smolvlm()'
+	$(OFFLINE) env $(VLLM_PYTEST) $(HERE)/test_vllm_images.py
 
 test-vllm-plugin: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_non_finite.py $(HERE)/test_vllm_speculation.py \

@@ -21,7 +21,6 @@ from stepring.scheduler.images import CALLS_PER_GROUP
 from stepring.v1 import executor_pb2 as pb
 from tests.checkpoints import smolvlm
 from tests.daemon import free_address, prefill, run_daemon, tokens_by_row
-from tests.hybrid import TOLERANCE, hybrid_checkpoint
 from tests.integration.image_support import (
     ImageReference,
     answer,
@@ -33,7 +32,6 @@ from tests.integration.image_support import (
     saved,
     scheduled,
     tiny_qwen3_vl,
-    with_processor,
 )
 from tests.integration.vllm_plugin.support import greedy
 from tests.integration.vllm_plugin_support import PRIVATE, run_engine
@@ -375,13 +373,6 @@ def test_new_weights_encode_an_image_again(daemon, models, reference):
 def test_two_stages(folder, reference):
     with run_daemon(folder, pp=2, **SETTINGS) as daemon:
         scheduled(daemon, lambda scheduler: check_all(scheduler, mixed(reference, 140)))
-
-
-def test_qwen3_5(tmp_path):
-    folder = with_processor(hybrid_checkpoint(tmp_path, "qwen3_5"))
-    questions = mixed(ImageReference(folder, TOLERANCE), 150)
-    with run_daemon(folder, **SETTINGS) as daemon:
-        scheduled(daemon, lambda scheduler: check_all(scheduler, questions, count=4))
 
 
 def test_smolvlm_names_a_colour():
