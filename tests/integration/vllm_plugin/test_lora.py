@@ -101,3 +101,13 @@ def test_a_daemon_that_takes_no_adapters(tiny_llama):
         run_engine(tiny_llama, daemon.address, enable_lora=True),
     ):
         pass
+
+
+def test_declared_adapters_leave_slots_for_vllms(tiny_llama, reference, tmp_path):
+    model, lora = make_adapter(reference, tmp_path, 1), LoRARequest("tuned", 1, str(tmp_path))
+    with (
+        run_daemon(tiny_llama, lora_modules=f"tuned={tmp_path}", **TINY) as daemon,
+        run_engine(tiny_llama, daemon.address, enable_lora=True) as llm,
+    ):
+        model.assert_greedy(prompt(20), *tokens(llm, [prompt(20)], greedy(8), lora_request=lora))
+        assert loaded(daemon)[0] == "tuned"
