@@ -82,6 +82,9 @@ class Choice:
 
     def take(self, output: Output) -> Delta:
         """Once a delta has a finish reason the choice is over, whatever the output's is."""
+        is_plain = not (self._stops or self._shown or output.logprobs or output.finish_reason)
+        if is_plain and len(output.token_ids) == 1:  # nearly every token
+            return Delta(self._index, self._decoder(output.token_ids[0]), 1)
         delta = Delta(self._index, finish_reason=output.finish_reason)
         for position, id_ in enumerate(output.token_ids):
             delta.token_count += 1

@@ -3,8 +3,8 @@
 Nothing here may hold the request's text, nor an error's message, which can quote it.
 """
 
+import random
 import string
-import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic
@@ -39,7 +39,8 @@ class Exchange:
         """An id must be fit for a header, a log and gRPC, and is never a reason to refuse."""
         given = next((value for name, value in scope["headers"] if name == ID_HEADER), b"")
         text = quote_from_bytes(given[:MAX_ID_CHARACTERS], safe=string.punctuation + " ")
-        scope[SCOPE_KEY] = exchange = cls(text[:MAX_ID_CHARACTERS].strip() or uuid.uuid4().hex)
+        id_ = text[:MAX_ID_CHARACTERS].strip() or random.randbytes(16).hex()
+        scope[SCOPE_KEY] = exchange = cls(id_)
         return exchange
 
     @staticmethod

@@ -23,6 +23,7 @@ class ResponseBuilder(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    around_text: tuple[str, str]  # in a chunk that has nothing else
 
     def __init__(self, model: str, codec: TextCodec, prompt_tokens: int, logprobs: bool) -> None:
         self._head = (
@@ -33,7 +34,9 @@ class ResponseBuilder(ABC):
         self._has_logprobs = logprobs
         self.prompt_tokens = prompt_tokens
         self._completion_tokens = self._reasoning_tokens = 0
-        self._begun: set[int] = set()
+        self._chunk_start = f'{{{self._head},"object":"{self.chunk_kind}","choices":['
+        self._before_text: dict[int, str] = {}  # for each choice that has begun
+        self._after_text = self.around_text[1] + ',"logprobs":null,"finish_reason":null}]}'
 
     def whole(self, deltas: Iterable[Delta]) -> Iterator[str]:
         """In fragments that each take little work."""
@@ -47,16 +50,16 @@ class ResponseBuilder(ABC):
     def chunk(self, delta: Delta) -> str:
         """Escaped to ASCII, since clients split lines at more characters than the standard does."""
         self._count(delta)
-        text = self._chunk_text(delta, is_first=delta.index not in self._begun)
-        self._begun.add(delta.index)
-        if self._has_logprobs or delta.finish_reason:
-            choice = "".join(self._choice(delta, text))
-        else:  # nearly every token
-            choice = f'{{"index":{delta.index},{text},"logprobs":null,"finish_reason":null}}'
-        return f'{{{self._head},"object":"{self.chunk_kind}","choices":[{choice}]}}'
+        before = self._before_text.get(index := delta.index)
+        has_more = self._has_logprobs or delta.finish_reason or delta.reasoning or delta.calls
+        if before and delta.text and not has_more:  # nearly every token
+            return f"{before}{_escaped(delta.text)}{self._after_text}"
+        self._before_text[index] = f'{self._chunk_start}{{"index":{index},{self.around_text[0]}'
+        choice = "".join(self._choice(delta, self._chunk_text(delta, is_first=not before)))
+        return f"{self._chunk_start}{choice}]}}"
 
     def usage_chunk(self) -> str:
-        return f'{{{self._head},"object":"{self.chunk_kind}","choices":[],"usage":{self._usage()}}}'
+        return f'{self._chunk_start}],"usage":{self._usage()}}}'
 
     def _count(self, delta: Delta) -> None:
         self._completion_tokens += delta.token_count
@@ -91,6 +94,7 @@ class ResponseBuilder(ABC):
 class CompletionResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
+    around_text = '"text":', ""
 
     def _whole_text(self, delta: Delta) -> str:
         return f'"text":{_quoted(delta.text)}'
@@ -106,6 +110,7 @@ class ChatResponseBuilder(ResponseBuilder):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
+    around_text = '"delta":{"content":', "}"
 
     def __init__(
         self,

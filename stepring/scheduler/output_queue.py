@@ -19,6 +19,7 @@ class OutputQueue:
     def __init__(self, wake: Callable[[asyncio.Future[None]], None] | None = None) -> None:
         """`wake` resolves a waiting reader's future, if that is not to happen at once."""
         self._wake = wake or (lambda reader: reader.set_result(None))
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._items: deque[Output | StepringError] = deque()
         self._reader: asyncio.Future[None] | None = None
 
@@ -39,6 +40,7 @@ class OutputQueue:
 
     async def get(self) -> Output | StepringError:
         if not self._items:
-            self._reader = asyncio.get_running_loop().create_future()
+            self._loop = self._loop or asyncio.get_running_loop()  # which asks for the pid
+            self._reader = self._loop.create_future()
             await self._reader
         return self._items.popleft()

@@ -42,7 +42,7 @@ class _Scored(Pending):
 
 
 class WordyBackend(NullBackend):
-    """Its tokens come from all over the vocabulary, so no two streams are alike.
+    """Its tokens are random, and as in text the nth is about n times as rare as the first.
 
     It runs no pass while the file exists that the option `gate` names.
     """
@@ -55,5 +55,5 @@ class WordyBackend(NullBackend):
         super().forward_dummy()
 
     def sample(self, sequences):
-        tokens = torch.randint(self.PAST_THE_BYTES, self.spec.vocab_size, (len(sequences),))
-        return Pending(self.device, tokens)
+        ranks = (self.spec.vocab_size - self.PAST_THE_BYTES - 1) ** torch.rand(len(sequences))
+        return Pending(self.device, self.PAST_THE_BYTES + ranks.long())
