@@ -33,6 +33,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 DEFAULT_LISTEN = "127.0.0.1:8000"
+# Between collections. Python's 700 would start several in each step of a few hundred streams.
+YOUNG_OBJECTS = 20_000
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -179,4 +181,5 @@ async def _serve(flags: argparse.Namespace, listener: socket.socket) -> None:
         spawn(systemd.report_gateway(lambda: router.is_up))
         spawn(systemd.feed_watchdog())
         gc.freeze()  # a collection that scanned the imports would leave the devices without steps
+        gc.set_threshold(YOUNG_OBJECTS)
         await server.serve([listener])
