@@ -70,7 +70,7 @@ test-vllm-plugin: venv-vllm
 # With the older FastAPI that vLLM and vllm-ascend hold an environment to.
 test-gateway-vllm: venv-vllm
 	$(OFFLINE) $(VLLM_VENV)/bin/python -m pytest tests/stepring/gateway/test_api.py \
-		$(HERE)/test_gateway_bench.py
+		$(HERE)/test_gateway_bench.py $(HERE)/test_gateway_metrics.py
 	$(OFFLINE) env $(VLLM_PYTEST) tests/stepring/gateway/test_agents.py --backend vllm --overlap
 
 # The double changes torch for good, so these tests get a process of their own.

@@ -92,10 +92,6 @@ def line_of(api, request_id):
     return line
 
 
-def named(request_id):
-    return {"extra_headers": {"X-Request-Id": request_id}}
-
-
 def test_tokens_and_times_are_counted_once_by_the_gateway_that_served(api, keyed):
     ours, others = growth(api), growth(keyed)
     prompt = list(range(100, 140))
@@ -152,10 +148,8 @@ def test_the_queue_the_kv_and_preemptions(api, keyed, files):
 
 
 def test_a_request_has_one_line_and_its_id_reaches_the_daemon(api, daemon):
-    answer = api.openai.completions.with_raw_response.create(
-        model=NAME, prompt=[1, 2, 3], max_tokens=4, n=2, **named("trace-1")
-    )
-    assert answer.headers.get_list("x-request-id") == ["trace-1"]
+    body = {"prompt": [1, 2, 3], "max_tokens": 4, "n": 2}
+    assert ask(api, "/v1/completions", body, **{"X-Request-Id": "trace-1"})[:2] == (200, "trace-1")
     line = line_of(api, "trace-1")
     assert 0 < line.pop("first_token_seconds") <= line.pop("seconds")
     assert line.pop("timestamp")
@@ -296,7 +290,7 @@ def test_a_hang_up_and_a_recovery(api, daemon, files):
         try:
             wait_for(lambda: ask(api, "/health")[0] == 503)
             with pytest.raises(openai.APITimeoutError):
-                api.complete([1], 3, timeout=0.2, **named("impatient"))
+                api.complete([1], 3, timeout=0.2, extra_headers={"X-Request-Id": "impatient"})
             assert line_of(api, "impatient")["status"] == 499
             answer = threads.submit(api.complete, [1], 3, n=2)
             wait_for(lambda: total_of(scrape(api), "vllm:num_requests_waiting") == 2)
