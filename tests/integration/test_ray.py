@@ -25,6 +25,7 @@ from tests.integration.ray_classes import GreetingIngress
 from tests.reference import Reference
 from tests.stepring.gateway.support import NAME, Api, Model, assert_gives_reference_text
 from tests.stepring.gateway.tool_support import WE
+from tests.stepring.gateway.watching_support import ask, scrape, total_of
 
 EXAMPLE = ROOT / "examples/ray_pd.yaml"
 ADDRESS = "127.0.0.1:8000"
@@ -158,6 +159,13 @@ def test_a_replica_reserves_a_device_for_each_worker(where, reserved):
     assert parsed.actor_options(settings).items() >= reserved.items()
 
 
+def test_a_revision_and_a_template_become_the_daemons_settings():
+    declared = {"revision": "v2", "chat_template": "/etc/chat.jinja"}
+    settings = LLMConfig(**side(**declared)).settings("decode")
+    assert settings.items() >= declared.items()
+    assert "backend_options" not in settings
+
+
 def test_the_example(cluster):
     command = [sys.executable, "-m", "ray.serve.scripts", "run", "--non-blocking", EXAMPLE]
     subprocess.run([*command, "--address", cluster], check=True, timeout=START_TIMEOUT)
@@ -197,6 +205,11 @@ def test_own_classes_and_killed_replicas(cluster, model, tmp_path):
     assert api.fetch("/greeting") == (200, "hello")
     assert Api(ADDRESS).fetch("/v1/models")[0] == 401
     assert api.complete("upon", 20).choices[0].text == model.greedy("Once upon", 20)
+    assert ask(api, "/live", **{"X-Request-Id": "trace-1"})[:2] == (200, "trace-1")
+    scraped = scrape(api)
+    assert total_of(scraped, "vllm:generation_tokens_total") == 20
+    assert total_of(scraped, "http_requests_total", handler="/v1/completions") == 1
+    assert len({sample.labels["replica"] for sample in scraped.samples}) == 1
     assert [status(daemons(role)[0]).info.dp_groups for role in ("prefill", "decode")] == [1, 2]
     total, free = ray.cluster_resources(), ray.available_resources()
     assert [total[each] - free[each] for each in ("CPU", "memory")] == [1 + 2 + 0.25, 1000]
