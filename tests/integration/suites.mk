@@ -4,7 +4,7 @@ ASCEND_SUITES := test-ascend-internals test-ascend-conformance
 # The longest come first, so that both cores finish together.
 SUITES := test-ascend-internals test-vllm-layouts test-vllm-recovery test-ray test-install \
 	test-ascend-conformance test-vllm-plugin test-queued test-gateway-vllm test-vllm-in-process \
-	test-vllm-images test-granite test-clients
+	test-vllm-images test-deploy test-granite test-clients
 JOBS ?= 2
 TOGETHER := --jobs $(JOBS) --output-sync --keep-going --no-print-directory
 
@@ -30,6 +30,9 @@ NPU_DOUBLE := HOME=$(abspath $(ASCEND_VENV))/home PYTHONPATH=$(abspath $(HERE)/a
 
 test-install: venv
 	$(BIN)/pytest $(HERE)/test_install.py
+
+test-deploy: venv venv-vllm
+	$(BIN)/pytest $(HERE)/deploy
 
 test-granite: venv
 	$(BIN)/pytest $(HERE)/test_granite.py
