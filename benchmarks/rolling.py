@@ -16,7 +16,7 @@ from tests.rolling.streams import requests, streaming
 from tests.stepring.gateway.support import Model
 
 STREAMS, TOKENS = 200, 100
-ROUNDS = 3
+ROUNDS = 2
 
 
 def figures() -> Iterator[Figure]:

@@ -94,6 +94,6 @@ def _parse_line(number: int, entry: str) -> str:
         raise ValueError(f"line {number}, {entry[:80]!a}: {error}") from None
     if address.path and not (address.path.is_absolute() and entry.isprintable()):
         raise ValueError(f"line {number}, {entry[:80]!a}: a socket needs its full path")
-    if not address.path and not HOST.fullmatch(address.host):
+    if not address.path and not HOST.fullmatch(address.name + address.host):
         raise ValueError(f"line {number}, {entry[:80]!a}: must be one host:port or unix:PATH")
     return str(address)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, cast
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from stepring.async_client import AsyncClient
 from stepring.errors import translated
@@ -38,7 +38,8 @@ def framed(message: Message) -> bytes:
     return len(data).to_bytes(LENGTH_BYTES, "little") + data
 
 
-async def messages(pipe: Pipe) -> AsyncIterator[bytes]:
+async def messages(pipe: Pipe, most_bytes: int = 1 << 32) -> AsyncIterator[bytes]:
+    """Raises DecodeError for one that is longer."""
     unread = bytearray()
     while data := await pipe.read():
         unread += data
@@ -48,6 +49,8 @@ async def messages(pipe: Pipe) -> AsyncIterator[bytes]:
             message = bytes(unread[LENGTH_BYTES:end])
             del unread[:end]
             yield message
+        if end > most_bytes:
+            raise DecodeError(f"a message is over {most_bytes} bytes")
 
 
 class SocketPipe:

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing, contextmanager
 from dataclasses import asdict, replace
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from stepring import Handover, StepringError
 from stepring.gateway.instance import Instance
@@ -19,6 +20,7 @@ from stepring.v1.scheduling_pb2 import Answer, Order, Report, SchedulerState
 
 Code = grpc.StatusCode
 WITH_JOB = ("generate", "prefill", "look_up")
+MAX_ORDER_BYTES = 256 << 20  # well over what a gateway's limits let a job and its handover be
 TICK_SECONDS = 0.1
 TICKS_PER_STATE = 5  # which also tells the gateway that this process lives
 # Past either, a gateway that is behind leaves its outputs in their requests' queues.
@@ -51,12 +53,15 @@ class Session:
         """Until the gateway has gone. Its jobs end with it."""
         async with asyncio.TaskGroup() as group:
             own = group.create_task(self._keep_reporting()), group.create_task(self._tick())
-            async for message in messages(self._pipe):
-                order = Order.FromString(message)
-                if not order.end:
-                    self._start(order, group)
-                elif task := self._orders.get(order.id):
-                    task.cancel()
+            try:
+                async for message in messages(self._pipe, MAX_ORDER_BYTES):
+                    order = Order.FromString(message)
+                    if not (order.end or order.id in self._orders):
+                        self._start(order, group)
+                    elif task := self._orders.get(order.id):
+                        task.cancel()
+            except DecodeError as error:
+                log.warning("dropped a gateway that sent no valid order: %s", error)
             for task in (*own, *self._orders.values()):
                 task.cancel()
 

@@ -1,16 +1,27 @@
 """Gateways and daemons that come and go. The device is slow, and counts up from the last token."""
 
+import asyncio
 import json
 import os
 import signal
 import socket
+import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, aclosing, closing
 from http.client import HTTPConnection
 
+import grpc
+import openai
 import psutil
 import pytest
 
+from stepring import Sampling
+from stepring.gateway import fleet
+from stepring.gateway.fleet import Fleet
+from stepring.gateway.routing import Job, Router
+from stepring.v1 import executor_pb2 as pb
+from stepring.v1.scheduling_pb2 import Piece
+from stepring.v1.scheduling_pb2_grpc import SchedulingStub
 from tests.daemon import START_TIMEOUT, freeze, is_gone, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, run_gateway
 
@@ -196,6 +207,72 @@ def test_daemons_come_and_go_with_a_file(daemons, model, tmp_path):
             stream.assert_goes_on()
             assert group(first).requests_in_flight
         wait_for(lambda: not group(first).scheduler)
+
+
+def test_a_stream_that_outlasts_the_drain_timeout_ends_with_an_error(daemons, model):
+    with run_gateway([daemons[0].address], flags=["--drain-timeout", 0]) as api:
+        stream = api.complete([256], int(25 / STEP_SECONDS), stream=True)
+        api.process.terminate()
+        with pytest.raises(openai.APIError, match="the gateway is stopping"):
+            list(stream)
+        api.process.wait(60)
+
+
+@pytest.mark.parametrize("sent", [b"\x02\0\0\0\xff\xff", b"\xff\xff\xff\x7f"])
+def test_a_client_that_sends_no_orders_loses_only_its_own_stream(daemons, sent):
+    daemon, is_over = daemons[1], threading.Event()
+
+    def pieces():
+        yield Piece(data=sent)
+        is_over.wait(60)
+
+    before = scheduler_pid(daemon)
+    with grpc.insecure_channel(daemon.address) as channel:
+        list(SchedulingStub(channel).Attach(pieces(), timeout=30))
+        is_over.set()
+    assert not is_gone(before)
+
+
+def test_jobs_leave_a_long_outage_only_for_a_daemon_that_is_up(daemons, monkeypatch):
+    monkeypatch.setattr(fleet, "LONG_OUTAGE", 0)
+    monkeypatch.setattr(fleet, "READ_SECONDS", 0.01)
+    first, second = daemons
+    listed = [first.address]
+
+    class Listing:
+        async def read(self):
+            return list(listed)
+
+    async def until(condition):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    async def follow():
+        async with asyncio.timeout(60), Fleet([Listing()]).running() as members:
+            router = Router(members)
+            job = Job(await router.find(NAME), [0], Sampling(max_tokens=500))
+            async with aclosing(router.generate(job)) as outputs:
+                tokens = (await anext(outputs)).token_ids
+                (paused,) = members
+                first.client.recover(pb.RECOVERY_COMMAND_PAUSE)
+                await until(lambda: paused.down_for > 3 * fleet.REVIEW_SECONDS)
+                assert paused.usage.running + paused.usage.waiting == 1
+
+                listed[:] = ["unix:/nowhere"]
+                await until(lambda: len(list(members)) == 2 and list(members)[1] is paused)
+                assert NAME in router.cards  # it was down when it left, and is the last with it
+
+                listed[:] = [second.address]
+                while not group(second).requests_in_flight:
+                    tokens += (await anext(outputs)).token_ids
+                tokens += (await anext(outputs)).token_ids
+                assert tokens == list(range(1, len(tokens) + 1))
+                await until(lambda: not group(first).scheduler)
+
+    try:
+        asyncio.run(follow())
+    finally:
+        first.client.recover(pb.RECOVERY_COMMAND_RESUME)
 
 
 def test_a_stream_outlasts_the_drains_of_every_daemon_and_the_restart_of_the_last(daemons, model):
