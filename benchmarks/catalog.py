@@ -42,6 +42,7 @@ BENCHMARKS = {
     "gateway": "benchmarks.gateway:figures",
     "streaming": "benchmarks.gateway:streaming",
     "gateway-cpu": "benchmarks.gateway_cpu:figures",
+    "rolling": "benchmarks.rolling:figures",
     "recovery": "benchmarks.recovery:figures",
     "kept-torch": "benchmarks.kept:on_torch",
     "kept-vllm": "benchmarks.kept:on_vllm",

@@ -4,7 +4,7 @@ ASCEND_SUITES := test-ascend-internals test-ascend-conformance
 # The longest come first, so that both cores finish together.
 SUITES := test-ascend-internals test-vllm-layouts test-vllm-recovery test-ray test-install \
 	test-ascend-conformance test-vllm-plugin test-queued test-gateway-vllm test-vllm-in-process \
-	test-vllm-images test-deploy test-granite test-clients
+	test-vllm-images test-deploy test-upgrade test-granite test-clients
 JOBS ?= 2
 TOGETHER := --jobs $(JOBS) --output-sync --keep-going --no-print-directory
 
@@ -33,6 +33,9 @@ test-install: venv
 
 test-deploy: venv venv-vllm
 	$(BIN)/pytest $(HERE)/deploy
+
+test-upgrade: venv
+	$(BIN)/pytest $(HERE)/test_upgrade.py
 
 test-granite: venv
 	$(BIN)/pytest $(HERE)/test_granite.py
