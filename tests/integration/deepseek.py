@@ -1,12 +1,16 @@
 """Tiny random checkpoints of DeepSeek V3. Ascend's kernels need the real sizes of its heads."""
 
 import json
+import os
+import re
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests import speculation
+from tests import quantized, speculation
 from tests.checkpoints import tiny_checkpoint
+from tests.integration.vllm_support import prompt
 
 HIDDEN, HEADS, LAYERS, EXPERTS, WIDTH = 128, 4, 3, 16, 64
 LATENT, ROPE = 512, 64
@@ -61,6 +65,28 @@ def mtp_checkpoint(folder):
         gain = 0.01 if index % speculation.LAYERS else 1
         weights |= _attention(f"model.layers.{index}.self_attn", np.random.default_rng(0), gain / 2)
     return _save(folder, weights, ATTENTION)
+
+
+def w8a8(source, folder):
+    """As ModelSlim quantizes the real one, which leaves kv_b_proj as it is."""
+    matrix = re.compile(r"(.*(?<!kv_b)(?<!eh)_proj(?:_with_mqa)?)\.weight")
+    with patch.object(quantized, "_MATRIX", matrix):
+        return quantized.modelslim(source, folder, "bfloat16")
+
+
+def assert_serves_vllms_engine(model, daemon, reference):
+    """Through the plug-in, with a prompt that is longer than a step."""
+    from vllm import SamplingParams
+
+    from tests.integration.vllm_plugin_support import PRIVATE, run_engine
+
+    asked = prompt(daemon.client.info().limits.max_step_tokens + 9)
+    with patch.dict(os.environ, PRIVATE, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        os.environ.pop("VLLM_MLA_DISABLE", None)
+        with run_engine(model, daemon.address) as llm:
+            greedy = SamplingParams(temperature=0, max_tokens=8)
+            [result] = llm.generate({"prompt_token_ids": asked}, greedy, use_tqdm=False)
+    reference.assert_greedy(asked, result.outputs[0].token_ids)
 
 
 def _matrix(chance, outputs, inputs, gain=1.0):

@@ -52,7 +52,8 @@ test-clients: venv-clients
 test-vllm-layouts: venv-vllm
 	$(VLLM_PYTEST) tests/conformance --backend vllm --overlap -k 'not (conformance and qwen2)' \
 		$(HERE)/test_vllm_features.py $(HERE)/test_vllm_daemon.py
-	$(VLLM_PYTEST) $(HERE)/test_vllm_pipeline.py
+	$(VLLM_PYTEST) $(HERE)/test_vllm_pipeline.py $(HERE)/test_vllm_deepseek.py \
+		$(HERE)/test_vllm_kv_axes.py
 
 test-vllm-recovery: venv-vllm
 	$(VLLM_PYTEST) tests/conformance --backend vllm -k 'qwen2 or not conformance' \

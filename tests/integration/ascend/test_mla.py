@@ -74,6 +74,10 @@ def test_each_way_through_attention_gives_transformers_logprobs(daemons, referen
     assert_close_on_average(daemons[side], reference)
 
 
+def test_vllms_engine_drives_it(daemons, model, reference):
+    deepseek.assert_serves_vllms_engine(model, daemons[0], reference)
+
+
 def test_each_rank_pulls_the_latent_once_from_any_tp(daemons, reference):
     one, two = daemons
     token_bytes = deepseek.LAYERS * (deepseek.LATENT + deepseek.ROPE) * 2
@@ -99,11 +103,15 @@ def test_the_derived_weights_follow_an_update_and_outlive_a_worker(daemons, mode
     assert_close_on_average(daemon, reference)
 
 
-def test_mtp_drafts_from_the_latent_also_after_a_fault(tmp_path):
-    model = deepseek.mtp_checkpoint(tmp_path)
-    reference = rounded_reference(model, "bfloat16")
+def test_w8a8_drafts_with_mtp_also_after_a_fault(tmp_path):
+    plain = deepseek.mtp_checkpoint(tmp_path / "plain")
+    model, reference = (
+        deepseek.w8a8(plain, tmp_path / "model"),
+        rounded_reference(plain, "bfloat16"),
+    )
     settings = speculation.SETTINGS | NPU | {"speculate": "mtp", "kv_blocks": 6}
     with run_daemon(model, **settings) as daemon:
         found = speculation.answers(daemon, speculation.GREEDY)
         speculation.assert_as_transformers(reference, speculation.GREEDY, found)
         speculation.assert_recovers(daemon, reference, 0.8)
+        assert not daemon.client.status().workers[0].not_kept
