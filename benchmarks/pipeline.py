@@ -6,6 +6,7 @@ import random
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from benchmarks import idle
@@ -14,12 +15,22 @@ from benchmarks.held import Engine, held
 from benchmarks.idle_device import LOG_VARIABLE, take_passes
 from benchmarks.idle_stage import PASS_VARIABLE
 from benchmarks.machine import CORES, VLLM_PYTHON
-from benchmarks.race import through_daemon, tokens_per_second
+from benchmarks.race import random_prompt, through_daemon, tokens_per_second
 from benchmarks.vllm_executor import Case, against_mp
-from tests.checkpoints import smollm2, tiny_checkpoint
+from tests.checkpoints import tiny_checkpoint
 from tests.daemon import COMMAND, run_daemon
 
 ROUNDS = 3
+# Eight of SmolLM2-135M's layers, and a head so small that both stages have the same work.
+SHAPE = {
+    "vocab_size": 2048,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
 STAGES, STEP_ROWS, TOKENS_OUT, MAX_LENGTH = 4, 64, 32, 128
 REQUESTS = (STAGES + 1) * STEP_ROWS  # enough for all the steps that overlap
 # Of one stage: what a device takes to read some 40 GB of weights. Two cores keep up with it.
@@ -30,14 +41,17 @@ def against_vllm() -> Iterator[Figure]:
     """Each of two stages has half of the cores."""
     half = len(CORES) // 2
     shares = (",".join(map(str, each)) for each in (CORES[:half], CORES[half : 2 * half]))
-    return against_mp(
-        Case(
-            smollm2(),
-            settings={"pp": 2},
-            options={"pipeline_parallel_size": 2},
-            variables={"OMP_NUM_THREADS": str(half), "VLLM_CPU_OMP_THREADS_BIND": "|".join(shares)},
+    variables = {"OMP_NUM_THREADS": str(half), "VLLM_CPU_OMP_THREADS_BIND": "|".join(shares)}
+    with tempfile.TemporaryDirectory() as folder:
+        yield from against_mp(
+            Case(
+                tiny_checkpoint(Path(folder), "llama", **SHAPE),
+                settings={"pp": 2},
+                options={"pipeline_parallel_size": 2},
+                variables=variables,
+                prompt=partial(random_prompt, vocab_size=SHAPE["vocab_size"]),
+            )
         )
-    )
 
 
 def idle_stages() -> Iterator[Figure]:

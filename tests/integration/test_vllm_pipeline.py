@@ -11,10 +11,12 @@ from tests.conformance.support import KV_BLOCKS
 from tests.conformance.test_constraints import *  # noqa: F403
 from tests.conformance.test_pipelining import *  # noqa: F403
 from tests.conformance.test_scheduling import *  # noqa: F403
-from tests.daemon import generate, run_daemon, run_nodes
+from tests.daemon import cli, generate, run_daemon, run_nodes
 from tests.executor.cluster.support import assert_scores_a_prompt
 from tests.executor.lora.support import assert_mixed_batch, load, unload_all
 from tests.executor.recovery.support import kill, recover
+from tests.integration.image_support import tiny_qwen3_vl
+from tests.integration.transfer_support import assert_pulls
 from tests.integration.vllm_plugin import support as plugin
 from tests.integration.vllm_plugin.conftest import _vllm_environment, sent  # noqa: F401
 from tests.integration.vllm_plugin_support import run_engine
@@ -41,7 +43,7 @@ def model(root):
 @pytest.fixture(scope="module")
 def served(model, root):
     settings = {"kv_blocks": KV_BLOCKS, "block_size": 32, "max_step_tokens": 128, "swap_gib": 0.01}
-    settings |= {"max_loras": 1, "weights_dir": root, "fault_grace": 2}
+    settings |= {"max_loras": 1, "weights_dir": root, "fault_grace": 2, "role": "prefill"}
     with run_daemon(model, pp=3, overlap=True, **settings, **VLLM) as daemon:
         yield Served(daemon, Reference(model))
 
@@ -104,6 +106,25 @@ def test_vllms_scheduler_fills_the_stages_and_outlives_the_middle_one(served, mo
     for index, asked in enumerate(PROMPTS):
         assert len(outputs[str(index)]) == TOKENS
         served.reference.assert_greedy(asked, outputs[str(index)])
+
+
+def test_kv_moves_between_three_stages_and_one(served, model):
+    with run_daemon(model, role="decode", kv_blocks=8, block_size=32, **VLLM) as whole:
+        assert_pulls(served.daemon, whole, served.reference)
+        assert_pulls(whole, served.daemon, served.reference)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--pp", 2, "--speculate", "ngram"], "--pp 2 does not support speculation"),
+        (["--pp", 2, "--backend", "torch"], "the torch backend has no pipeline parallelism"),
+        (["--pp", 4], "the first stage would have only 1 of the 2 layers"),
+    ],
+)
+def test_check_names_what_cannot_run(tmp_path, flags, cause):
+    done = cli("check", "--model", tiny_qwen3_vl(tmp_path), "--backend", "vllm", *flags)
+    assert (done.returncode, cause in done.stderr) == (78, True), done.stderr
 
 
 def test_a_stage_of_two_ranks_on_each_of_two_nodes(tmp_path):

@@ -6,6 +6,7 @@ from vllm.config.model import try_match_architecture_defaults
 from workers.backends.vllm.cache import refuse_unpaged
 from workers.backends.vllm.failures import POOLING
 from workers.backends.vllm.hybrid.layers import refuse_stages_without_kv
+from workers.backends.vllm.stage.models import refuse_short_first_stage
 from workers.errors import ConfigError
 
 
@@ -17,6 +18,7 @@ def refuse_unservable(config: VllmConfig) -> None:
             case _, ("pooling", _):
                 raise ConfigError(POOLING)
     refuse_unpaged(model)
+    refuse_short_first_stage(config)
     if model.is_hybrid:
         refuse_stages_without_kv(config)
     media = model.multimodal_config
