@@ -103,7 +103,7 @@ def test_check_tries_an_image_models_processor(served, tmp_path):
     folder = without_weights(tiny_qwen3_vl(tmp_path))
     assert check(served, folder)["problems"] == []
     (folder / "preprocessor_config.json").write_text('{"image_processor_type": "Unheard"}')
-    assert "Unrecognized image processor" in check(served, folder)["problems"][0]
+    assert "refused by the model's processor" in check(served, folder)["problems"][0]
     assert check(served, folder, "--max-images", 0)["problems"] == []
 
 

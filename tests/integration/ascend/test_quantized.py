@@ -74,7 +74,7 @@ def test_check_needs_only_the_description(tmp_path):
         return " ".join(report["problems"])
 
     layout, name = NPU | {"tp": 2, "ep": 2}, "model.layers.1.self_attn.o_proj"
-    model = modelslim(tiny_checkpoint(tmp_path / "plain", "qwen3_moe"), tmp_path / "m", "bfloat16")
+    model = modelslim(deepseek.checkpoint(tmp_path / "plain"), tmp_path / "model", "bfloat16")
     for shard in SHARDS:
         (model / shard).unlink()
     assert findings() == ""

@@ -40,7 +40,7 @@ _ABSENT = re.compile(r"'_OpNamespace' .* no attribute '(\w+)'|_C::(\w+)\(\) expe
 
 
 def try_kernels(model: nn.Module, quantization: str, dtype: torch.dtype) -> list[str]:
-    """Gives notes. `model` is on the meta device, and the layers that are tried get memory."""
+    """Gives notes. `model` has no weights, and the layers that are tried get memory."""
     has_int8 = False
     for name, layer in _one_of_each_kind(model):
         try:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from vllm.config import VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
@@ -34,6 +35,7 @@ from workers.backends.vllm.failures import REFUSALS, explained, summary
 from workers.backends.vllm.hybrid import cpu as hybrid_cpu
 from workers.backends.vllm.hybrid.checks import is_hybrid
 from workers.backends.vllm.images.intake import Intake
+from workers.backends.vllm.kept.storages import LARGE_BYTES
 from workers.backends.vllm.servable import refuse_unservable
 from workers.errors import ConfigError, WorkerError
 from workers.placement import Placement
@@ -41,10 +43,23 @@ from workers.platform import memory
 
 # Failures that come of having no tensors and no other ranks, and say nothing of the model.
 _OF_THE_DRY_RUN = re.compile(r"\bmeta\b|not initialized", re.IGNORECASE)
+_FACTORIES = torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn
 _USUALLY_QUANTIZED = [
     *(f"self_attn.{name}_proj.qweight" for name in "qkvo"),
     *(f"mlp.{name}_proj.qweight" for name in ("gate", "up", "down")),
 ]
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Small ones are on the host, since constructors read them, as they do a map of experts."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _FACTORIES or str(kwargs.get("device")) == "meta":
+            return func(*args, **kwargs)
+        kwargs.pop("pin_memory", None)
+        tensor = func(*args, **kwargs | {"device": "meta"})
+        return tensor if tensor.nbytes >= LARGE_BYTES else func(*args, **kwargs | {"device": "cpu"})
 
 
 def check(findings: Findings) -> None:
@@ -107,9 +122,15 @@ def _build(spec: Spec, config: VllmConfig) -> nn.Module:
         arguments = {"vllm_config": config, "shared_worker_lock": threading.Lock(), **place}
         WorkerWrapperBase(rpc_rank=0).init_worker([arguments])
         from vllm_ascend.distributed import parallel_state as ascends_state
+        from vllm_ascend.ops.rotary_embedding import (
+            AscendDeepseekScalingRotaryEmbedding as DeepseekRope,
+        )
 
         ascends_state._MC2 = _group(ranks)
-    with torch.device("meta"):
+        torch.distributed.get_rank = lambda group=None: 0  # which quantized experts ask for
+        # It would compute its tables on the device.
+        DeepseekRope._set_cos_sin_cache = lambda *_, **__: None
+    with _LargeTensorsOnMeta():
         model: nn.Module = initialize_model(config)
     return model
 
