@@ -1,4 +1,7 @@
-"""Tokens/s of a small Qwen3.5 with random weights, against vLLM's own `mp` executor."""
+"""Tokens/s of a small Qwen3.5 with random weights, against vLLM's own `mp` executor.
+
+stepring's side has its own products and convolution on a CPU, so this measures those too.
+"""
 
 import tempfile
 from collections.abc import Iterator
