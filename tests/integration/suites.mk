@@ -78,7 +78,8 @@ test-vllm-plugin: venv-vllm
 test-gateway-vllm: venv-vllm
 	$(OFFLINE) $(VLLM_VENV)/bin/python -m pytest tests/stepring/gateway/test_api.py \
 		$(HERE)/test_gateway_bench.py $(HERE)/test_gateway_metrics.py
-	$(OFFLINE) env $(VLLM_PYTEST) tests/stepring/gateway/test_agents.py --backend vllm --overlap
+	$(OFFLINE) env $(VLLM_PYTEST) tests/stepring/gateway/test_agents.py \
+		$(HERE)/test_gateway_moves.py --backend vllm --overlap
 
 # The double changes torch for good, so these tests get a process of their own.
 test-ascend-internals: venv-ascend
