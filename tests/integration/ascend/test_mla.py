@@ -1,5 +1,6 @@
 """DeepSeek V3 on vllm-ascend's own MLA and expert layers."""
 
+import json
 import os
 import signal
 
@@ -12,7 +13,7 @@ from tests.conformance import test_scheduling
 from tests.conformance.conftest import Served
 from tests.conformance.rounding import rounded_reference
 from tests.conformance.support import KV_BLOCKS
-from tests.daemon import generate, run_daemon
+from tests.daemon import as_flags, cli, generate, run_daemon
 from tests.executor.transfer.support import run_all
 from tests.integration import deepseek
 from tests.integration.ascend import emulated
@@ -101,6 +102,15 @@ def test_the_derived_weights_follow_an_update_and_outlive_a_worker(daemons, mode
     reference.assert_greedy(prompt(150), output)
     assert daemon.client.status().groups[0].reclaimed_tokens >= 150
     assert_close_on_average(daemon, reference)
+
+
+def test_a_check_builds_its_layers_without_weights(model, tmp_path):
+    folder = deepseek.w8a8(model, tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        file.unlink()
+    result = cli("check", "--json", "--model", folder, *as_flags(NPU | {"tp": 2, "ep": 2}))
+    assert json.loads(result.stdout)["problems"] == []
+    assert "only a load can tell" not in result.stdout
 
 
 def test_w8a8_drafts_with_mtp_also_after_a_fault(tmp_path):

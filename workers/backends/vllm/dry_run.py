@@ -122,12 +122,14 @@ def _build(spec: Spec, config: VllmConfig) -> nn.Module:
         arguments = {"vllm_config": config, "shared_worker_lock": threading.Lock(), **place}
         WorkerWrapperBase(rpc_rank=0).init_worker([arguments])
         from vllm_ascend.distributed import parallel_state as ascends_state
+        from vllm_ascend.ops.fused_moe import fused_moe_0_23_0
         from vllm_ascend.ops.rotary_embedding import (
             AscendDeepseekScalingRotaryEmbedding as DeepseekRope,
         )
 
         ascends_state._MC2 = _group(ranks)
         torch.distributed.get_rank = lambda group=None: 0  # which quantized experts ask for
+        fused_moe_0_23_0.setup_moe_comm_method = lambda _: None  # which needs HCCL and the device
         # It would compute its tables on the device.
         DeepseekRope._set_cos_sin_cache = lambda *_, **__: None
     with _LargeTensorsOnMeta():
