@@ -90,7 +90,7 @@ def test_an_idle_https_connection_does_not_wait_out_the_drain(daemons, tmp_path)
         wait_for(lambda: not api.thread.is_alive(), 25)
 
 
-def test_requests_that_outlast_the_drain_get_openais_errors(daemons):
+def test_requests_that_outlast_the_drain_get_openais_errors(daemons, caplog):
     worker = psutil.Process(daemons[1].worker_pids[0])
     with in_this_process(daemons[1], drain_timeout=0.1) as api, ThreadPoolExecutor() as threads:
         stream = api.complete("a", 4000, stream=True)
@@ -104,6 +104,9 @@ def test_requests_that_outlast_the_drain_get_openais_errors(daemons):
             assert whole.exception().status_code == 503
         finally:
             worker.resume()
+    # The stream too, though it has sent 200.
+    lines = [each.fields for each in caplog.records if each.message == "request"]
+    assert [(each["status"], each["finished"]) for each in lines] == [(503, {"error": 1})] * 2
 
 
 def test_a_request_that_is_still_being_read_when_the_drain_ends_gets_503(daemons):
