@@ -80,7 +80,8 @@ class SchedulerProcess:
             ending = await child.ended()
             if not self._is_stopped:
                 ending = f"was frozen for {self._freeze_timeout:g} s" if is_frozen else ending
-                log.error(f"the gateways' scheduler {ending}", pid=child.pid)
+                why = child.output.last_words if (child.exit_code or 0) > 0 else ""
+                log.error(f"the gateways' scheduler {ending}{why}", pid=child.pid)
 
     async def _listen(self, control: socket.socket) -> bool:
         """To its heartbeat, until it has ended, or is frozen. Returns whether it is frozen."""

@@ -12,6 +12,7 @@ import logging
 import os
 import socket
 import sys
+import textwrap
 from contextlib import suppress
 
 import uvloop
@@ -26,10 +27,18 @@ from stepring.gateway.pipe import over_socket
 HEARTBEAT_SECONDS = 0.25
 
 
+class Levelled(logging.Formatter):
+    """Each line of a traceback has its error's level, and so is logged whenever that is."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return textwrap.indent(super().format(record), f"{record.levelno} ")
+
+
 def main(parent: int, daemon_fd: int, control_fd: int, log_level: int) -> None:
     die_with(parent)
     setproctitle("stepring scheduler")
-    logging.basicConfig(stream=sys.stdout, format="%(levelno)d %(message)s")
+    (handler := logging.StreamHandler(sys.stdout)).setFormatter(Levelled())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("stepring.requests").setLevel(log_level)
     let_threads_in()
     gc.freeze()  # a collection that scanned the imports would leave the devices without steps
