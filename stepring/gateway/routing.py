@@ -220,16 +220,22 @@ class Router:
                 moves += error.field != DRAINED
                 if error.code != Code.UNAVAILABLE or moves > MAX_MOVES:
                     raise
-            await self._outwait_a_restart(job.model.name)
+            await self._outwait_a_restart(replace(job, weights=weights))
 
-    async def _outwait_a_restart(self, name: str) -> None:
-        """A job that has lost its daemon waits for longer than a new one, as in a `Scheduler`."""
-        heard_at = time.monotonic()
-        while (card := self.cards.get(name)) and not self._serving(self._targets, card):
-            having = [each for each in self._targets if name in each.cards]
+    async def _outwait_a_restart(self, job: Job) -> None:
+        """A job that has lost its daemon waits for longer than a new one, as in a `Scheduler`.
+
+        It also waits if those that are up would only refuse it, as for their new weights.
+        """
+        name, heard_at = job.model.name, time.monotonic()
+        while card := self.cards.get(name):
+            having = self._suited([each for each in self._targets if name in each.cards], job)
+            if self._serving(having, card, job):
+                return
+            has_others = len(having) > 1 or self._names.rivalry(name)
             if any(each.is_expected for each in having):
                 heard_at = time.monotonic()
-            elif len(having) > 1 or time.monotonic() > heard_at + RESTART_SECONDS:
+            elif has_others or time.monotonic() > heard_at + RESTART_SECONDS:
                 return
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -298,16 +304,19 @@ class Router:
         return min(fit, key=lambda each: self._cost(each) - cached.get(each, 0), default=None)
 
     def _fittest(self, upstreams: Iterable[Upstream], job: Job) -> list[Upstream]:
+        able = self._suited(self._serving(upstreams, job.model, job), job)
+        return [each for each in able if not each.is_updating] or able
+
+    def _suited(self, able: list[Upstream], job: Job) -> list[Upstream]:
+        """Where none is, the one that gets the job says why."""
+
         def has_the_weights(card: ModelCard) -> bool:
             return self._fingerprints.as_known_to(card, job.weights) == card.weights
 
         name, length = job.model.name, len(job.prompt) + (job.sampling.max_tokens or 1)
-        able = self._serving(upstreams, job.model, job)
-        # Where none is fit, the one that gets the job says why.
         able = [each for each in able if has_the_weights(each.cards[name])] or able
         able = [each for each in able if length <= each.cards[name].room] or able
-        able = [each for each in able if len(job.images) <= each.cards[name].max_images] or able
-        return [each for each in able if not each.is_updating] or able
+        return [each for each in able if len(job.images) <= each.cards[name].max_images] or able
 
     def _cost(self, upstream: Upstream) -> int:
         return (self._load[upstream] + upstream.other_jobs) * TOKENS_PER_REQUEST

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import socket
 import threading
 
@@ -12,6 +13,7 @@ from executor.cli.listings import AddressFile, DnsName, OneDaemon, listing
 from stepring import Handover, Output, Sampling, StepringError
 from stepring.gateway import wire
 from stepring.gateway.cards import cards_of
+from stepring.gateway.hosted import Levelled
 from stepring.gateway.names import ModelCard
 from stepring.gateway.pipe import framed, messages, over_socket
 from stepring.gateway.routing import DRAINED, MAX_MOVES, Job, Router
@@ -74,6 +76,12 @@ def test_every_field_of_a_job_and_its_answers_crosses_the_wire():
     assert wire.read_handover(wire.write_handover(Handover())) == Handover()
 
 
+def test_the_daemon_logs_all_of_its_schedulers_traceback_as_an_error():
+    failure = ValueError, ValueError("why"), None
+    record = logging.LogRecord("stepring", logging.ERROR, "", 0, "it failed", (), failure)
+    assert Levelled().format(record).splitlines() == ["40 it failed", "40 ValueError: why"]
+
+
 def test_messages_are_whole_however_the_pipe_cuts_them():
     sent = [Piece(data=b"x" * size) for size in (0, 1, 3, 1 << 20, 0, 2)]
 
@@ -131,6 +139,30 @@ def test_only_unplanned_moves_with_no_token_between_them_are_counted():
     assert run(Failing([*crashes, (1, DRAINED), *crashes, end])) == [7, 8]
     with pytest.raises(StepringError, match="gone"):
         run(Failing([*crashes, (0, ""), end]))
+
+
+@pytest.mark.parametrize("lack", [{"weights": "updated"}, {"max_images": 0}, {"room": 0}])
+def test_a_job_waits_for_its_daemon_to_recover_if_the_other_would_refuse_it(lack):
+    class Recovering(Failing):
+        is_expected = True
+
+        async def generate(self, job, handover):
+            try:
+                async for output in super().generate(job, handover):
+                    yield output
+            finally:
+                self.is_up = False
+                asyncio.get_running_loop().call_later(0.01, setattr, self, "is_up", True)
+
+    async def collect():
+        outputs = Router([own, other], wait=0).generate(Job(card, [1], Sampling(), images=(b"",)))
+        return [token async for each in outputs for token in each.token_ids]
+
+    own, other = Recovering([(1, ""), (0, None)]), Failing([(0, None)])
+    card = dataclasses.replace(own.cards["m"], max_images=1, room=8)
+    own.cards, other.cards = {"m": card}, {"m": dataclasses.replace(card, **lack)}
+    assert asyncio.run(collect()) == [7, 8]
+    assert not other.jobs
 
 
 def test_a_job_passes_through_the_first_release_and_keeps_its_full_fingerprint():

@@ -15,12 +15,16 @@ import openai
 import psutil
 import pytest
 
+from executor.cli.listings import OneDaemon
 from stepring import Sampling
-from stepring.gateway import fleet
+from stepring.gateway import attachment, fleet, session
+from stepring.gateway.attachment import Attachment
 from stepring.gateway.fleet import Fleet
+from stepring.gateway.host import Host
+from stepring.gateway.pipe import LENGTH_BYTES, SocketPipe
 from stepring.gateway.routing import Job, Router
 from stepring.v1 import executor_pb2 as pb
-from stepring.v1.scheduling_pb2 import Piece
+from stepring.v1.scheduling_pb2 import Piece, Report
 from stepring.v1.scheduling_pb2_grpc import SchedulingStub
 from tests.daemon import START_TIMEOUT, freeze, is_gone, run_daemon, wait_for
 from tests.stepring.gateway.support import NAME, run_gateway
@@ -233,6 +237,85 @@ def test_a_client_that_sends_no_orders_loses_only_its_own_stream(daemons, sent):
     assert not is_gone(before)
 
 
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+def test_a_gateway_that_is_behind_holds_up_no_step_and_then_gets_every_token(daemons, monkeypatch):
+    monkeypatch.setattr(session, "MAX_UNSENT_ANSWERS", 2)
+    daemon, tokens, rows, reads = daemons[1], 30, [], asyncio.Event()
+    write = SocketPipe.write
+
+    async def write_when_read(pipe, data):
+        if is_report := pipe in their_ends:
+            await reads.wait()
+        await write(pipe, data)
+        if is_report:
+            rows.append(len(Report.FromString(data[LENGTH_BYTES:]).ids))
+
+    async def collect(attached, first):
+        job = Job(attached.cards[NAME], [first], Sampling(max_tokens=tokens), ignore_eos=True)
+        return [token async for each in attached.generate(job, None) for token in each.token_ids]
+
+    async def fall_behind():
+        async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+            attached = Attachment(daemon.address)
+            tasks.create_task(attached.run())
+            reads.set()
+            await until(lambda: attached.is_up)
+            reads.clear()
+            made = group(daemon).sampled_tokens + 2 * tokens
+            answers = [tasks.create_task(collect(attached, first)) for first in (0, 100)]
+            await until(lambda: group(daemon).sampled_tokens >= made)
+            reads.set()
+            await asyncio.wait(answers)
+            attached.leave()
+        return [each.result() for each in answers]
+
+    async def serve(host, pipe, serve=Host.serve):
+        their_ends.append(pipe)
+        await serve(host, pipe)
+
+    their_ends = []
+    monkeypatch.setattr(Attachment, "_attach", Attachment._host_here)
+    monkeypatch.setattr(Host, "serve", serve)
+    monkeypatch.setattr(SocketPipe, "write", write_when_read)
+    wait_for(lambda: not group(daemon).scheduler)
+    assert asyncio.run(fall_behind()) == [list(range(n, n + tokens)) for n in (1, 101)]
+    assert max(rows) == 3
+
+
+def test_jobs_leave_a_silent_daemon_which_serves_again_once_it_speaks(daemons, monkeypatch):
+    monkeypatch.setattr(fleet, "LONG_OUTAGE", 0)
+    first, second = daemons
+
+    async def follow():
+        listings = [OneDaemon(each.address) for each in daemons]
+        async with asyncio.timeout(60), Fleet(listings).running() as members:
+            await until(lambda: sum(each.is_up for each in members) == 2)
+            router, (silent, _) = Router(members), members
+            job = Job(router.cards[NAME], [0], Sampling(max_tokens=500))
+            async with aclosing(router.generate(job)) as outputs:
+                tokens = (await anext(outputs)).token_ids
+                assert not silent.is_idle
+                monkeypatch.setattr(attachment, "STATUS_TIMEOUT", 1.5)
+                await silent.refresh()
+                freeze(first.process.pid)
+                try:
+                    while not silent.is_idle:
+                        tokens += (await anext(outputs)).token_ids
+                    assert (silent.is_up, silent.is_expected) == (False, False)
+                finally:
+                    first.process.send_signal(signal.SIGCONT)
+                await until(lambda: silent.is_up and not group(first).requests_in_flight)
+                tokens += (await anext(outputs)).token_ids
+                assert group(second).requests_in_flight
+                assert tokens == list(range(1, len(tokens) + 1))
+
+    asyncio.run(follow())
+
+
 def test_jobs_leave_a_long_outage_only_for_a_daemon_that_is_up(daemons, monkeypatch):
     monkeypatch.setattr(fleet, "LONG_OUTAGE", 0)
     monkeypatch.setattr(fleet, "READ_SECONDS", 0.01)
@@ -242,10 +325,6 @@ def test_jobs_leave_a_long_outage_only_for_a_daemon_that_is_up(daemons, monkeypa
     class Listing:
         async def read(self):
             return list(listed)
-
-    async def until(condition):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
     async def follow():
         async with asyncio.timeout(60), Fleet([Listing()]).running() as members:
