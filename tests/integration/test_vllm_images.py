@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import zlib
+from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -237,6 +238,18 @@ def test_a_sequence_that_does_not_match_its_images_is_refused(daemon, reference)
     ]
 
 
+def assert_a_stream_moves_with_its_images(api, daemon, question):
+    """The job is placed again when the daemon's scheduler dies, as it would be on another."""
+    ask = partial(api.chat, chat(*question.parts), 100, extra_body={"ignore_eos": True})
+    whole, before = ask(), daemon.client.status().groups[0].sampled_tokens
+    stream = ask(stream=True, stream_options={"include_usage": True})
+    os.kill(daemon.logged("started the gateways' scheduler")[-1]["pid"], signal.SIGKILL)
+    assert 0 < daemon.client.status().groups[0].sampled_tokens - before < 100
+    *chunks, last = stream
+    text = "".join(each.choices[0].delta.content or "" for each in chunks)
+    assert (text, last.usage) == (whole.choices[0].message.content, whole.usage)
+
+
 def test_the_gateway_and_the_command(daemon, reference, tmp_path):
     question = reference.ask("Look: ", png(70), png(71, 64, 96), " What now?")
     (output,) = scheduled(daemon, lambda scheduler: check_all(scheduler, [question]))
@@ -245,6 +258,7 @@ def test_the_gateway_and_the_command(daemon, reference, tmp_path):
         status, refusal = api.fetch(
             "/v1/chat/completions", {"model": "tiny", "messages": chat(b"no image")}
         )
+        assert_a_stream_moves_with_its_images(api, daemon, question)
     text = reference.processor.decode(output, skip_special_tokens=True)
     assert [choice.message.content for choice in reply.choices] == [text] * 2
     assert reply.usage.prompt_tokens == len(question.token_ids)
