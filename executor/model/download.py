@@ -88,7 +88,8 @@ def explain(error: Exception) -> tuple[int, str]:
         return os.EX_CONFIG, "the hub has no such revision of it; check --revision"
     refused = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in REFUSALS
     if refused or isinstance(cause, errors.HFValidationError):
-        return os.EX_CONFIG, "the hub does not offer it; check --model, or set HF_TOKEN if gated"
+        remedy = "check --model and any --revision, or set HF_TOKEN if gated"
+        return os.EX_CONFIG, f"the hub does not offer it; {remedy}"
     detail = " ".join(str(cause or error).split())
     return 1, f"it could not be downloaded: {detail}"
 
