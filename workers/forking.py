@@ -27,7 +27,8 @@ from workers.platform import checks, device
 from workers.platform.failures import failure_kind
 from workers.transfer import protocols
 
-_CHECKS = registry.check, protocols.check, lora_checks.check
+_CHECKS = registry.check, protocols.check
+_COSTLY_CHECKS = lora_checks.check, registry.dry_run
 
 
 class ForkServerHandlers:
@@ -61,10 +62,11 @@ class ForkServerHandlers:
         return _examine(spec, checks.check, registry.choose, _resolve_draft)
 
     def check(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, *_CHECKS, registry.dry_run)
+        return _examine(spec, *_CHECKS, *_COSTLY_CHECKS)
 
     def check_fully(self, spec: Spec) -> ForkServerReply:
-        return _examine(spec, *_CHECKS, partial(registry.dry_run, is_load_near=False))
+        costly = (partial(each, is_load_near=False) for each in _COSTLY_CHECKS)
+        return _examine(spec, *_CHECKS, *costly)
 
     def preload(self, spec: Spec) -> ForkServerReply:
         # Optional imports of gRPC, such as OpenTelemetry's, then find nothing.

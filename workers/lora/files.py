@@ -62,8 +62,8 @@ def read_adapter(
 
 def check_files(
     folder: Path, expected: Callable[[str, ModuleShape], ModuleShape | None], max_rank: int
-) -> None:
-    """Reads no weights. `expected` corrects a module's stored shape, or denies the module."""
+) -> dict[str, ModuleShape]:
+    """Gives the modules, from the header. `expected` corrects a stored shape, or denies it."""
     path = folder / WEIGHTS
     with _reading(folder):
         options = read_options(_existing(folder / CONFIG))
@@ -75,6 +75,7 @@ def check_files(
             if shape := expected(module, ModuleShape(b[0], a[-1])):
                 modules[module] = shape
         _check_header(path, file, modules, _ranks(folder, options, modules, max_rank))
+        return modules
 
 
 def _ranks(

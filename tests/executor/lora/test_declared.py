@@ -97,13 +97,22 @@ def test_the_check_reads_each_ones_headers(model, made, tmp_path):
     assert "cut short" in problems(tmp_path)
 
 
-def test_check_names_the_adapters_and_the_bad_one(model, made):
-    flags = "--lora-modules", f"a={made['wide'].folder}", "--lora-modules", "b=/no/such"
+def fill_with_nan(folder):
+    file = folder / "adapter_model.safetensors"
+    save_file({name: each * float("nan") for name, each in load_file(file).items()}, file)
+
+
+def test_check_names_the_adapters_and_the_bad_ones(model, made, tmp_path):
+    wide = made["wide"].folder
+    fill_with_nan(variant(wide, tmp_path))
+    flags = "--lora-modules", f"a={wide}", "--lora-modules", "b=/no/such", f"c={tmp_path}"
     checked = cli("check", "--model", model, "--listen", "127.0.0.1:0", *flags)
     assert checked.returncode == ConfigError.exit_code
-    assert "a, b" in checked.stdout
-    assert checked.stderr.count("\n") == 1
-    assert "the adapter 'b': /no/such is no folder" in checked.stderr
+    assert "a, b, c" in checked.stdout
+    missing, damaged = checked.stderr.splitlines()
+    assert "the adapter 'b': /no/such is no folder" in missing
+    assert "the adapter 'c'" in damaged
+    assert "holds NaN" in damaged
 
 
 def test_every_node_has_them_when_ready_and_after_a_fault_or_a_restart(model, made, tmp_path):
@@ -123,10 +132,9 @@ def test_every_node_has_them_when_ready_and_after_a_fault_or_a_restart(model, ma
         master.wait_ready()
         assert_mixed_batch(master, references | {"a": made["late"].reference}, dp_group=1)
 
-        # Only the load sees what lies past the header.
+        # In a start, only the load sees what lies past the header.
         master.kill()
-        file = folder / "adapter_model.safetensors"
-        save_file({name: each * float("nan") for name, each in load_file(file).items()}, file)
+        fill_with_nan(folder)
         master.start()
         assert master.exit_code() == ConfigError.exit_code
         assert "the adapter 'a'" in master.errors[-1]
