@@ -53,7 +53,7 @@ def _examine(settings: Settings, sources: Sources) -> list[Finding]:
         sources.problems += map(sources.explain, error.problems)
     device, of_devices = devices.examine(settings, device_ids)
     problems = filter(None, [*sources.problems, sources.stranger])
-    return [
+    findings = [
         *versions.examine(),
         *of_devices,
         *limits.examine(device, len(device_ids)),
@@ -63,3 +63,5 @@ def _examine(settings: Settings, sources: Sources) -> list[Finding]:
         *(Finding("settings", "warning", note) for note in sources.notes),
         *(Finding("settings", "problem", problem) for problem in problems),
     ]
+    # The settings may have a problem that trying them has shown too.
+    return list({each.text: each for each in findings}.values())

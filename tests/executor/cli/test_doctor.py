@@ -9,6 +9,7 @@ from importlib import metadata
 
 import pytest
 
+from executor.cli import doctor
 from executor.config.load import read_settings
 from executor.doctor import devices, limits, ports, versions
 from tests.daemon import cli
@@ -66,6 +67,13 @@ def test_each_problem_has_its_remedy_and_the_report_has_no_secret(tmp_path):
 def test_a_process_that_crashes_on_the_driver_is_a_problem(monkeypatch):
     monkeypatch.setattr(sys, "executable", "false")
     assert "ended with code 1" in texts(devices.examine(settings_of(), [0])[1], "problem")
+
+
+def test_a_problem_is_named_once(monkeypatch):
+    monkeypatch.setattr(devices, "examine", lambda *_: ("cpu", []))
+    flags = {"listen": "127.0.0.1:0", "tls_cert": "node.pem"}
+    found = doctor._examine(*read_settings(flags, {}, needs_model=False))
+    assert texts(found, "problem").count("mutual TLS needs") == 1
 
 
 def test_drivers_and_a_card_that_has_none(tmp_path, monkeypatch):
