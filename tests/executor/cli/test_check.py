@@ -62,7 +62,7 @@ def test_the_same_as_text(files, check):
     assert (code, err) == (0, "")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     for line in (
-        "sizes tp 2, dp 2, cp 1, sp 1, ep 2, etp 2",
+        "sizes tp 2, dp 2, pp 1, cp 1, sp 1, ep 2, etp 2",
         "RANK NODE LOCAL RANK DEVICE ID DP GROUP HOST",
         "3 1 1 7 1 127.0.0.2",
         "ep groups {0,2} {1,3}",
