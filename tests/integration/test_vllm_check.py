@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import tiny_checkpoint
 from tests.daemon import cli, run_daemon
@@ -113,6 +114,19 @@ def test_a_kernel_that_this_processor_lacks_is_named(served, tiny_llama, tmp_pat
     named = ["cpu_gemm_wna16 needs AVX-512" in problem for problem in problems]
     assert named == ([] if torch.cpu._is_avx512_supported() else [True])
     assert not weights_asked_for(served)
+
+
+def test_a_download_that_broke_off_is_not_held_against_a_model(served, tiny_llama, tmp_path):
+    """Its one shard has a q_proj without the k_proj, as if only the first were quantized."""
+    folder = quantize(tiny_llama, tmp_path / "model", "gptq")
+    tensors = load_file(folder / "model.safetensors")
+    first = {name: each for name, each in tensors.items() if "q_proj" in name}
+    save_file(first, without_weights(folder) / "1.safetensors")
+    places = {name: f"{1 if name in first else 2}.safetensors" for name in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    problems = check(served, folder)["problems"]
+    named = ["cpu_gemm_wna16 needs AVX-512" in it for it in problems if "2.safetensors" not in it]
+    assert named == ([] if torch.cpu._is_avx512_supported() else [True]), problems
 
 
 def test_serve_asks_for_weights_only_if_they_will_run(served, tiny_llama, tmp_path):

@@ -28,6 +28,7 @@ from vllm.transformers_utils import config as vllms_files
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from stepring._shared.weight_files import are_all_there
 from stepring.v1.worker_pb2 import Findings, Spec
 from workers.backends.vllm import cpu_trial, environment, options
 from workers.backends.vllm.cache import KvCacheLayout
@@ -99,7 +100,7 @@ def check(findings: Findings) -> None:
 
 def _stand_in_for_headers(folder: Path) -> None:
     """GPTQ and AWQ look in the weight files for the layers that are quantized."""
-    if any(folder.glob("*.safetensors")):
+    if are_all_there(folder):  # some would pass for a model that is quantized only in part
         return
     index = folder / "model.safetensors.index.json"
     try:
