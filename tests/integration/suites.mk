@@ -61,7 +61,7 @@ test-vllm-recovery: venv-vllm
 
 test-vllm-in-process: venv-vllm
 	$(VLLM_PYTEST) $(HERE)/test_vllm_backend.py $(HERE)/test_vllm_lora_metadata.py \
-		tests/workers/resolver
+		tests/workers/resolver $(HERE)/test_vllm_device_guards.py
 	$(VLLM_PYTEST) $(HERE)/test_vllm_check.py $(HERE)/test_vllm_quantized.py \
 		$(HERE)/test_vllm_weights.py $(HERE)/test_vllm_kept.py
 	$(VLLM_PYTEST) $(HERE)/test_triton_sampler.py

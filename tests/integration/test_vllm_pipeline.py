@@ -133,3 +133,10 @@ def test_a_stage_of_two_ranks_on_each_of_two_nodes(tmp_path):
     with run_nodes(model, pp=2, tp=2, etp=2, kv_blocks=4, **VLLM) as (master, _):
         assert_serves(master, reference)
         assert_scores_a_prompt(master, reference, prompt(40))
+
+
+def test_two_pipelines_of_a_dense_model(model):
+    reference = Reference(model)
+    with run_daemon(model, dp=2, pp=2, kv_blocks=4, **VLLM) as daemon:
+        kill(daemon, 3)
+        assert_serves(daemon, reference, dp=2)

@@ -250,7 +250,7 @@ class VllmBackend(Backend):
 
     def _before_any_pass(self) -> None:
         if self._stage:
-            self._stage.finish_sending()
+            self._stage.before_pass()
         if self._worker.late_graphs:
             self._worker.late_graphs.before_pass()
 

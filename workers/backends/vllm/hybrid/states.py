@@ -26,6 +26,9 @@ class States:
         self._table = model_runner.input_batch.block_table[_GROUP].block_table.np
         self._hidden: np.ndarray | None = None
         self.slots: dict[int, int] = {}  # by sequence id
+        self._has_first_row = False  # in the pass that is being launched
+        self._dispatch = model_runner._determine_batch_execution_and_padding
+        model_runner._determine_batch_execution_and_padding = self._choose_graph
 
     @torch.inference_mode()  # in which vLLM may have made the tensors
     def before_forward(self, rows: list[Row]) -> None:
@@ -39,6 +42,7 @@ class States:
                     raise WorkerError(f"sequence {sequence.id} has computed tokens but no state")
                 self.slots[sequence.id] = slot = self._free.pop()
                 taken.append(slot)
+        self._has_first_row = bool(taken)
         if taken:  # vLLM takes a first row of one token for a decode, which reads the state
             torch._foreach_zero_([tensor[slot] for tensor in self._tensors for slot in taken])
 
@@ -51,3 +55,9 @@ class States:
 
     def release(self, sequence_ids: Iterable[int]) -> None:
         self._free += [self.slots.pop(id_) for id_ in sequence_ids if id_ in self.slots]
+
+    def _choose_graph(self, *arguments: Any, **options: Any) -> Any:
+        """For a first row of one token, vllm-ascend would replay a decode's graph on old slots."""
+        if self._has_first_row:
+            options.setdefault("force_uniform_decode", False)
+        return self._dispatch(*arguments, **options)

@@ -66,6 +66,7 @@ class Encoder:
 
     def _run(self, _: object) -> None:
         self._runner.encoder_cache.clear()
+        self._clear_features()
         missing: dict[bytes, list[_Need]] = {}
         # Those that go on in a later pass come last, and so are kept longest.
         for need in sorted(self._needs, key=lambda need: need.end < _embeds(need.image)):
@@ -82,6 +83,12 @@ class Encoder:
             size += _embeds(image)
         if batch:
             self._encode(batch, size, missing)
+
+    def _clear_features(self) -> None:
+        """Qwen3-VL adds a buffer to its layers and then clears it, but not in a replayed graph."""
+        model = self._runner.get_model()
+        if tokens := getattr(model, "deepstack_input_embeds_num_tokens", 0):
+            model._clear_deepstack_input_embeds(tokens)
 
     def _encode(
         self, images: list[PlacedImage], size: int, needs: dict[bytes, list[_Need]]

@@ -48,8 +48,10 @@ class Stage:
         stages = self._link.gather(dict(slots.modules))
         slots.modules = {name: ModuleShape(*each[name]) for each in stages for name in each}
 
-    def finish_sending(self) -> None:
-        """Before any pass, since it overwrites the buffers that the last one's states go from."""
+    def before_pass(self) -> None:
+        """It overwrites the buffers that the last one's inputs came from and its states go from."""
+        if not self._runner.use_async_scheduling:  # vLLM then counts on an idle device
+            Pending(self._runner.device).wait()
         while self._wrapper._pp_send_work:
             self._wrapper._pp_send_work.pop().wait()
 
