@@ -10,4 +10,5 @@ def edit_json(path, **changes):
 def described(folder=None, **fields):
     """As much of a resolved model as its identity takes."""
     defaults = {"folder": folder, "eos_token_ids": (), "thinking": None, "config": {}}
+    defaults["chat_template"] = ""
     return SimpleNamespace(**defaults | fields)
