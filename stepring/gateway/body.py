@@ -74,7 +74,7 @@ class Body:
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._bodies.max_bytes):
-            raise HTTPException(413, f"the body is over the limit of {limit} bytes")
+            raise HTTPException(413, f"the body is over --max-body-bytes, {limit} bytes")
 
     def _needs_overdraft(self) -> bool:
         is_full = self._bodies.held_bytes > HELD_BYTES
