@@ -32,17 +32,22 @@ INLINE void linear_tile(const struct linear *op, int64_t first_row, int rows, in
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[row][v] = splat(0);
 
     const char *turn = panel_at(op, panel, stored);
-    for (int64_t input = 0; input < op->inputs; turn += pair_bytes(stored)) {
-        int64_t end = least(input + 2 * STREAMS, op->inputs), stream = 0;
-        for (; input + 1 < end; input += 2, stream += op->stream_bytes) {
+    /* Whole turns come first. One loop for them and the rest has half the speed on AVX2. */
+    const char *ahead = next->at;
+    int64_t input = 0, whole = op->inputs - op->inputs % (2 * STREAMS), step = next->step;
+    for (; input < whole; turn += pair_bytes(stored), ahead += step) {
+        for (int64_t part = 0, stream = 0; part < STREAMS; part++, stream += op->stream_bytes) {
             UNROLLED for (int line = 0; line < pair_bytes(stored); line += LINE_BYTES)
                 __builtin_prefetch(turn + stream + AHEAD_BYTES + line);
-            if (next->step) prefetch_far(next->at + stream);
+            if (step) prefetch_far(ahead + stream);
             add_pair(sums, op, first_row, rows, input, turn + stream, stored, 2);
+            input += 2;
         }
-        if (input < end) add_pair(sums, op, first_row, rows, input++, turn + stream, stored, 1);
-        next->at += next->step;
     }
+    for (; input + 1 < op->inputs; input += 2, turn += op->stream_bytes)
+        add_pair(sums, op, first_row, rows, input, turn, stored, 2);
+    if (input < op->inputs) add_pair(sums, op, first_row, rows, input, turn, stored, 1);
+    next->at = ahead;
 
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         int64_t column = panel * PANEL + v * LANES, left = op->outputs - column;
