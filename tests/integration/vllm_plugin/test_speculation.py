@@ -23,11 +23,13 @@ from tests.integration.vllm_plugin_support import run_engine
 
 # With so few tokens the output repeats itself, so drafts are both accepted and rejected.
 FEW = {"allowed_token_ids": [3, 4], "logit_bias": {3: 2.0}}
+DRAFT_TOKENS = 5
 
 
 @pytest.fixture(scope="module")
 def daemon(tiny_llama):
-    with run_daemon(tiny_llama, overlap=True, speculate="ngram", draft_tokens=5, **TINY) as daemon:
+    settings = {"overlap": True, "speculate": "ngram", "draft_tokens": DRAFT_TOKENS}
+    with run_daemon(tiny_llama, **settings, **TINY) as daemon:
         yield daemon
 
 
@@ -75,7 +77,10 @@ def test_drafts_past_the_end_of_a_request_are_not_cached(engine, reference):
     llm = engine()
     stop = llm.get_tokenizer().decode([3] * 18)  # only vLLM's front end knows of it
     (stopped,) = generate(llm, [prompt(5)], greedy(90, allowed_token_ids=[3], stop=[stop]))
-    assert len(stopped.outputs[0].token_ids) == 18
+    (output,) = stopped.outputs
+    assert (output.text, output.stop_reason) == ("", stop)
+    # vLLM cuts the text, but keeps all tokens of the pass in which the stop string ended.
+    assert 18 <= len(output.token_ids) <= 18 + DRAFT_TOKENS
     other = prompt(5) + [3] * 18 + [4] * 20
     (output,) = generate(llm, [other], greedy(3, logprobs=3))[0].outputs
     assert_logprobs(reference, other + list(output.token_ids), output.logprobs, 3)
