@@ -117,8 +117,7 @@ class Routes:
     async def health(self, _: Request) -> Response:
         if self.is_stopping:
             raise StepringError(Code.UNAVAILABLE, "the gateway is stopping")
-        await self.router.refresh()
-        if not self.router.is_up:
+        if not await self.router.is_healthy():
             raise StepringError(Code.UNAVAILABLE, "no instance is up")
         counts = {"requests": self._requests}
         if self.router.has_prefills:

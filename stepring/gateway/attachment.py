@@ -28,6 +28,7 @@ from stepring.v1.scheduling_pb2 import Answer, Order, Report, SchedulerState
 Code = grpc.StatusCode
 REATTACH_SECONDS = 0.25
 LOOK_UP_TIMEOUT = 0.5
+STREAMING_SECONDS = 1.0  # after its last output
 # For a daemon that answers to be ready again. It is the scheduler's own.
 RECOVERY_TIMEOUT = 600.0
 MAX_LOGGED_PROBLEMS = 16  # of one outage
@@ -53,6 +54,7 @@ class Attachment:
         self._down_since = time.monotonic()
         self._logged_problems = {NOT_YET_ASKED}
         self._is_heard = False
+        self._answered_at = 0.0
         self._is_late = False  # with a look-up, and so it gets none until its next report
         self._leaving = asyncio.Event()
 
@@ -75,6 +77,10 @@ class Attachment:
     @property
     def is_idle(self) -> bool:
         return not self._orders
+
+    @property
+    def is_streaming(self) -> bool:
+        return not self.is_idle and time.monotonic() < self._answered_at + STREAMING_SECONDS
 
     @property
     def down_for(self) -> float:
@@ -203,8 +209,10 @@ class Attachment:
                 report = Report.FromString(message)
                 self._orders, self._is_heard, self._is_late = orders, True, False
                 self.other_jobs = report.other_jobs
+                silence.set(STATUS_TIMEOUT)  # the next state may be far behind in the stream
+                if report.ids:
+                    self._answered_at = time.monotonic()
                 if report.HasField("state"):
-                    silence.set(STATUS_TIMEOUT)
                     self._take(report.state)
                     if self._leaving.is_set():
                         orders.leave()

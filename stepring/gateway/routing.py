@@ -74,6 +74,10 @@ class Upstream(Protocol):
         """It is down, but answers, as while it starts or recovers."""
 
     @property
+    def is_streaming(self) -> bool:
+        """Its outputs are coming in, and the answer to a `refresh` would wait behind them."""
+
+    @property
     def other_jobs(self) -> int:
         """Those that other gateways have there."""
 
@@ -158,6 +162,11 @@ class Router:
         """Asks only those that are up, if any is, so that a silent one holds no one up."""
         up = [target for target in self._targets if target.is_up]
         await asyncio.gather(*(target.refresh() for target in up or self._targets))
+
+    async def is_healthy(self) -> bool:
+        if not any(target.is_up and target.is_streaming for target in self._targets):
+            await self.refresh()
+        return self.is_up
 
     async def find(self, name: str) -> ModelCard:
         deadline = time.monotonic() + self._wait

@@ -57,7 +57,7 @@ def model_id(cards: dict[str, ModelCard]) -> str:
 
 class Remote:
     # These are each replica's own, and Ray chooses among the replicas.
-    is_updating = is_expected = False
+    is_updating = is_expected = is_streaming = False
     other_jobs = 0
     usage = None
 

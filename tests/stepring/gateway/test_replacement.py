@@ -369,3 +369,23 @@ def test_a_stream_outlasts_the_drains_of_every_daemon_and_the_restart_of_the_las
         first.start()
         stream.assert_goes_on()
         assert not second.errors
+
+
+def test_health_asks_no_daemon_whose_answer_would_wait_behind_its_tokens(daemons):
+    daemon, _ = daemons
+
+    async def follow():
+        async with asyncio.timeout(60), Fleet([OneDaemon(daemon.address)]).running() as members:
+            await until(lambda: any(each.is_up for each in members))
+            router, (attached,), asked = Router(members), members, []
+            refresh = attached.refresh
+            attached.refresh = lambda: asked.append(True) or refresh()
+            job = Job(router.cards[NAME], [0], Sampling(max_tokens=500))
+            async with aclosing(router.generate(job)) as outputs:
+                await anext(outputs)
+                assert await router.is_healthy()
+                assert not asked
+            assert await router.is_healthy()
+            assert asked
+
+    asyncio.run(follow())
