@@ -82,6 +82,11 @@ def group(daemon):
     return daemon.client.status().groups[0]
 
 
+def is_held_by_another(daemon, pid):
+    holder = group(daemon).scheduler
+    return bool(holder) and f"pid {pid})" not in holder
+
+
 def scheduler_pid(daemon):
     return daemon.logged("started the gateways' scheduler")[-1]["pid"]
 
@@ -174,6 +179,8 @@ def test_a_scheduler_that_dies_or_freezes_is_replaced_under_its_streams(daemons,
         for strike in signal.SIGKILL, signal.SIGSTOP:
             os.kill(pid := scheduler_pid(daemon), strike)
             wait_for(lambda pid=pid: is_gone(pid))
+            # For a moment /health may still go by the tokens that came last.
+            wait_for(lambda pid=pid: is_held_by_another(daemon, pid), START_TIMEOUT)
             wait_for(api.is_healthy, START_TIMEOUT)
         stream.assert_goes_on()
     assert [each.removeprefix("the gateways' scheduler ") for each in daemon.errors] == [
